@@ -1,0 +1,97 @@
+# shellcheck shell=bash
+# The lab's two Debian systems: the sandbox guest, and the emulated host that nests it.
+
+lab=$(realpath -m "${TORPOR_LAB_DIR:-${target:?source common.sh first}/lab}")
+
+# The emulated host runs programs built here, so it takes this machine's release where it can.
+debian_release() (
+    # shellcheck source=/dev/null
+    . /etc/os-release
+    if [[ $ID == debian ]]; then echo "$VERSION_CODENAME"; else echo stable; fi
+)
+
+# Leaves a root file system in $lab/guest/root.tar, and Debian's cloud kernel in $lab/guest/kernel.
+make_guest() {
+    need_packages mmdebstrap debian-archive-keyring e2fsprogs jq gcc
+    [[ -d $lab/guest ]] && return
+    say "installing the Debian guest"
+    local new=$lab/guest.new
+    rm -rf "$new" && mkdir -p "$new"
+    # shellcheck disable=SC2016 # mmdebstrap runs the hooks, with the root as $1.
+    KERNEL=$new/kernel mmdebstrap --quiet --variant=apt --include=procps,e2fsprogs \
+        --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash agent' \
+        --customize-hook='chroot "$1" sh -c "cd /tmp && apt-get download -qq \$(apt-cache depends linux-image-cloud-amd64 | sed -n s/.*Depends:.//p)"' \
+        --customize-hook='dpkg -x "$1"/tmp/linux-image-*.deb "$KERNEL" && rm "$1"/tmp/linux-image-*.deb' \
+        "$(debian_release)" "$new/root.tar"
+    mv "$new" "$lab/guest"
+}
+
+# Leaves the emulated host's disk, kernel and initramfs in $lab/host.
+make_host() {
+    need_packages qemu-system-x86
+    [[ -d $lab/host ]] && return
+    say "installing the emulated host"
+    local new=$lab/host.new
+    rm -rf "$new" && mkdir -p "$new"
+    mmdebstrap --quiet --variant=apt \
+        --include=linux-image-amd64,systemd-sysv,dbus,kmod,e2fsprogs,xfsprogs,procps,iproute2,nftables,curl,jq,python3 \
+        "$(debian_release)" "$new/root"
+    cp "$new"/root/boot/vmlinuz-* "$new/vmlinuz"
+    cp "$new"/root/boot/initrd.img-* "$new/initrd"
+    cat >"$new/root/sbin/lab-init" <<'INIT'
+#!/bin/bash
+export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
+modprobe -a kvm_amd 9p 9pnet_virtio virtio_console
+ip link set lo up
+mount -t cgroup2 none /sys/fs/cgroup
+mkdir -p /job && mount -t 9p -o trans=virtio,msize=512000 job /job
+until port=$(ls /dev/vport*p1); do sleep 0.1; done
+exec >"$port" 2>&1 </dev/null
+bash /job/mounts && bash /job/run
+echo $? >/job/status
+umount /job
+echo o >/proc/sysrq-trigger
+sleep infinity
+INIT
+    chmod +x "$new/root/sbin/lab-init"
+    mke2fs -q -t ext4 -d "$new/root" "$new/disk" 40G
+    rm -rf "$new/root"
+    mv "$new" "$lab/host"
+}
+
+# Starts the script $1/run with the real tier's environment, for the VMM $2.
+write_job() {
+    cp "$2" "$1/cloud-hypervisor"
+    scripts/probe/build "$1/probe.elf"
+    [[ -z ${CUBE_HYPERVISOR:-} ]] || cp "$CUBE_HYPERVISOR" "$1/cube-hypervisor"
+    {
+        printf 'cd %q\n' "$PWD"
+        # shellcheck disable=SC2016 # The job expands its own PATH.
+        printf 'export PATH=%q:$PATH\n' "$target/debug"
+        printf 'export %s=%q\n' CLOUD_HYPERVISOR "$1/cloud-hypervisor" \
+            CUBE_HYPERVISOR "${CUBE_HYPERVISOR:+$1/cube-hypervisor}" \
+            TORPOR_TEST_PROBE "$1/probe.elf" \
+            TORPOR_TEST_KERNEL "$(echo "$lab"/guest/kernel/boot/vmlinuz-*)" \
+            TORPOR_TEST_ROOT "$lab/guest/root.tar"
+        declare -p "${!TORPOR_MODEL_@}" HOME | grep TORPOR_MODEL_ || true
+    } >"$1/run"
+}
+
+# Runs the job in $1 on the emulated host, which sees the checkout read-only at the same path.
+run_nested() {
+    local job=$1 shares=() index=0 dir
+    for dir in "$PWD" "$target" "$lab"; do
+        shares+=(-virtfs "local,path=${dir//,/,,},mount_tag=share$index,security_model=none,readonly=on")
+        echo "mkdir -p ${dir@Q} && mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose share$((index++)) ${dir@Q}"
+    done >"$job/mounts"
+    qemu-system-x86_64 -accel tcg -cpu max -smp "${TORPOR_LAB_CPUS:-1}" -m 6G -nodefaults -no-reboot -display none \
+        -kernel "$lab/host/vmlinuz" -initrd "$lab/host/initrd" \
+        -append 'root=/dev/vda rw init=/sbin/lab-init console=ttyS0 quiet mitigations=off cryptomgr.notests panic=-1' \
+        -drive "file=${lab//,/,,}/host/disk,format=raw,if=virtio,snapshot=on" \
+        -virtfs "local,path=${job//,/,,},mount_tag=job,security_model=none" "${shares[@]}" \
+        -serial "file:$job/console" \
+        -device virtio-serial -chardev stdio,id=out,signal=on -device virtserialport,chardev=out \
+        -device virtio-rng </dev/null
+    [[ -s $job/status ]] || die "the emulated host stopped early: $(tail -n 20 "$job/console")"
+    return "$(<"$job/status")"
+}

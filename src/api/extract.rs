@@ -1,0 +1,85 @@
+//! Reading requests, with errors in the API's own form.
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{FromRequest, FromRequestParts, Path, Request},
+    http::request::Parts,
+};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::DeserializeOwned;
+
+use super::{error::Failure, wire::LARGEST_JSON};
+use crate::{
+    host::error::{Code, Coded},
+    sandbox::{Handle, Sandboxes},
+};
+
+/// A JSON body, whatever its content type says. An empty one stands for `{}`.
+pub struct Body<T>(pub T);
+
+/// The query string.
+pub struct Query<T>(pub T);
+
+/// The one variable in the route's path.
+pub struct Segment(pub String);
+
+/// The sandbox that the path names.
+pub struct Sandbox(pub Arc<Handle>);
+
+pub fn too_large() -> Coded {
+    Code::TooLarge.with("the request's JSON is larger than the limit of 1 MiB")
+}
+
+pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Coded> {
+    let refuse = |cause: &dyn std::fmt::Display| {
+        Code::BadRequest.with(format!("cannot use the request's JSON: {:.400}", cause.to_string()))
+    };
+    let json = if json.trim_ascii().is_empty() { b"{}" } else { json };
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|cause| refuse(&cause))?;
+    reader.end().map_err(|cause| refuse(&cause))?;
+    // serde would take an array for a struct's fields in order.
+    if json.trim_ascii_start().starts_with(b"{") { Ok(value) } else { Err(refuse(&"expected an object")) }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
+        match Limited::new(request.into_body(), LARGEST_JSON).collect().await {
+            Ok(body) => Ok(Self(parse(&body.to_bytes())?)),
+            Err(cause) if cause.is::<LengthLimitError>() => Err(too_large().into()),
+            Err(cause) => Err(Code::BadRequest.with(format!("cannot read the request: {cause}")).into()),
+        }
+    }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        let query = serde_urlencoded::from_str(parts.uri.query().unwrap_or_default());
+        Ok(Self(query.map_err(|cause| Code::BadRequest.with(format!("cannot use the query: {cause}")))?))
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Segment {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
+        let Path(text) = Path::from_request_parts(parts, state)
+            .await
+            .map_err(|cause| Code::BadRequest.with(cause.body_text()))?;
+        Ok(Self(text))
+    }
+}
+
+impl FromRequestParts<Arc<Sandboxes>> for Sandbox {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, sandboxes: &Arc<Sandboxes>) -> Result<Self, Failure> {
+        let Segment(id) = Segment::from_request_parts(parts, sandboxes).await?;
+        Ok(Self(sandboxes.get(&id)?))
+    }
+}

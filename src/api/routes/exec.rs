@@ -1,0 +1,79 @@
+//! Running commands.
+
+use std::{io, pin::pin};
+
+use axum::{Json, response::Response};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt};
+use tokio_util::io::{ReaderStream, StreamReader};
+use utoipa_axum::routes;
+
+use super::{Router, json_lines};
+use crate::{
+    api::{
+        error::Reply,
+        extract::{self, Body, Sandbox},
+        wire::{ExecLine, ExecReply, ExecRequest, KEPT_OUTPUT, LARGEST_JSON},
+    },
+    guest::{
+        Output,
+        protocol::{DATA_BYTES, Exec},
+    },
+    host::error::{Code, Coded},
+};
+
+pub fn routes() -> Router {
+    Router::new().routes(routes!(exec)).routes(routes!(exec_stream))
+}
+
+/// Run a command, waking the sandbox if it is paused.
+///
+/// It ends when its shell does; background processes run on. It is killed if the client leaves.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path)), request_body = ExecRequest,
+    responses((status = 200, description = "It ended, with any exit code", body = ExecReply)))]
+async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Reply<Json<ExecReply>> {
+    let exec = Exec::try_from(request)?;
+    let mut outputs = pin!(sandbox.lease().await?.exec(exec, None).await?);
+    let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
+    while let Some(output) = outputs.try_next().await? {
+        let (kept, bytes) = match output {
+            Output::Started { .. } => continue,
+            Output::Stdout(bytes) => (&mut stdout, bytes),
+            Output::Stderr(bytes) => (&mut stderr, bytes),
+            Output::Exited(exit) => {
+                let [stdout, stderr] =
+                    [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+                return Ok(Json(ExecReply { exit, stdout, stderr, truncated }));
+            }
+        };
+        let room = KEPT_OUTPUT - kept.len();
+        truncated |= bytes.len() > room;
+        kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
+    }
+    Err(Code::GuestFailed.with("the guest agent gave no exit code").into())
+}
+
+/// Run a command, with its input and output streamed.
+///
+/// The request's first line is an `ExecRequest`, and the rest is the command's standard input.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/exec/stream", params(("id" = String, Path)),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 200, description = "It started", body = ExecLine, content_type = "application/x-ndjson")))]
+async fn exec_stream(Sandbox(sandbox): Sandbox, body: axum::body::Body) -> Reply<Response> {
+    let (mut body, mut line) =
+        (StreamReader::new(body.into_data_stream().map_err(io::Error::other)), Vec::new());
+    if (&mut body).take(LARGEST_JSON as u64 + 1).read_until(b'\n', &mut line).await? > LARGEST_JSON {
+        return Err(extract::too_large().into());
+    }
+    let exec = Exec::try_from(extract::parse::<ExecRequest>(&line)?)?;
+    let input = ReaderStream::with_capacity(body, DATA_BYTES).boxed();
+    let outputs = sandbox.lease().await?.exec(exec, Some(input)).await?;
+    Ok(json_lines(outputs.map(|output| match output {
+        Ok(Output::Started { pid }) => ExecLine::Started { pid },
+        Ok(Output::Stdout(bytes)) => ExecLine::Stdout(BASE64_STANDARD.encode(bytes)),
+        Ok(Output::Stderr(bytes)) => ExecLine::Stderr(BASE64_STANDARD.encode(bytes)),
+        Ok(Output::Exited(exit)) => ExecLine::Exit(exit),
+        Err(error) => ExecLine::Error(Coded::from(&error)),
+    })))
+}

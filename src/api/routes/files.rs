@@ -1,0 +1,119 @@
+//! A guest's files. Each route wakes a paused sandbox.
+
+use std::io;
+
+use axum::{
+    Json,
+    body::Body,
+    http::{StatusCode, header},
+    response::IntoResponse,
+};
+use futures_util::{StreamExt, TryStreamExt};
+use utoipa_axum::routes;
+
+use super::Router;
+use crate::{
+    api::{
+        error::Reply,
+        extract::{Query, Sandbox},
+        wire::FileQuery,
+    },
+    guest::{
+        Upload,
+        protocol::{FileAction, FileEntry},
+    },
+    host::error::{Code, Coded},
+};
+
+pub fn routes() -> Router {
+    Router::new()
+        .routes(routes!(read_file, write_file, remove_file))
+        .routes(routes!(stat_file))
+        .routes(routes!(list_files))
+        .routes(routes!(make_dir))
+        .routes(routes!(make_symlink))
+        .routes(routes!(rename_file))
+}
+
+async fn act(
+    Sandbox(sandbox): Sandbox,
+    action: FileAction,
+    query: FileQuery,
+    contents: Option<Upload>,
+) -> Reply<Vec<FileEntry>> {
+    if query.path.is_empty() {
+        return Err(Code::BadRequest.with("path may not be empty").into());
+    }
+    Ok(sandbox.lease().await?.file(action, query.path, query.user, contents).await?)
+}
+
+fn only(mut entries: Vec<FileEntry>) -> Reply<Json<FileEntry>> {
+    Ok(Json(
+        entries.pop().ok_or_else(|| Code::GuestFailed.with("the guest agent did not describe the file"))?,
+    ))
+}
+
+fn destination(query: &FileQuery) -> Result<String, Coded> {
+    query.to.clone().ok_or_else(|| Code::BadRequest.with("the query needs `to`"))
+}
+
+/// Read a regular file.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "Its contents", body = String, content_type = "application/octet-stream")))]
+async fn read_file(Sandbox(sandbox): Sandbox, Query(query): Query<FileQuery>) -> Reply<impl IntoResponse> {
+    let (_, contents) = sandbox.lease().await?.read(query.path, query.user).await?;
+    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(contents)))
+}
+
+/// Write a file, making its directories. An upload that is cut short leaves the old contents.
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 200, description = "The file", body = FileEntry)))]
+async fn write_file(sandbox: Sandbox, Query(query): Query<FileQuery>, body: Body) -> Reply<Json<FileEntry>> {
+    let mode = query.mode.as_ref().map(|octal| u32::from_str_radix(octal, 8)).transpose();
+    let mode = mode.map_err(|_| Code::BadRequest.with("mode must be octal, such as 644"))?;
+    let contents = body.into_data_stream().map_err(io::Error::other).boxed();
+    only(act(sandbox, FileAction::Write { mode }, query, Some(contents)).await?)
+}
+
+/// Remove a file or a whole directory.
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
+    responses((status = 204, description = "It is gone, or was already")))]
+async fn remove_file(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<StatusCode> {
+    act(sandbox, FileAction::Remove, query, None).await.map(|_| StatusCode::NO_CONTENT)
+}
+
+/// Describe a file, without following a symlink.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "The file", body = FileEntry)))]
+async fn stat_file(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+    only(act(sandbox, FileAction::Stat, query, None).await?)
+}
+
+/// List a directory.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "Its entries, in no order", body = [FileEntry])))]
+async fn list_files(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<Vec<FileEntry>>> {
+    act(sandbox, FileAction::List, query, None).await.map(Json)
+}
+
+/// Make a directory and its parents, if they are missing.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/mkdir", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "The directory", body = FileEntry)))]
+async fn make_dir(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+    only(act(sandbox, FileAction::MakeDir, query, None).await?)
+}
+
+/// Make a symlink.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/symlink", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "The link", body = FileEntry)))]
+async fn make_symlink(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+    only(act(sandbox, FileAction::Symlink { target: destination(&query)? }, query, None).await?)
+}
+
+/// Rename a file or a directory.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/rename", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "It, under its new name", body = FileEntry)))]
+async fn rename_file(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+    only(act(sandbox, FileAction::Rename { to: destination(&query)? }, query, None).await?)
+}

@@ -1,0 +1,44 @@
+//! The daemon as a whole.
+
+use std::collections::BTreeMap;
+
+use axum::{Json, extract::State, response::Response};
+use futures_util::StreamExt;
+use utoipa_axum::routes;
+
+use super::{Router, Service, json_lines};
+use crate::{api::wire::Health, sandbox::Event};
+
+pub fn routes() -> Router {
+    Router::new().routes(routes!(health)).routes(routes!(events))
+}
+
+/// Say how the daemon and its VMM are.
+#[utoipa::path(get, path = "/v1/health", responses((status = 200, description = "The daemon is up", body = Health)))]
+async fn health(State(service): Service) -> Json<Health> {
+    let mut sandboxes = BTreeMap::new();
+    service.handles().iter().for_each(|handle| *sandboxes.entry(handle.view().state).or_default() += 1);
+    let (examined, caveat) = (service.launcher().examined().await, service.launcher().caveat());
+    let technique = examined.as_ref().ok().map(|examined| &examined.technique);
+    Json(Health {
+        status: if technique.is_some() { "ok" } else { "degraded" }.into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        vmm: technique.map(|technique| technique.vmm.to_string()),
+        snapshot_method: technique.map(|technique| technique.method),
+        warning: match examined {
+            Ok(examined) => caveat.map(Into::into).or(examined.shortfall),
+            Err(error) => Some(format!("{error:#}")),
+        },
+        stand_in: caveat.is_some(),
+        sandboxes,
+        memory: service.usage(),
+    })
+}
+
+/// Follow events from now on, one JSON object to a line.
+#[utoipa::path(get, path = "/v1/events", responses(
+    (status = 200, description = "Ends when the daemon stops", body = Event, content_type = "application/x-ndjson"),
+))]
+async fn events(State(service): Service) -> Response {
+    json_lines(service.events().take_until(service.stopping.clone().cancelled_owned()))
+}

@@ -1,0 +1,153 @@
+//! A sandbox's lifecycle and figures.
+
+use axum::{Json, extract::State, http::StatusCode};
+use utoipa_axum::routes;
+
+use super::{Router, Service};
+use crate::{
+    api::{
+        error::Reply,
+        extract::{Body, Sandbox, Segment},
+        wire::{
+            self, CreateRequest, ForkRequest, IdleRequest, MOST_FORKS, RollbackRequest, SnapshotRequest,
+            Template,
+        },
+    },
+    backend::SnapshotSizes,
+    host::error::Code,
+    metrics::Metrics,
+    sandbox::View,
+};
+
+pub fn routes() -> Router {
+    Router::new()
+        .routes(routes!(create, list))
+        .routes(routes!(inspect, kill))
+        .routes(routes!(pause))
+        .routes(routes!(resume))
+        .routes(routes!(set_idle))
+        .routes(routes!(snapshot))
+        .routes(routes!(rollback))
+        .routes(routes!(fork))
+        .routes(routes!(sizes))
+        .routes(routes!(metrics))
+}
+
+/// Create a sandbox.
+///
+/// It waits for room in the memory budget. After a failure, or if the client leaves first, no sandbox exists.
+#[utoipa::path(post, path = "/v1/sandboxes", request_body = Option<CreateRequest>,
+    responses((status = 201, description = "It answers commands", body = View)))]
+async fn create(
+    State(service): Service,
+    Body(request): Body<CreateRequest>,
+) -> Reply<(StatusCode, Json<View>)> {
+    Ok((StatusCode::CREATED, Json(service.create(request.try_into()?).await?)))
+}
+
+/// List the sandboxes, oldest first.
+#[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "All of them", body = [View])))]
+async fn list(State(service): Service) -> Json<Vec<View>> {
+    Json(service.list())
+}
+
+/// Describe a sandbox. This never waits for an operation.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
+    responses((status = 200, description = "The sandbox", body = View)))]
+async fn inspect(Sandbox(sandbox): Sandbox) -> Json<View> {
+    Json(sandbox.view())
+}
+
+/// Kill a sandbox in any state, cutting into whatever it is doing.
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
+    responses((status = 204, description = "Its process and files are gone, or were already")))]
+async fn kill(State(service): Service, Segment(id): Segment) -> StatusCode {
+    if let Ok(sandbox) = service.get(&id) {
+        sandbox.kill().await;
+    }
+    StatusCode::NO_CONTENT
+}
+
+/// Pause a sandbox to disk.
+///
+/// Commands in flight end with the error `interrupted`. After a failure the sandbox is still running.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
+    responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = View)))]
+async fn pause(Sandbox(sandbox): Sandbox) -> Reply<Json<View>> {
+    Ok(Json(sandbox.pause().await?))
+}
+
+/// Resume a sandbox.
+///
+/// It waits for room in the memory budget. After a failure the sandbox is still paused.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", params(("id" = String, Path)),
+    responses((status = 200, description = "The guest has answered, or was running already", body = View)))]
+async fn resume(Sandbox(sandbox): Sandbox) -> Reply<Json<View>> {
+    Ok(Json(sandbox.resume().await?))
+}
+
+/// Replace a sandbox's idle TTL, and start it afresh.
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/idle", params(("id" = String, Path)), request_body = IdleRequest,
+    responses((status = 200, description = "The sandbox", body = View)))]
+async fn set_idle(Sandbox(sandbox): Sandbox, Body(request): Body<IdleRequest>) -> Reply<Json<View>> {
+    let ttl = Some(wire::seconds("idle_ttl_s", request.idle_ttl_s)?).filter(|ttl| !ttl.is_zero());
+    Ok(Json(sandbox.set_idle(ttl, request.idle_action).await?))
+}
+
+/// Save a running or paused sandbox's memory and disk, leaving it as it was.
+///
+/// The snapshot outlives the sandbox. It is listed, used and removed as a template.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshots", params(("id" = String, Path)),
+    request_body = Option<SnapshotRequest>,
+    responses((status = 201, description = "It is durable", body = Template)))]
+async fn snapshot(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    Body(request): Body<SnapshotRequest>,
+) -> Reply<(StatusCode, Json<Template>)> {
+    Ok((StatusCode::CREATED, Json(service.snapshot(sandbox, request.name).await?.as_ref().into())))
+}
+
+/// Replace a sandbox's memory and disk with a snapshot's.
+///
+/// A paused sandbox stays paused; a running or failed one is resumed. If the snapshot is refused, nothing changes.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/rollback", params(("id" = String, Path)),
+    request_body = RollbackRequest, responses((status = 200, description = "The sandbox", body = View)))]
+async fn rollback(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    Body(request): Body<RollbackRequest>,
+) -> Reply<Json<View>> {
+    Ok(Json(sandbox.rollback(service.templates.get(&request.snapshot)?).await?))
+}
+
+/// Make copies of a running or paused sandbox, leaving it as it was.
+///
+/// They take its labels, environment and idle TTL. After a failure, or if the client leaves first, none exists.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Option<ForkRequest>,
+    responses((status = 201, description = "Each answers commands", body = [View])))]
+async fn fork(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    Body(request): Body<ForkRequest>,
+) -> Reply<(StatusCode, Json<Vec<View>>)> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MOST_FORKS).contains(&count) {
+        return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
+    }
+    Ok((StatusCode::CREATED, Json(service.fork(sandbox, count).await?)))
+}
+
+/// Give the sizes that were recorded at the last pause, and again after its merge if it had one.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/snapshot-sizes", params(("id" = String, Path)),
+    responses((status = 200, description = "Null before the first pause", body = Option<SnapshotSizes>)))]
+async fn sizes(Sandbox(sandbox): Sandbox) -> Json<Option<SnapshotSizes>> {
+    Json(sandbox.sizes())
+}
+
+/// Measure a sandbox. This neither wakes it nor counts as use.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/metrics", params(("id" = String, Path)),
+    responses((status = 200, description = "Its figures", body = Metrics)))]
+async fn metrics(Sandbox(sandbox): Sandbox) -> Json<Metrics> {
+    Json(sandbox.metrics().await)
+}

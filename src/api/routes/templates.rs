@@ -1,0 +1,64 @@
+//! Templates and named snapshots.
+
+use axum::{
+    Json,
+    extract::{ConnectInfo, State},
+    http::StatusCode,
+};
+use utoipa_axum::routes;
+
+use super::{Router, Service};
+use crate::{
+    api::{
+        Caller,
+        error::Reply,
+        extract::{Body, Segment},
+        wire::Template,
+    },
+    host::error::Code,
+    template::Recipe,
+};
+
+pub fn routes() -> Router {
+    Router::new()
+        .routes(routes!(build_template, list_templates))
+        .routes(routes!(inspect_template, remove_template))
+}
+
+/// Build a template from files on the daemon's host.
+///
+/// Only root and the daemon's own user may. Progress is reported in events. After a failure nothing is left.
+#[utoipa::path(post, path = "/v1/templates", request_body = Recipe,
+    responses((status = 201, description = "It is durable", body = Template)))]
+async fn build_template(
+    State(service): Service,
+    ConnectInfo(caller): ConnectInfo<Caller>,
+    Body(recipe): Body<Recipe>,
+) -> Reply<(StatusCode, Json<Template>)> {
+    if !caller.uid.is_some_and(|uid| uid == 0 || uid == nix::unistd::geteuid().as_raw()) {
+        let message = "a build reads host files with the daemon's rights, so only root or the daemon's user may ask for one";
+        return Err(Code::Forbidden.with(message).into());
+    }
+    Ok((StatusCode::CREATED, Json(service.build_template(recipe).await?.as_ref().into())))
+}
+
+/// List the templates and named snapshots, by name.
+#[utoipa::path(get, path = "/v1/templates", responses((status = 200, description = "All of them", body = [Template])))]
+async fn list_templates(State(service): Service) -> Json<Vec<Template>> {
+    Json(service.templates.list().iter().map(|template| template.as_ref().into()).collect())
+}
+
+/// Describe a template, by name or id.
+#[utoipa::path(get, path = "/v1/templates/{name}", params(("name" = String, Path)),
+    responses((status = 200, description = "The template", body = Template)))]
+async fn inspect_template(State(service): Service, Segment(name): Segment) -> Reply<Json<Template>> {
+    Ok(Json(service.templates.get(&name)?.as_ref().into()))
+}
+
+/// Remove a template, by name or id. Sandboxes that were made from it are not affected.
+#[utoipa::path(delete, path = "/v1/templates/{name}", params(("name" = String, Path)),
+    responses((status = 204, description = "It is gone")))]
+async fn remove_template(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {
+    service.remove_template(name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

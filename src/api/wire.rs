@@ -1,0 +1,258 @@
+//! Requests and replies, and the limits on what a request may hold.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{
+    backend::Backend,
+    guest::protocol::{Env, Exec, Exit},
+    host::{
+        LONGEST_WAIT,
+        error::{Code, Coded},
+        id::Id,
+    },
+    sandbox::{IdleAction, Labels, Spec, State, Usage},
+    snapshot::Method,
+    template,
+};
+
+pub const LARGEST_JSON: usize = 1 << 20;
+/// Linux takes no single argument or variable of 128 KiB or more, and the agent adds a few words.
+const LONGEST_ARGUMENT: usize = 127 << 10;
+const MOST_LABELS: usize = 64;
+const LONGEST_LABEL_KEY: usize = 256;
+const LONGEST_LABEL_VALUE: usize = 4096;
+const LARGEST_ENV: usize = 256 << 10;
+pub const MOST_FORKS: usize = 1000;
+/// Of each of standard output and standard error, in a reply that is not streamed.
+pub const KEPT_OUTPUT: usize = 8 << 20;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorReply {
+    pub error: Coded,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateRequest {
+    /// A template's or a snapshot's name or id. The default is `default`.
+    pub template: Option<String>,
+    pub backend: Option<Backend>,
+    /// Labels, which torpor only keeps.
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub metadata: Option<Labels>,
+    /// Variables for every command.
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub env: Option<Env>,
+    /// Seconds without a request before `idle_action` is taken. 0 is never; the default is the daemon's.
+    pub idle_ttl_s: Option<f64>,
+    pub idle_action: Option<IdleAction>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct IdleRequest {
+    /// 0 is never.
+    pub idle_ttl_s: f64,
+    /// The default is to leave it as it is.
+    pub idle_action: Option<IdleAction>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExecRequest {
+    /// Text for a login shell.
+    pub command: String,
+    /// After this many seconds the command's process group is killed. 0 is never, as is the default.
+    pub timeout_s: Option<f64>,
+    /// If relative, from the user's home, which is also the default.
+    pub cwd: Option<String>,
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub env: Option<Env>,
+    /// `USER` or `USER:GROUP`, by name or number. The default is root.
+    pub user: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ExecReply {
+    #[serde(flatten)]
+    pub exit: Exit,
+    /// Bytes that are not UTF-8 become U+FFFD.
+    pub stdout: String,
+    pub stderr: String,
+    /// Whether either was cut at 8 MiB.
+    pub truncated: bool,
+}
+
+/// One line of a streamed exec's reply. The last is `exit` or `error`.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ExecLine {
+    Started {
+        pid: u32,
+    },
+    /// Base64.
+    Stdout(String),
+    /// Base64.
+    Stderr(String),
+    Exit(Exit),
+    Error(Coded),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct FileQuery {
+    /// In the guest. If relative, from the user's home.
+    pub path: String,
+    /// Owns whatever is created. The default is root.
+    pub user: Option<String>,
+    /// For a write: the permission bits, in octal.
+    pub mode: Option<String>,
+    /// For a rename, the new path. For a symlink, its target.
+    pub to: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SnapshotRequest {
+    /// The default is the snapshot's id.
+    pub name: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RollbackRequest {
+    /// A name or an id.
+    pub snapshot: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ForkRequest {
+    /// From 1, the default, to 1000.
+    pub count: Option<usize>,
+}
+
+/// A template, or a named snapshot.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Template {
+    pub id: Id,
+    pub name: String,
+    pub created_at: String,
+    /// The sandbox that this is a snapshot of.
+    pub sandbox: Option<Id>,
+    pub vmm: String,
+    pub vcpus: u8,
+    pub memory_bytes: u64,
+    /// False for a bare kernel, whose sandboxes have no exec and no files.
+    pub guest_agent: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Health {
+    /// `ok`, or `degraded` while the VMM is unusable.
+    pub status: String,
+    pub version: String,
+    /// The VMM's name and version.
+    pub vmm: Option<String>,
+    pub snapshot_method: Option<Method>,
+    /// Why the VMM is unusable, why it takes full snapshots, or that it is the stand-in.
+    pub warning: Option<String>,
+    pub stand_in: bool,
+    /// How many are in each state.
+    #[schema(value_type = BTreeMap<String, u64>)]
+    pub sandboxes: BTreeMap<State, u64>,
+    pub memory: Usage,
+}
+
+impl From<&template::Template> for Template {
+    fn from(template: &template::Template) -> Self {
+        let template::Record { name, created_at, sandbox, vmm, traits } = template.record.clone();
+        let (vcpus, memory_bytes) = (traits.shape.vcpus, traits.shape.memory.0);
+        Self {
+            id: template.id().clone(),
+            name,
+            created_at,
+            sandbox,
+            vmm,
+            vcpus,
+            memory_bytes,
+            guest_agent: traits.agent,
+        }
+    }
+}
+
+impl TryFrom<CreateRequest> for Spec {
+    type Error = Coded;
+
+    fn try_from(request: CreateRequest) -> Result<Self, Coded> {
+        let metadata = request.metadata.unwrap_or_default();
+        let fits = |(key, value): (&String, &String)| {
+            key.len() <= LONGEST_LABEL_KEY && value.len() <= LONGEST_LABEL_VALUE
+        };
+        if metadata.len() > MOST_LABELS || !metadata.iter().all(fits) {
+            return Err(Code::TooLarge.with(format!(
+                "metadata may have {MOST_LABELS} labels, with keys of up to {LONGEST_LABEL_KEY} bytes and values of up \
+                 to {LONGEST_LABEL_VALUE}"
+            )));
+        }
+        if metadata.contains_key("") {
+            return Err(Code::BadRequest.with("a label's key may not be empty"));
+        }
+        Ok(Self {
+            template: request.template,
+            backend: request.backend.unwrap_or_default(),
+            metadata,
+            env: check_env(request.env)?,
+            idle_ttl: request.idle_ttl_s.map(|ttl| seconds("idle_ttl_s", ttl)).transpose()?,
+            idle_action: request.idle_action,
+        })
+    }
+}
+
+impl TryFrom<ExecRequest> for Exec {
+    type Error = Coded;
+
+    fn try_from(request: ExecRequest) -> Result<Self, Coded> {
+        let ExecRequest { command, timeout_s, cwd, env, user } = request;
+        for (field, text) in [("command", Some(&command)), ("cwd", cwd.as_ref()), ("user", user.as_ref())] {
+            text.map_or(Ok(()), |text| check_argument(field, text))?;
+        }
+        let timeout = timeout_s.map(|timeout| seconds("timeout_s", timeout)).transpose()?;
+        let timeout = timeout.filter(|timeout| !timeout.is_zero());
+        Ok(Self { command, user, cwd, env: check_env(env)?, timeout, stdin: false })
+    }
+}
+
+pub fn seconds(field: &str, value: f64) -> Result<Duration, Coded> {
+    let duration = Duration::try_from_secs_f64(value).ok().filter(|duration| *duration <= LONGEST_WAIT);
+    duration.ok_or_else(|| Code::BadRequest.with(format!("{field} must be from 0 to a year, in seconds")))
+}
+
+fn check_argument(field: &str, text: &str) -> Result<(), Coded> {
+    if text.len() > LONGEST_ARGUMENT {
+        Err(Code::TooLarge
+            .with(format!("{field} is longer than the limit of 127 KiB; copy it in as a file instead")))
+    } else if text.contains('\0') {
+        Err(Code::BadRequest.with(format!("{field} holds a NUL character, which no program can be given")))
+    } else {
+        Ok(())
+    }
+}
+
+fn check_env(env: Option<Env>) -> Result<Env, Coded> {
+    let env = env.unwrap_or_default();
+    for (name, value) in &env {
+        if name.is_empty() || name.contains('=') {
+            return Err(Code::BadRequest.with(format!("{name:.80?} cannot be a variable's name")));
+        }
+        check_argument(&format!("the variable {name:.80?}"), &format!("{name}={value}"))?;
+    }
+    if env.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > LARGEST_ENV {
+        return Err(Code::TooLarge.with("env is larger than the limit of 256 KiB"));
+    }
+    Ok(env)
+}

@@ -1,0 +1,275 @@
+//! A sandbox as a Cloud Hypervisor VM that has a process only while it runs.
+
+mod record;
+mod save;
+mod start;
+
+use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use self::record::{Claim, Record, RunRecord};
+use super::{Guest, Machine, Phase, SnapshotSizes, Status};
+use crate::{
+    guest::Endpoint,
+    host::{
+        blocking,
+        durable::{self, LoadError},
+        error::{Code, Coded},
+        process::Process,
+        size::Size,
+    },
+    metrics::Meter,
+    snapshot::{self, Image, Launcher, Technique},
+    template::{Draft, Template},
+    vmm::{CONSOLE_SOCKET, Vmm},
+};
+
+/// What all microVMs on this host share.
+pub struct Host {
+    pub launcher: Launcher,
+    pub guest_patience: Duration,
+    pub merge_threshold: Size,
+}
+
+pub struct MicroVm {
+    host: Arc<Host>,
+    image: Image,
+    agent: bool,
+    /// Until the first start.
+    template: Option<Arc<Template>>,
+    phase: Phase,
+    run: Option<Run>,
+    sizes: Option<SnapshotSizes>,
+    meter: Arc<Meter>,
+    chore: Option<Chore>,
+}
+
+/// One VMM's life.
+struct Run {
+    vmm: Arc<Vmm>,
+    record: RunRecord,
+    ended: watch::Sender<Option<String>>,
+}
+
+/// Work that no reply waits for.
+enum Chore {
+    ExpireSnapshot,
+    Merge(Technique),
+}
+
+impl MicroVm {
+    pub fn new(host: Arc<Host>, dir: &Path, template: Arc<Template>) -> Self {
+        Self { template: Some(template.clone()), ..Self::blank(host, dir, template.record.traits.agent) }
+    }
+
+    fn blank(host: Arc<Host>, dir: &Path, agent: bool) -> Self {
+        let (image, meter) = (Image::at(dir.join("vm")), Arc::default());
+        Self {
+            host,
+            image,
+            agent,
+            template: None,
+            phase: Phase::New,
+            run: None,
+            sizes: None,
+            meter,
+            chore: None,
+        }
+    }
+
+    /// Reads the record in `dir`, and takes the VMM that it names out of `vmms`. Nothing is changed.
+    pub fn load(
+        host: Arc<Host>,
+        dir: &Path,
+        agent: bool,
+        vmms: &mut HashMap<i32, Process>,
+    ) -> anyhow::Result<Self> {
+        let mut machine = Self::blank(host, dir, agent);
+        match Record::load(&machine.image) {
+            Ok(record) => machine.phase = machine.take_up(record, vmms)?,
+            Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
+            Err(damage) => return Ok(Self::unreadable(machine.host, dir, damage)),
+        }
+        Ok(machine)
+    }
+
+    /// A machine whose files are left as they are, for an operator to mend or kill.
+    pub fn unreadable(host: Arc<Host>, dir: &Path, damage: LoadError) -> Self {
+        Self {
+            phase: Phase::Failed(format!("{:#}", anyhow::Error::from(damage))),
+            ..Self::blank(host, dir, false)
+        }
+    }
+
+    fn take_up(&mut self, record: Record, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<Phase> {
+        let Record { claim, sizes, totals } = record;
+        (self.sizes, self.meter) = (sizes, Arc::new(Meter::new(totals)));
+        let record = match claim {
+            Claim::Paused => return Ok(Phase::Paused),
+            Claim::Failed(reason) => return Ok(Phase::Failed(reason)),
+            Claim::Running(record) if !record.vmm.is_from_this_boot() => {
+                return Ok(Phase::Failed("the host went down while the sandbox was running".into()));
+            }
+            Claim::Running(record) => record,
+        };
+        if vmms.get(&record.vmm.pid).is_some_and(|process| *process.identity() == record.vmm)
+            && let Some(process) = vmms.remove(&record.vmm.pid)
+        {
+            let vmm = Vmm::adopt(process, &self.image.run_dir(), self.host.launcher.deadlines)?;
+            self.begin_run(Arc::new(vmm), record);
+        }
+        Ok(Phase::Unconfirmed)
+    }
+
+    /// Removes what a crash left beside the image. No VMM but its own may be running there.
+    pub fn sweep(&self) -> std::io::Result<()> {
+        durable::remove(self.spare_image().dir())?;
+        if self.phase == Phase::Paused {
+            self.image.sweep()?;
+        }
+        Ok(())
+    }
+
+    /// Where a rollback prepares the new image, and leaves the old.
+    fn spare_image(&self) -> Image {
+        Image::at(self.image.dir().with_extension("next"))
+    }
+
+    fn record(&self, claim: Claim) -> Record {
+        Record { claim, sizes: self.sizes.clone(), totals: self.meter.totals() }
+    }
+
+    async fn store(&self, claim: Claim) -> std::io::Result<()> {
+        let (record, image) = (self.record(claim), self.image.clone());
+        blocking(move || record.store(&image)).await
+    }
+
+    fn begin_run(&mut self, vmm: Arc<Vmm>, record: RunRecord) {
+        vmm.outlive_the_daemon();
+        self.meter.attach(&vmm);
+        self.run = Some(Run { vmm, record, ended: watch::Sender::default() });
+    }
+
+    fn run(&self) -> anyhow::Result<&Run> {
+        self.run.as_ref().ok_or_else(|| Code::Conflict.error("the sandbox is not running"))
+    }
+
+    /// Ends the VMM, if there is one, after telling the commands in it why.
+    async fn end_run(&mut self, why: &str) {
+        if let Some(run) = &self.run {
+            run.ended.send_replace(Some(why.to_owned()));
+            self.meter.detach();
+            run.vmm.stop().await;
+        }
+        self.run = None;
+    }
+}
+
+/// Gives an error from the VMM or the guest its code, unless it has one.
+fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
+    let code = match Coded::from(&error).code {
+        Code::Internal if error.is::<crate::vmm::Error>() => Code::VmmFailed,
+        Code::Internal if error.is::<crate::guest::Error>() => Code::GuestFailed,
+        code => code,
+    };
+    error.context(code.with(format!("cannot {doing}")))
+}
+
+#[async_trait]
+impl Machine for MicroVm {
+    fn status(&self) -> Status {
+        let has_console = |run: &&Run| run.record.technique.vmm.dialect.has_socket_console();
+        Status {
+            phase: self.phase.clone(),
+            vmm_pid: self.run.as_ref().map(|run| run.vmm.process().pid()),
+            snapshot_dir: (self.phase == Phase::Paused).then(|| self.image.snapshot_dir()),
+            console_socket: self
+                .run
+                .as_ref()
+                .filter(has_console)
+                .map(|_| self.image.run_dir().join(CONSOLE_SOCKET)),
+            sizes: self.sizes.clone(),
+            meter: self.meter.clone(),
+        }
+    }
+
+    async fn create(&mut self) -> anyhow::Result<()> {
+        self.start_from_template().await.map_err(|error| classify(error, "create the sandbox"))
+    }
+
+    async fn confirm(&mut self) -> anyhow::Result<()> {
+        self.adopt().await.map_err(|error| classify(error, "take the sandbox over from the last daemon"))
+    }
+
+    fn guest(&self) -> anyhow::Result<Guest> {
+        if !self.agent {
+            return Err(
+                Code::NotSupported.error("the sandbox's template is a bare kernel, with no guest agent")
+            );
+        }
+        let run = self.run()?;
+        Ok(Guest {
+            endpoint: Endpoint::new(run.vmm.clone(), self.host.guest_patience),
+            ended: run.ended.subscribe(),
+        })
+    }
+
+    async fn stopped(&mut self) -> String {
+        match &self.run {
+            Some(run) => run.vmm.exited().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn fail(&mut self, reason: String) {
+        // Without the record, the next daemon finds no VMM and comes to the same end.
+        if let Err(error) = self.store(Claim::Failed(reason.clone())).await {
+            tracing::warn!("cannot record a failure: {error}");
+        }
+        self.end_run(&format!("failed ({reason})")).await;
+        (self.phase, self.chore) = (Phase::Failed(reason), None);
+    }
+
+    async fn destroy(&mut self) {
+        self.end_run("was killed").await;
+    }
+
+    async fn pause(&mut self) -> anyhow::Result<()> {
+        self.pause_to_disk().await.map_err(|error| classify(error, "pause the sandbox"))
+    }
+
+    async fn resume(&mut self) -> anyhow::Result<()> {
+        self.start_from_pause().await.map_err(|error| classify(error, "resume the sandbox"))
+    }
+
+    async fn snapshot(&mut self, draft: &Draft) -> anyhow::Result<()> {
+        self.save_copy(draft).await.map_err(|error| classify(error, "snapshot the sandbox"))
+    }
+
+    async fn rollback(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
+        self.swap_image(snapshot).await.map_err(|error| classify(error, "roll the sandbox back"))
+    }
+
+    async fn tidy(&mut self) -> anyhow::Result<bool> {
+        let (image, threshold) = (self.image.clone(), self.host.merge_threshold);
+        match self.chore.take() {
+            None => Ok(false),
+            Some(Chore::ExpireSnapshot) => Ok(blocking(move || image.expire()).await.map(|()| false)?),
+            Some(Chore::Merge(technique)) => {
+                let merged = blocking(move || {
+                    image.sweep()?;
+                    let merged = snapshot::settle(&image, &technique, threshold)?;
+                    anyhow::Ok(merged.then(|| image.sizes()).transpose()?)
+                });
+                let (Some(sizes), Some(recorded)) = (merged.await?, &mut self.sizes) else {
+                    return Ok(false);
+                };
+                recorded.sizes = sizes;
+                self.store(Claim::Paused).await?;
+                Ok(true)
+            }
+        }
+    }
+}

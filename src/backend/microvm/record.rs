@@ -1,0 +1,64 @@
+//! What a microVM keeps on disk about itself. It lives in the image, so a rollback swaps both at once.
+
+use std::{io, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    backend::SnapshotSizes,
+    host::{
+        durable::{self, LoadError, Stored},
+        process::Identity,
+    },
+    metrics::Totals,
+    snapshot::{Image, Technique},
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub claim: Claim,
+    pub sizes: Option<SnapshotSizes>,
+    /// Up to the start of the current VMM.
+    pub totals: Totals,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Claim {
+    /// Durable before the vCPUs start. From then on the disk may be newer than the snapshot.
+    Running(RunRecord),
+    /// Written only once the snapshot is durable.
+    Paused,
+    Failed(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunRecord {
+    pub vmm: Identity,
+    pub technique: Technique,
+    /// What the guest may hold. The last is the one that handshakes leave with it.
+    pub nonces: Vec<String>,
+}
+
+impl Stored for Record {
+    const FORMAT: u32 = 1;
+}
+
+impl Record {
+    fn path(image: &Image) -> PathBuf {
+        image.dir().join("machine.json")
+    }
+
+    pub fn load(image: &Image) -> Result<Self, LoadError> {
+        durable::load(&Self::path(image))
+    }
+
+    pub fn store(&self, image: &Image) -> io::Result<()> {
+        durable::replace(&Self::path(image), self)
+    }
+
+    /// For a sandbox that has never paused, and so has nothing that a power cut could spare.
+    pub fn store_unsynced(&self, image: &Image) -> io::Result<()> {
+        durable::create(&Self::path(image), self).map(drop)
+    }
+}

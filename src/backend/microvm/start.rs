@@ -1,0 +1,160 @@
+//! Getting a guest to answer: from a template, from a pause, or from an earlier daemon.
+
+use anyhow::Context;
+
+use super::{
+    Chore, MicroVm,
+    record::{Claim, RunRecord},
+};
+use crate::{
+    backend::{Machine, Phase},
+    guest::Endpoint,
+    host::{blocking, error::Code, fault, id::Id},
+    snapshot::{self, Image},
+    vmm::VmState,
+};
+
+const AMNESIA: &str =
+    "the guest does not remember what it was told before, so its memory is not what was saved";
+
+impl MicroVm {
+    pub(super) async fn start_from_template(&mut self) -> anyhow::Result<()> {
+        let (template, image) = (self.template.take().context("it was created before")?, self.image.clone());
+        blocking(move || template.image().clone_to(&image)).await?;
+        fault::step("create.cloned")?;
+        self.restore().await?;
+        self.wake().await
+    }
+
+    pub(super) async fn start_from_pause(&mut self) -> anyhow::Result<()> {
+        if let Err(error) = self.restore().await {
+            self.undo_restore().await;
+            return Err(error);
+        }
+        let woken = self.wake().await;
+        if woken.is_err() && self.phase == Phase::Paused {
+            self.undo_wake().await;
+        }
+        woken
+    }
+
+    /// Loads the snapshot into a new VMM, and records that it is used up.
+    async fn restore(&mut self) -> anyhow::Result<()> {
+        let technique = self.host.launcher.technique().await?;
+        let prepared = tokio::task::spawn_blocking({
+            let (image, technique) = (self.image.clone(), technique.clone());
+            move || snapshot::prepare(&image, &technique)
+        });
+        let spawned = self.host.launcher.spawn(&self.image);
+        if let Ok(vmm) = &spawned {
+            let record = RunRecord { vmm: vmm.process().identity().clone(), technique, nonces: Vec::new() };
+            self.begin_run(vmm.clone(), record);
+        }
+        let (prepared, listening) = tokio::join!(prepared, async { spawned?.listening().await });
+        let mut nonces = prepared??;
+        listening?;
+        fault::step("start.spawned")?;
+
+        nonces.push(Id::random().to_string());
+        self.run.iter_mut().for_each(|run| run.record.nonces = nonces.clone());
+        let run = self.run()?;
+        let (record, image) = (self.record(Claim::Running(run.record.clone())), self.image.clone());
+        let is_new = self.phase == Phase::New;
+        let recorded =
+            blocking(move || if is_new { record.store_unsynced(&image) } else { record.store(&image) });
+        let source = Image::from_inside().snapshot_dir();
+        if run.record.technique.vmm.dialect.restore_starts_vcpus() {
+            recorded.await?;
+            fault::step("start.recorded")?;
+            Ok(run.vmm.api.restore(&source).await?)
+        } else {
+            let (recorded, restored) = tokio::join!(recorded, run.vmm.api.restore(&source));
+            recorded?;
+            restored?;
+            Ok(fault::step("start.recorded")?)
+        }
+    }
+
+    /// Starts the vCPUs, and makes sure that the guest is the one that was saved.
+    async fn wake(&mut self) -> anyhow::Result<()> {
+        let run = self.run()?;
+        run.vmm.api.resume().await?;
+        fault::step("start.resumed")?;
+        self.greet().await?;
+        fault::step("start.greeted")?;
+        self.image.invalidate()?;
+        (self.phase, self.chore) = (Phase::Running, Some(Chore::ExpireSnapshot));
+        Ok(())
+    }
+
+    /// Reseeds the guest and sets its clock. One that has lost its memory fails the sandbox.
+    pub(super) async fn greet(&mut self) -> anyhow::Result<()> {
+        let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
+        let nonce = run.record.nonces.last().cloned().unwrap_or_default();
+        let held = Endpoint::new(run.vmm.clone(), self.host.guest_patience).handshake(&nonce).await?;
+        if held.is_some_and(|held| run.record.nonces.contains(&held)) {
+            run.record.nonces = vec![nonce];
+            return Ok(());
+        }
+        self.fail(AMNESIA.into()).await;
+        Err(Code::SandboxFailed.error(AMNESIA))
+    }
+
+    /// The guest has not run, so the snapshot is as good as it was.
+    async fn undo_restore(&mut self) {
+        // If this is lost, the next daemon finds no VMM and a whole snapshot, and says the same.
+        if let Err(error) = self.store(Claim::Paused).await {
+            tracing::warn!("cannot record that the sandbox is paused again: {error}");
+        }
+        self.end_run("did not resume").await;
+        let image = self.image.clone();
+        let _ = blocking(move || image.sweep()).await;
+    }
+
+    /// If the guest has written to its disk, it takes a new snapshot to be paused again.
+    async fn undo_wake(&mut self) {
+        let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
+        let image = self.image.clone();
+        if vmm.api.pause().await.is_err() || blocking(move || snapshot::verify(&image)).await.is_ok() {
+            self.fall_back("its VMM stopped answering during a resume".into()).await;
+        } else if let Err(error) = self.pause_to_disk().await {
+            tracing::warn!("cannot pause the sandbox again after a failed resume: {error:#}");
+        }
+    }
+
+    pub(super) async fn adopt(&mut self) -> anyhow::Result<()> {
+        let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else {
+            self.fall_back("the VMM ended while the daemon was not running".into()).await;
+            return Ok(());
+        };
+        match vmm.api.state().await? {
+            // The last daemon may have been anywhere in a pause, a snapshot or a resume.
+            Some(VmState::Running | VmState::Paused) => {
+                self.image.invalidate()?;
+                self.wake().await
+            }
+            _ => {
+                self.fall_back("the VMM no longer holds its VM".into()).await;
+                Ok(())
+            }
+        }
+    }
+
+    /// Settles a machine that has no VM any more. A snapshot is invalidated before any command
+    /// runs, and notices a changed disk, so one that is still whole has missed nothing.
+    async fn fall_back(&mut self, reason: String) {
+        self.end_run(&format!("failed ({reason})")).await;
+        let (image, record) = (self.image.clone(), self.record(Claim::Paused));
+        let paused = blocking(move || {
+            snapshot::verify(&image)?;
+            image.sweep()?;
+            image.sync_snapshot()?;
+            image.sync_surroundings()?;
+            anyhow::Ok(record.store(&image)?)
+        });
+        match paused.await {
+            Ok(()) => self.phase = Phase::Paused,
+            Err(_) => self.fail(reason).await,
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! What a sandbox runs on.
+
+pub mod microvm;
+
+use std::{path::PathBuf, sync::Arc};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::{
+    guest::Endpoint,
+    host::error::Code,
+    metrics::Meter,
+    snapshot::Sizes,
+    template::{Draft, Template},
+};
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Backend {
+    #[default]
+    Microvm,
+}
+
+/// Where a machine stands between operations.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    New,
+    /// It was running under an earlier daemon, and has not answered this one yet.
+    Unconfirmed,
+    Running,
+    Paused,
+    Failed(String),
+}
+
+/// A snapshot's sizes, as recorded when it was taken.
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct SnapshotSizes {
+    #[serde(flatten)]
+    pub sizes: Sizes,
+    /// Counts the sandbox's pauses from 1.
+    pub pause_seq: u64,
+    /// Bytes of guest RAM that the pause wrote.
+    pub written_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    pub phase: Phase,
+    pub vmm_pid: Option<i32>,
+    pub snapshot_dir: Option<PathBuf>,
+    pub console_socket: Option<PathBuf>,
+    pub sizes: Option<SnapshotSizes>,
+    pub meter: Arc<Meter>,
+}
+
+/// The way to a running machine's agent, good until that run ends.
+#[derive(Clone, Debug)]
+pub struct Guest {
+    pub endpoint: Endpoint,
+    /// Completes the sentence "the sandbox ...", once the run is over.
+    pub ended: watch::Receiver<Option<String>>,
+}
+
+/// One sandbox's VM or lease. Only the sandbox's owner calls it, in the phase that each method names.
+///
+/// Any call may be dropped at any `await`, and is then followed only by [`Machine::destroy`].
+/// Afterwards [`Machine::status`] says where the machine stands, whatever the call returned.
+#[async_trait]
+pub trait Machine: Send + Sync {
+    fn status(&self) -> Status;
+
+    /// New to running. After a failure the machine is only destroyed.
+    async fn create(&mut self) -> anyhow::Result<()>;
+
+    /// Unconfirmed to running, paused or failed. After an error it is still unconfirmed.
+    async fn confirm(&mut self) -> anyhow::Result<()>;
+
+    /// While running.
+    fn guest(&self) -> anyhow::Result<Guest>;
+
+    /// Waits for a running machine to stop by itself, and says why. Dropping this is harmless.
+    async fn stopped(&mut self) -> String;
+
+    /// Any phase to failed.
+    async fn fail(&mut self, reason: String);
+
+    /// Releases everything but the sandbox's directory.
+    async fn destroy(&mut self);
+
+    /// Running to paused. A failure leaves it running.
+    async fn pause(&mut self) -> anyhow::Result<()> {
+        Err(unsupported("pause"))
+    }
+
+    /// Paused to running. A failure leaves it paused.
+    async fn resume(&mut self) -> anyhow::Result<()> {
+        Err(unsupported("resume"))
+    }
+
+    /// Saves a running or paused machine into `draft`, durably, and leaves it as it was.
+    async fn snapshot(&mut self, _draft: &Draft) -> anyhow::Result<()> {
+        Err(unsupported("snapshot"))
+    }
+
+    /// Running, paused or failed to paused, as `snapshot` was. A failure changes nothing.
+    async fn rollback(&mut self, _snapshot: Arc<Template>) -> anyhow::Result<()> {
+        Err(unsupported("rollback"))
+    }
+
+    /// Does what the last operation put off until after its reply. Says whether that was a merge.
+    async fn tidy(&mut self) -> anyhow::Result<bool> {
+        Ok(false)
+    }
+}
+
+fn unsupported(operation: &str) -> anyhow::Error {
+    Code::NotSupported.error(format!("{operation} is not supported by this backend"))
+}

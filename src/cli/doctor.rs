@@ -1,0 +1,183 @@
+//! `torpor doctor`: tries what the daemon will need, and leaves nothing behind.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use fs_err as fs;
+use serde::Serialize;
+
+use super::{
+    output,
+    serve::{Settings, program},
+};
+use crate::{
+    api::{Client, wire::Health},
+    config::Config,
+    host::size::Size,
+    snapshot::{self, Method},
+    vmm::Program,
+};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Warn,
+    Fail,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+}
+
+impl Status {
+    pub fn check(self, name: &'static str, detail: impl ToString) -> Check {
+        Check { name, status: self, detail: detail.to_string() }
+    }
+}
+
+pub async fn run(settings: Settings, socket: Option<PathBuf>, json: bool) -> anyhow::Result<ExitCode> {
+    let config = settings.load(socket)?;
+    let program = program(config.vmm.as_deref())?;
+    let mut checks = Vec::new();
+    if program.caveat.is_none() {
+        checks.push(kvm());
+    }
+    checks.extend(vmm_and_disk(&config, &program).await);
+    checks.extend([template_tools(&config), adoption(), daemon(&config).await]);
+
+    let healthy = checks.iter().all(|check| check.status != Status::Fail);
+    if json {
+        output::json(&serde_json::json!({ "ok": healthy, "checks": checks }))?;
+    } else {
+        let rows = checks.into_iter().map(|Check { name, status, detail }| {
+            [name.into(), ["ok", "warn", "FAIL"][status as usize].into(), detail]
+        });
+        output::table(["CHECK", "RESULT", "DETAIL"], rows)?;
+    }
+    Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// PVM offers `/dev/kvm`, but emulates a guest's kernel mode.
+pub fn is_pvm() -> bool {
+    std::path::Path::new("/sys/module/kvm_pvm").exists()
+}
+
+fn kvm() -> Check {
+    match fs::File::options().read(true).write(true).open("/dev/kvm") {
+        Err(error) => {
+            Status::Fail.check("kvm", format!("{error}; enable virtualisation, and join the kvm group"))
+        }
+        Ok(_) if is_pvm() => {
+            Status::Warn.check("kvm", "this is a PVM host, where a stock Linux guest does not finish booting")
+        }
+        Ok(_) => Status::Ok.check("kvm", "/dev/kvm is usable"),
+    }
+}
+
+async fn vmm_and_disk(config: &Config, program: &Program) -> Vec<Check> {
+    let state_dir = std::path::absolute(&config.state_dir).unwrap_or_default();
+    let nearest = state_dir.ancestors().find(|dir| dir.exists()).unwrap_or(&state_dir);
+    // Deep enough that a daemon which starts meanwhile does not take these VMMs for its own.
+    let scratch = tempfile::Builder::new().prefix(".doctor").tempdir_in(nearest).and_then(|scratch| {
+        let dir = scratch.path().join("a/b");
+        fs::create_dir_all(&dir).map(|()| (scratch, dir))
+    });
+    let (_scratch, dir) = match scratch {
+        Ok(scratch) => scratch,
+        Err(error) => {
+            let detail = format!(
+                "cannot write in {}: {}; run as the daemon's user, or pass --state-dir",
+                nearest.display(),
+                error.kind()
+            );
+            return vec![Status::Fail.check("state directory", detail)];
+        }
+    };
+    let mut checks = vec![disk(config, &dir)];
+    match snapshot::examine(program, config.deadlines(), &dir, config.snapshots.method).await {
+        Err(error) => checks.push(Status::Fail.check("vmm", format!("{error:#}"))),
+        Ok(examined) => {
+            checks.push(match program.caveat {
+                Some(caveat) => Status::Warn.check("vmm", caveat),
+                None => {
+                    Status::Ok.check("vmm", format!("{} boots and snapshots a VM", examined.technique.vmm))
+                }
+            });
+            checks.push(match (examined.technique.method, examined.shortfall) {
+                (Method::Diff, _) => {
+                    Status::Ok.check("snapshots", "diff: a pause writes only the pages that changed")
+                }
+                (Method::Full, None) => Status::Ok.check("snapshots", "full, as configured"),
+                (Method::Full, Some(why)) => {
+                    Status::Warn.check("snapshots", format!("full, which is slow: {why}"))
+                }
+            });
+        }
+    }
+    checks
+}
+
+fn disk(config: &Config, scratch: &std::path::Path) -> Check {
+    let measured = || {
+        let (original, copy) = (scratch.join("original"), fs::File::create(scratch.join("copy"))?);
+        fs::write(&original, [1; 4096])?;
+        let reflinks = rustix::fs::ioctl_ficlone(&copy, fs::File::open(original)?).is_ok();
+        let space = rustix::fs::statvfs(scratch)?;
+        anyhow::Ok((Size(space.f_bavail * space.f_frsize), reflinks))
+    };
+    match measured() {
+        Err(error) => Status::Fail.check("state directory", format!("{error:#}")),
+        Ok((free, reflinks)) => {
+            let status = if free > config.admission.disk_reserve { Status::Ok } else { Status::Fail };
+            let copies = if reflinks { "has reflinks" } else { "has no reflinks, so a fork copies its disk" };
+            status.check(
+                "state directory",
+                format!("{} has {free} free, and {copies}", config.state_dir.display()),
+            )
+        }
+    }
+}
+
+fn template_tools(config: &Config) -> Check {
+    match (config.guest_agent().and_then(fs::metadata), crate::template::find_mke2fs()) {
+        (Ok(_), Ok(_)) => Status::Ok.check("templates", "torpor-guest and mke2fs are there"),
+        (Err(error), _) => {
+            Status::Warn.check("templates", format!("{error}; install torpor-guest, or set guest_agent"))
+        }
+        (_, Err(error)) => Status::Warn.check("templates", error),
+    }
+}
+
+/// A restarted daemon is no longer its VMMs' parent, which Yama minds.
+fn adoption() -> Check {
+    const CAP_SYS_PTRACE: u64 = 1 << 19;
+    let status = procfs::process::Process::myself().and_then(|myself| myself.status());
+    let capable = status.is_ok_and(|status| status.capeff & CAP_SYS_PTRACE != 0);
+    match fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").as_deref().map(str::trim) {
+        Ok("1" | "2") if capable => {}
+        Ok("0") | Err(_) => {}
+        Ok(_) => {
+            let detail =
+                "without CAP_SYS_PTRACE, a sandbox's first pause after a daemon restart is a full snapshot";
+            return Status::Warn.check("restarts", detail);
+        }
+    }
+    Status::Ok.check("restarts", "a restarted daemon can read its VMMs' memory")
+}
+
+async fn daemon(config: &Config) -> Check {
+    let client = Client::new(config.socket.clone());
+    match tokio::time::timeout(config.timeouts.vmm_call, client.get::<Health>("/v1/health")).await {
+        Ok(Ok(Health { version, warning: Some(warning), .. })) => {
+            Status::Warn.check("daemon", format!("{version}: {warning}"))
+        }
+        Ok(Ok(Health { version, .. })) => {
+            Status::Ok.check("daemon", format!("{version} is on {}", config.socket.display()))
+        }
+        Ok(Err(error)) => Status::Warn.check("daemon", format!("{error:#}")),
+        Err(_) => Status::Fail.check("daemon", format!("{} does not answer", config.socket.display())),
+    }
+}

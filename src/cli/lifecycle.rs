@@ -1,0 +1,155 @@
+//! The commands that make and move sandboxes.
+
+use std::process::ExitCode;
+
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+
+use super::{
+    Context, output, pair, seconds,
+    select::{Selection, resolve},
+};
+use crate::{
+    api::wire::{CreateRequest, ForkRequest, RollbackRequest, SnapshotRequest, Template},
+    backend::Backend,
+    host::id::Id,
+    sandbox::{IdleAction, View},
+    sim,
+};
+
+/// Requests in flight when a command names many sandboxes.
+const AT_ONCE: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// A template or a snapshot [default: default]
+    #[arg(value_name = "TEMPLATE", conflicts_with = "template")]
+    from: Option<String>,
+    /// The same, as an option
+    #[arg(short, long)]
+    template: Option<String>,
+    /// What to run it on
+    #[arg(long, value_enum)]
+    backend: Option<Backend>,
+    /// A label, kept in the sandbox's metadata
+    #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
+    labels: Vec<(String, String)>,
+    /// A variable for every command
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
+    env: Vec<(String, String)>,
+    /// How long it may go unused; 0 is for ever
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    idle_ttl: Option<f64>,
+    /// What happens then [default: the daemon's, which is pause]
+    #[arg(long, value_enum)]
+    idle_action: Option<IdleAction>,
+}
+
+#[derive(clap::Args)]
+pub struct Snapshot {
+    id: String,
+    /// A name to use in place of the snapshot's id
+    #[arg(value_name = "NAME", conflicts_with = "name")]
+    called: Option<String>,
+    /// The same, as an option
+    #[arg(long)]
+    name: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Rollback {
+    id: String,
+    /// The snapshot's name or id
+    snapshot: String,
+}
+
+#[derive(clap::Args)]
+pub struct Fork {
+    id: String,
+    /// How many copies
+    #[arg(short = 'n', long, default_value_t = 1)]
+    count: usize,
+}
+
+impl Create {
+    pub async fn run(self, context: &Context) -> anyhow::Result<()> {
+        let request = CreateRequest {
+            template: self.template.or(self.from),
+            backend: self.backend,
+            metadata: Some(self.labels.into_iter().collect()),
+            env: Some(self.env.into_iter().collect()),
+            idle_ttl_s: self.idle_ttl,
+            idle_action: self.idle_action,
+        };
+        let view: View = context.client.post("/v1/sandboxes", &request).await?;
+        if view.vmm == sim::NAME {
+            output::note(sim::WARNING);
+        }
+        if context.json { output::json(&view) } else { Ok(output::line(view.id)?) }
+    }
+}
+
+impl Snapshot {
+    pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
+        let path = format!("/v1/sandboxes/{}/snapshots", resolve(client, &self.id).await?);
+        let snapshot: Template =
+            client.post(&path, &SnapshotRequest { name: self.name.or(self.called) }).await?;
+        if *json { output::json(&snapshot) } else { Ok(output::line(snapshot.id)?) }
+    }
+}
+
+impl Rollback {
+    pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
+        let path = format!("/v1/sandboxes/{}/rollback", resolve(client, &self.id).await?);
+        let view: View =
+            client.post(&path, &RollbackRequest { snapshot: self.snapshot.trim().into() }).await?;
+        if *json { output::json(&view) } else { Ok(()) }
+    }
+}
+
+impl Fork {
+    pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
+        let path = format!("/v1/sandboxes/{}/fork", resolve(client, &self.id).await?);
+        let forks: Vec<View> = client.post(&path, &ForkRequest { count: Some(self.count) }).await?;
+        if *json {
+            output::json(&forks)
+        } else {
+            Ok(forks.iter().try_for_each(|fork| output::line(&fork.id))?)
+        }
+    }
+}
+
+pub async fn transition(
+    Context { client, json }: &Context,
+    selection: Selection,
+    verb: &str,
+) -> anyhow::Result<ExitCode> {
+    let ids = selection.resolve(client).await?;
+    let ask = async |id: &Id| client.post::<View>(&format!("/v1/sandboxes/{id}/{verb}"), &json!({})).await;
+    let (views, status) = for_each(&ids, ask).await;
+    if *json {
+        output::json(&views)?;
+    }
+    Ok(status)
+}
+
+pub async fn kill(Context { client, .. }: &Context, selection: Selection) -> anyhow::Result<ExitCode> {
+    let ids = selection.resolve(client).await?;
+    Ok(for_each(&ids, async |id| client.delete(&format!("/v1/sandboxes/{id}")).await).await.1)
+}
+
+/// One failure is reported, and does not stop the rest.
+async fn for_each<T>(ids: &[Id], ask: impl AsyncFn(&Id) -> anyhow::Result<T>) -> (Vec<T>, ExitCode) {
+    let mut outcomes = stream::iter(ids).map(async |id| (id, ask(id).await)).buffered(AT_ONCE);
+    let (mut done, mut status) = (Vec::new(), ExitCode::SUCCESS);
+    while let Some((id, outcome)) = outcomes.next().await {
+        match outcome {
+            Ok(value) => done.push(value),
+            Err(error) => {
+                output::complain(&error.context(id.clone()));
+                status = ExitCode::FAILURE;
+            }
+        }
+    }
+    (done, status)
+}

@@ -1,0 +1,159 @@
+//! The `torpor` command.
+
+mod copy;
+mod demo;
+mod doctor;
+mod exec;
+mod lifecycle;
+mod output;
+mod report;
+mod select;
+mod serve;
+mod template;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::{api::Client, config::DEFAULT_SOCKET, sim};
+
+/// Pauses AI-agent sandboxes to disk in milliseconds, on an unpatched Cloud Hypervisor.
+///
+/// A sandbox is named by its id, or by any prefix that is unique. The exit status is 0 on success, 1
+/// on failure and 2 for a wrong command line; `exec` passes on its command's.
+#[derive(Parser)]
+#[command(name = "torpor", version, max_term_width = 110)]
+struct Cli {
+    /// The daemon's socket [default: /run/torpor/torpor.sock]
+    #[arg(long, global = true, env = "TORPOR_SOCKET", value_name = "PATH", display_order = 100)]
+    socket: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    Serve(serve::Serve),
+    /// Create a sandbox, and print its id
+    Create(lifecycle::Create),
+    /// List sandboxes
+    #[command(visible_alias = "ps", alias = "list")]
+    Ls(report::Ls),
+    /// Describe a sandbox, as JSON
+    Inspect { id: String },
+    /// Run a command in a sandbox, waking it if it is paused
+    Exec(exec::Exec),
+    /// Copy a file or a directory into or out of a sandbox
+    Cp(copy::Cp),
+    /// Save sandboxes to disk, and end their VMMs
+    Pause(select::Selection),
+    /// Restore paused sandboxes
+    Resume(select::Selection),
+    /// End sandboxes, and delete their files
+    #[command(visible_alias = "rm")]
+    Kill(select::Selection),
+    /// Save a sandbox's memory and disk as a template, and print the snapshot's id
+    Snapshot(lifecycle::Snapshot),
+    /// Put a sandbox back as a snapshot has it
+    Rollback(lifecycle::Rollback),
+    /// Copy a sandbox, and print the copies' ids
+    Fork(lifecycle::Fork),
+    /// Show the snapshot sizes recorded at the last pause
+    Sizes(report::Subjects),
+    /// Show CPU time, memory and disk traffic
+    Metrics(report::Subjects),
+    /// Follow what happens to sandboxes and templates
+    Events,
+    /// Build, list and remove templates and snapshots
+    #[command(subcommand)]
+    Template(template::Template),
+    /// Check that this host can run sandboxes
+    Doctor(serve::Settings),
+    /// Create, pause and resume a few sandboxes, and show what that cost
+    Demo(demo::Demo),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Sim(sim::Arguments),
+    #[command(hide = true)]
+    SimSweep { leader: i32 },
+}
+
+/// What every command that talks to the daemon needs.
+struct Context {
+    client: Client,
+    json: bool,
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // 125 keeps torpor's own failure apart from a command's, as docker does.
+    let failure = if matches!(cli.command, Command::Exec(_)) { 125 } else { 1 };
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if !matches!(cli.command, Command::Serve(_)) {
+        runtime.worker_threads(1);
+    }
+    let outcome = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli));
+        // A thread may be reading standard input, or waiting on a hung disk.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+        // The reader has left, as `head` does. A shell reports SIGPIPE so.
+        Some(io::ErrorKind::BrokenPipe) => ExitCode::from(141),
+        _ => {
+            output::complain(&error);
+            ExitCode::from(failure)
+        }
+    })
+}
+
+async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
+    let context = &Context { client: Client::new(socket.clone().unwrap_or(DEFAULT_SOCKET.into())), json };
+    match command {
+        Command::Exec(exec) => return exec.run(context).await,
+        Command::Pause(selection) => return lifecycle::transition(context, selection, "pause").await,
+        Command::Resume(selection) => return lifecycle::transition(context, selection, "resume").await,
+        Command::Kill(selection) => return lifecycle::kill(context, selection).await,
+        Command::Doctor(settings) => return doctor::run(settings, socket, json).await,
+        Command::Serve(serve) => serve.run(socket).await?,
+        Command::Create(create) => create.run(context).await?,
+        Command::Ls(ls) => ls.run(context).await?,
+        Command::Inspect { id } => report::inspect(context, &id).await?,
+        Command::Cp(copy) => copy.run(context).await?,
+        Command::Snapshot(snapshot) => snapshot.run(context).await?,
+        Command::Rollback(rollback) => rollback.run(context).await?,
+        Command::Fork(fork) => fork.run(context).await?,
+        Command::Sizes(subjects) => report::sizes(context, subjects).await?,
+        Command::Metrics(subjects) => report::metrics(context, subjects).await?,
+        Command::Events => report::events(context).await?,
+        Command::Template(template) => template.run(context).await?,
+        Command::Demo(demo) => demo.run(json).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "torpor", &mut script);
+            io::Write::write_all(&mut io::stdout(), &script)?;
+        }
+        Command::Sim(arguments) => sim::run(arguments).await?,
+        Command::SimSweep { leader } => sim::sweep_after_parent(leader)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Parses `KEY=VALUE`.
+fn pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+/// Parses a number of seconds, or a time with units such as `5m`.
+fn seconds(text: &str) -> Result<f64, String> {
+    let plain = text.parse().ok().filter(|seconds: &f64| seconds.is_finite());
+    let with_units = || humantime::parse_duration(text).ok().map(|duration| duration.as_secs_f64());
+    plain.or_else(with_units).ok_or_else(|| "expected seconds, or a time such as 90s or 5m".into())
+}

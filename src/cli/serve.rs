@@ -1,0 +1,97 @@
+//! `torpor serve`, and the one place that chooses between a real VMM and the stand-in.
+
+use std::{
+    io::IsTerminal,
+    path::{Path, PathBuf},
+};
+
+use tracing_subscriber::EnvFilter;
+
+use crate::{
+    config::Config,
+    daemon::Daemon,
+    sandbox::Sandboxes,
+    sim,
+    template::Traits,
+    vmm::{Dialect, Program},
+};
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// The config file [default: /etc/torpor/torpor.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where templates and sandboxes are kept [default: /var/lib/torpor]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The VMM's binary, or the stand-in: `sim` or `sim:cube` [default: $CLOUD_HYPERVISOR, else
+    /// cloud-hypervisor on PATH]
+    #[arg(long, value_name = "PATH|sim")]
+    vmm: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Serve {
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Settings {
+    /// The command line wins over the file.
+    pub fn load(self, socket: Option<PathBuf>) -> anyhow::Result<Config> {
+        let config = Config::load(self.config.as_deref())?;
+        Ok(Config {
+            state_dir: self.state_dir.unwrap_or(config.state_dir),
+            socket: socket.unwrap_or(config.socket),
+            vmm: self.vmm.or(config.vmm),
+            ..config
+        })
+    }
+}
+
+pub fn program(vmm: Option<&Path>) -> anyhow::Result<Program> {
+    let from_environment = std::env::var_os("CLOUD_HYPERVISOR").filter(|path| !path.is_empty());
+    Ok(match vmm {
+        Some(vmm) if vmm == "sim" => sim::program(Dialect::CloudHypervisor)?,
+        Some(vmm) if vmm == "sim:cube" => sim::program(Dialect::CubeHypervisor)?,
+        Some(vmm) => Program::at(vmm.into()),
+        None => Program::at(from_environment.unwrap_or(Dialect::CloudHypervisor.name().into()).into()),
+    })
+}
+
+impl Serve {
+    pub async fn run(self, socket: Option<PathBuf>) -> anyhow::Result<()> {
+        let config = self.settings.load(socket)?;
+        let program = program(config.vmm.as_deref())?;
+        if config.vmm.is_some() {
+            program.locate()?;
+        }
+        tracing_subscriber::fmt()
+            .with_env_filter(
+                EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(&config.log)),
+            )
+            .with_writer(std::io::stderr)
+            .with_ansi(std::io::stderr().is_terminal())
+            .with_target(false)
+            .log_internal_errors(false)
+            .init();
+
+        let daemon = Daemon::start(config, program).await?;
+        // With no usable VMM the daemon still lists, measures and kills what it has.
+        if let Err(error) = prepare(&daemon.sandboxes).await {
+            tracing::warn!("no sandbox can start until this is mended: {error:#}");
+        }
+        daemon.serve().await
+    }
+}
+
+async fn prepare(sandboxes: &std::sync::Arc<Sandboxes>) -> anyhow::Result<()> {
+    sandboxes.launcher().examined().await?;
+    let Some(caveat) = sandboxes.launcher().caveat() else { return Ok(()) };
+    tracing::warn!("{caveat}");
+    if sandboxes.templates.get("default").is_err() {
+        let traits = Traits { shape: sim::DEFAULT_SHAPE, agent: true, ..Traits::default() };
+        sandboxes.build_with("default".into(), traits, false, |image, _| sim::default_payload(image)).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! The daemon's settings. `systemd/torpor.toml` lists every key with its default.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+
+use crate::{host::size::Size, sandbox::IdleAction, snapshot::Method, vmm::Deadlines};
+
+pub const DEFAULT_FILE: &str = "/etc/torpor/torpor.toml";
+pub const DEFAULT_SOCKET: &str = "/run/torpor/torpor.sock";
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+    /// A path, a name on PATH, or the stand-in. Unset, it is `cloud-hypervisor` if there is one.
+    pub vmm: Option<PathBuf>,
+    /// Unset, it is the `torpor-guest` beside this program.
+    pub guest_agent: Option<PathBuf>,
+    pub log: String,
+    pub snapshots: Snapshots,
+    pub admission: Admission,
+    pub idle: Idle,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Snapshots {
+    pub method: Method,
+    pub merge_threshold: Size,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Admission {
+    pub memory_budget: Option<Size>,
+    pub disk_reserve: Size,
+    #[serde(with = "humantime_serde")]
+    pub wait: Duration,
+    #[serde(with = "humantime_serde")]
+    pub evict_after: Duration,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Idle {
+    #[serde(with = "humantime_serde")]
+    pub ttl: Option<Duration>,
+    pub action: IdleAction,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeouts {
+    #[serde(with = "humantime_serde")]
+    pub vmm_call: Duration,
+    #[serde(with = "humantime_serde")]
+    pub vmm_snapshot: Duration,
+    #[serde(with = "humantime_serde")]
+    pub guest: Duration,
+    #[serde(with = "humantime_serde")]
+    pub boot: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            state_dir: "/var/lib/torpor".into(),
+            socket: DEFAULT_SOCKET.into(),
+            vmm: None,
+            guest_agent: None,
+            log: "info".into(),
+            snapshots: Snapshots::default(),
+            admission: Admission::default(),
+            idle: Idle::default(),
+            timeouts: Timeouts::default(),
+        }
+    }
+}
+
+impl Default for Snapshots {
+    fn default() -> Self {
+        Self { method: Method::Diff, merge_threshold: Size::mib(32) }
+    }
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self {
+            memory_budget: None,
+            disk_reserve: Size::mib(64),
+            wait: Duration::from_secs(120),
+            evict_after: Duration::from_millis(250),
+        }
+    }
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        let [vmm_call, vmm_snapshot, guest, boot] = [30, 300, 30, 180].map(Duration::from_secs);
+        Self { vmm_call, vmm_snapshot, guest, boot }
+    }
+}
+
+impl Config {
+    /// Reads `file`, or else the default file if there is one.
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(file) = file.or(Some(Path::new(DEFAULT_FILE)).filter(|file| file.exists())) else {
+            return Ok(Self::default());
+        };
+        let read = || {
+            let text = String::from_utf8(std::fs::read(file)?).context("it is not UTF-8 text")?;
+            let config: Self = toml::from_str(&text)?;
+            config.check()?;
+            anyhow::Ok(config)
+        };
+        read().with_context(|| format!("cannot use the config file {}", file.display()))
+    }
+
+    fn check(&self) -> anyhow::Result<()> {
+        let Timeouts { vmm_call, vmm_snapshot, guest, boot } = self.timeouts;
+        for (key, value) in [
+            ("timeouts.vmm_call", Some(vmm_call)),
+            ("timeouts.vmm_snapshot", Some(vmm_snapshot)),
+            ("timeouts.guest", Some(guest)),
+            ("timeouts.boot", Some(boot)),
+            ("admission.wait", Some(self.admission.wait)),
+            ("admission.evict_after", Some(self.admission.evict_after)),
+            ("idle.ttl", self.idle.ttl),
+        ] {
+            let fits = |value: Duration| !value.is_zero() && value <= crate::host::LONGEST_WAIT;
+            ensure!(value.is_none_or(fits), "{key} must be more than zero, and at most a year");
+        }
+        ensure!(
+            self.admission.memory_budget != Some(Size(0)),
+            "admission.memory_budget must be more than zero"
+        );
+        self.log.parse::<tracing_subscriber::EnvFilter>().context("log is not a filter such as \"info\"")?;
+        Ok(())
+    }
+
+    pub fn guest_agent(&self) -> std::io::Result<PathBuf> {
+        self.guest_agent
+            .clone()
+            .map_or_else(|| Ok(std::env::current_exe()?.with_file_name("torpor-guest")), Ok)
+    }
+
+    pub fn deadlines(&self) -> Deadlines {
+        Deadlines { call: self.timeouts.vmm_call, snapshot: self.timeouts.vmm_snapshot }
+    }
+}

@@ -1,0 +1,139 @@
+//! The daemon's life: claiming its directory and socket, serving, and stopping.
+
+use std::{
+    io,
+    os::{
+        fd::FromRawFd,
+        unix::{
+            fs::{DirBuilderExt, FileTypeExt},
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use fs_err as fs;
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    stat::{Mode, umask},
+};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{api, config::Config, sandbox::Sandboxes, vmm::Program};
+
+/// How long operations in flight get at a stop. One that is cut off is mended at the next start.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub struct Daemon {
+    pub sandboxes: Arc<Sandboxes>,
+    listener: UnixListener,
+    /// Whether the socket's file is this daemon's to remove, and not systemd's.
+    owns_socket: bool,
+    _lock: fs::File,
+}
+
+impl Daemon {
+    /// Changes nothing if another daemon has the socket or the state directory.
+    pub async fn start(mut config: Config, program: Program) -> anyhow::Result<Self> {
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        let inherited = inherited_listener()?;
+        let owns_socket = inherited.is_none();
+        // Where both are taken, the state directory says more.
+        let held = config.state_dir.is_dir().then(|| lock_state(&config.state_dir)).transpose()?;
+        let listener = inherited.map_or_else(|| bind(&config.socket), Ok)?;
+        let socket = config.socket.clone();
+        let opened = async {
+            let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&config.state_dir);
+            made.with_context(|| {
+                format!("cannot create the state directory {}", config.state_dir.display())
+            })?;
+            config.state_dir = fs::canonicalize(&config.state_dir)?;
+            ensure!(config.state_dir.to_str().is_some(), "the state directory's path must be UTF-8");
+            let _lock = held.map_or_else(|| lock_state(&config.state_dir), Ok)?;
+            Ok(Self { sandboxes: Sandboxes::open(config, program).await?, listener, owns_socket, _lock })
+        };
+        opened.await.inspect_err(|_| drop(owns_socket.then(|| fs::remove_file(socket))))
+    }
+
+    /// Serves until SIGTERM or SIGINT. VMMs are left running.
+    pub async fn serve(self) -> anyhow::Result<()> {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let sandboxes = &self.sandboxes;
+        self.listener.set_nonblocking(true)?;
+        let server = tokio::spawn(api::serve(self.listener.try_into()?, sandboxes.clone()));
+        tracing::info!("listening on {}", sandboxes.config.socket.display());
+        sd_notify::notify(&[NotifyState::Ready])?;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            never = feed_watchdog(sandboxes) => match never {},
+        }
+
+        let _ = sd_notify::notify(&[NotifyState::Stopping]);
+        tracing::info!("stopping; running sandboxes stay running");
+        if self.owns_socket {
+            let _ = fs::remove_file(&sandboxes.config.socket);
+        }
+        sandboxes.stopping.cancel();
+        let _ = tokio::time::timeout(GRACE, async { tokio::join!(sandboxes.stopped(), server) }).await;
+        Ok(())
+    }
+}
+
+/// Each beat passes through the registry and admission, so a deadlock there is noticed too.
+async fn feed_watchdog(sandboxes: &Sandboxes) -> std::convert::Infallible {
+    let Some(limit) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
+    loop {
+        let status = format!(
+            "{} sandboxes, {} waiting for room",
+            sandboxes.handles().len(),
+            sandboxes.usage().waiting
+        );
+        let _ = sd_notify::notify(&[NotifyState::Watchdog, NotifyState::Status(&status)]);
+        tokio::time::sleep(limit / 3).await;
+    }
+}
+
+fn inherited_listener() -> io::Result<Option<UnixListener>> {
+    // SAFETY: systemd passed this descriptor to this process, and nothing else takes it.
+    Ok(sd_notify::listen_fds()?.next().map(|fd| unsafe { UnixListener::from_raw_fd(fd) }))
+}
+
+fn lock_state(dir: &Path) -> anyhow::Result<fs::File> {
+    let opened = fs::File::open(dir)?;
+    match opened.file().try_lock() {
+        Err(std::fs::TryLockError::WouldBlock) => {
+            bail!(
+                "another torpor daemon is using the state directory {}; stop it, or pass --state-dir",
+                dir.display()
+            )
+        }
+        locked => locked.with_context(|| format!("cannot lock {}", dir.display())).map(|()| opened),
+    }
+}
+
+fn bind(socket: &Path) -> anyhow::Result<UnixListener> {
+    let bound = || {
+        if let Ok(found) = fs::symlink_metadata(socket) {
+            ensure!(found.file_type().is_socket(), "it exists, and is not a socket");
+            match UnixStream::connect(socket) {
+                Ok(_) => bail!("another daemon is listening there; stop it, or pass --socket"),
+                Err(stale) if stale.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(socket)?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        fs::create_dir_all(std::path::absolute(socket)?.parent().unwrap_or(socket))?;
+        // The socket is born with mode 0660. Nothing else is creating files yet.
+        umask(Mode::from_bits_truncate(0o117));
+        let listener = UnixListener::bind(socket);
+        umask(Mode::from_bits_truncate(0o022));
+        Ok(listener?)
+    };
+    bound().with_context(|| format!("cannot listen on {}", socket.display()))
+}

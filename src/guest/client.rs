@@ -1,0 +1,278 @@
+//! The daemon's side of the guest protocol. The guest is hostile: every wait for something that it
+//! owes has a deadline, and everything kept in memory has a bound.
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use bytes::Bytes;
+use futures_util::{
+    SinkExt, Stream, StreamExt,
+    stream::{self, BoxStream},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        UnixStream,
+        unix::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_util::{
+    codec::{FramedRead, FramedWrite},
+    task::AbortOnDropHandle,
+};
+
+use super::protocol::{
+    Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Refusal, Reply, Request,
+    VERSION, VSOCK_PORT,
+};
+use crate::{
+    host::random,
+    vmm::{VSOCK_SOCKET, Vmm},
+};
+
+/// The most that a directory listing may hold in memory.
+const LISTING_BYTES: usize = 32 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the guest agent did not answer within {}", humantime::format_duration(*.0))]
+    Silent(Duration),
+    #[error("lost the connection to the guest agent")]
+    Lost(#[from] io::Error),
+    #[error("the guest agent broke the protocol")]
+    Confused,
+    #[error("the guest agent speaks protocol {0}, and this torpor {VERSION}; upgrade torpor")]
+    Newer(u32),
+    #[error("the directory is too large to list: its entries take more than 32 MiB")]
+    TooMany,
+    #[error("the upload was cut short")]
+    Upload(#[source] io::Error),
+    #[error("{message}")]
+    Refused { reason: Refusal, message: String },
+}
+
+#[derive(Debug)]
+pub enum Output {
+    Started { pid: u32 },
+    Stdout(Bytes),
+    Stderr(Bytes),
+    Exited(Exit),
+}
+
+/// Bytes on their way into the guest.
+pub type Upload = BoxStream<'static, io::Result<Bytes>>;
+
+/// The way to one guest agent.
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    vmm: Arc<Vmm>,
+    patience: Duration,
+}
+
+struct Replies {
+    frames: FramedRead<OwnedReadHalf, Codec<Reply>>,
+    patience: Duration,
+}
+
+type Requests = FramedWrite<OwnedWriteHalf, Codec<Reply>>;
+
+impl Endpoint {
+    pub fn new(vmm: Arc<Vmm>, patience: Duration) -> Self {
+        Self { vmm, patience }
+    }
+
+    /// Reseeds the guest, sets its clock and leaves `nonce` with it. Gives the nonce that it had,
+    /// which is `nonce` itself if an earlier try got through.
+    pub async fn handshake(&self, nonce: &str) -> Result<Option<String>, Error> {
+        let greet = || async {
+            let (mut requests, mut replies) = self.connect().await?;
+            let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            send(
+                &mut requests,
+                Operation::Hello(Hello { entropy: random(), unix_time, nonce: nonce.into() }),
+            )
+            .await?;
+            match replies.next().await? {
+                Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => {
+                    Err(Error::Newer(version))
+                }
+                Frame::Message(Reply::Welcome { nonce, .. }) => Ok(nonce),
+                _ => Err(Error::Confused),
+            }
+        };
+        self.persist(greet).await
+    }
+
+    /// Runs a command. The stream ends after [`Output::Exited`] or an error, and dropping it
+    /// sooner kills the command.
+    pub async fn exec(
+        &self,
+        exec: Exec,
+        input: Option<Upload>,
+    ) -> Result<impl Stream<Item = Result<Output, Error>> + use<>, Error> {
+        let exec = Exec { stdin: input.is_some(), ..exec };
+        let limit = exec.timeout;
+        let (mut requests, mut replies) = self.open(Operation::Exec(exec)).await?;
+        let Frame::Message(Reply::Started { pid }) = replies.next_promptly().await? else {
+            return Err(Error::Confused);
+        };
+        // The guest enforces the timeout. This is for one that does not.
+        let deadline = limit.map(|limit| Instant::now() + limit + self.patience);
+        let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
+            if let Some(input) = input {
+                let _ = upload(&mut requests, input).await;
+            }
+            // Closing this half would read as hanging up.
+            std::future::pending::<()>().await;
+        }));
+        let rest = stream::try_unfold(Some((replies, feeder)), move |open| async move {
+            let Some((mut replies, feeder)) = open else { return Ok(None) };
+            let output = match deadline {
+                Some(deadline) if deadline <= Instant::now() => Output::Exited(Exit::TIMED_OUT),
+                Some(deadline) => timeout_at(deadline, replies.output())
+                    .await
+                    .unwrap_or(Ok(Output::Exited(Exit::TIMED_OUT)))?,
+                None => replies.output().await?,
+            };
+            let open = (!matches!(output, Output::Exited(_))).then_some((replies, feeder));
+            Ok(Some((output, open)))
+        });
+        Ok(stream::once(std::future::ready(Ok(Output::Started { pid }))).chain(rest))
+    }
+
+    /// Carries out a read, and gives the file's entry and contents.
+    pub async fn read(
+        &self,
+        request: FileRequest,
+    ) -> Result<(FileEntry, impl Stream<Item = Result<Bytes, Error>> + use<>), Error> {
+        let (requests, mut replies) = self.open(Operation::File(request)).await?;
+        let Frame::Message(Reply::Entry(entry)) = replies.next_promptly().await? else {
+            return Err(Error::Confused);
+        };
+        let contents = stream::try_unfold((requests, replies), |(requests, mut replies)| async move {
+            match replies.next_promptly().await? {
+                Frame::Data(bytes) => Ok(Some((bytes, (requests, replies)))),
+                Frame::Message(Reply::Done) => Ok(None),
+                _ => Err(Error::Confused),
+            }
+        });
+        Ok((entry, contents))
+    }
+
+    /// Carries out any other file action, and gives the entries that it reports.
+    pub async fn file(
+        &self,
+        request: FileRequest,
+        contents: Option<Upload>,
+    ) -> Result<Vec<FileEntry>, Error> {
+        let (mut requests, mut replies) = self.open(Operation::File(request)).await?;
+        if let Some(contents) = contents {
+            let Frame::Message(Reply::Alive) = replies.next_promptly().await? else {
+                return Err(Error::Confused);
+            };
+            upload(&mut requests, contents).await?;
+        }
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        while bytes <= LISTING_BYTES {
+            match replies.next_promptly().await? {
+                Frame::Message(Reply::Entry(entry)) => {
+                    let texts = [&entry.name, &entry.path, &entry.owner, &entry.group].into_iter();
+                    bytes += size_of::<FileEntry>()
+                        + texts.chain(&entry.symlink_target).map(String::len).sum::<usize>();
+                    entries.push(entry);
+                }
+                Frame::Message(Reply::Done) => return Ok(entries),
+                _ => return Err(Error::Confused),
+            }
+        }
+        Err(Error::TooMany)
+    }
+
+    async fn open(&self, operation: Operation) -> Result<(Requests, Replies), Error> {
+        let (mut requests, replies) = self.persist(|| self.connect()).await?;
+        timeout(self.patience, send(&mut requests, operation))
+            .await
+            .map_err(|_| Error::Silent(self.patience))??;
+        Ok((requests, replies))
+    }
+
+    /// Repeats a harmless exchange while its connection breaks. A new VMM numbers its ports from
+    /// the start again, so one can collide with a connection that the guest remembers.
+    async fn persist<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        exchange: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        let start = Instant::now();
+        let tries = async {
+            loop {
+                match exchange().await {
+                    Err(Error::Lost(_)) => tokio::time::sleep(start.elapsed() / 32).await,
+                    other => return other,
+                }
+            }
+        };
+        tokio::select! {
+            outcome = timeout(self.patience, tries) => outcome.map_err(|_| Error::Silent(self.patience))?,
+            how = self.vmm.exited() => Err(io::Error::other(how).into()),
+        }
+    }
+
+    async fn connect(&self) -> Result<(Requests, Replies), Error> {
+        let mut stream = UnixStream::connect(self.vmm.path(VSOCK_SOCKET)).await?;
+        stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+        // The agent never speaks first, so this cannot swallow anything but the VMM's `OK <port>`.
+        let mut line = Vec::new();
+        while !line.ends_with(b"\n") {
+            if line.len() > 64 || stream.read_buf(&mut line).await? == 0 {
+                return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
+            }
+        }
+        let (from, to) = stream.into_split();
+        let replies = Replies { frames: FramedRead::new(from, Codec::default()), patience: self.patience };
+        Ok((FramedWrite::new(to, Codec::default()), replies))
+    }
+}
+
+impl Replies {
+    async fn next(&mut self) -> Result<Frame<Reply>, Error> {
+        match self.frames.next().await.unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()))? {
+            Frame::Message(Reply::Refused { reason, message }) => Err(Error::Refused { reason, message }),
+            frame => Ok(frame),
+        }
+    }
+
+    async fn next_promptly(&mut self) -> Result<Frame<Reply>, Error> {
+        let patience = self.patience;
+        timeout(patience, self.next()).await.map_err(|_| Error::Silent(patience))?
+    }
+
+    async fn output(&mut self) -> Result<Output, Error> {
+        loop {
+            return match self.next().await? {
+                Frame::Data(bytes) => Ok(Output::Stdout(bytes)),
+                Frame::Stderr(bytes) => Ok(Output::Stderr(bytes)),
+                Frame::Message(Reply::Exited(exit)) => Ok(Output::Exited(exit)),
+                Frame::Message(Reply::Alive) => continue,
+                _ => Err(Error::Confused),
+            };
+        }
+    }
+}
+
+async fn send(requests: &mut Requests, operation: Operation) -> io::Result<()> {
+    requests.send(Frame::Message(Request { version: VERSION, operation })).await
+}
+
+async fn upload(requests: &mut Requests, mut contents: Upload) -> Result<(), Error> {
+    while let Some(bytes) = contents.next().await {
+        let bytes = bytes.map_err(Error::Upload)?;
+        for piece in bytes.chunks(DATA_BYTES) {
+            requests.send(Frame::<Request>::Data(bytes.slice_ref(piece))).await?;
+        }
+    }
+    Ok(requests.send(Frame::<Request>::End).await?)
+}

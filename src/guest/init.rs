@@ -1,0 +1,172 @@
+//! PID 1 in a guest: sets the machine up from the initramfs, then serves the host over vsock.
+//!
+//! It never executes itself again, so it keeps the C library that it started with, whatever the
+//! root file system has.
+
+use std::{
+    io,
+    os::fd::AsRawFd,
+    path::Path,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use fs_err as fs;
+use nix::{
+    errno::Errno,
+    mount::MsFlags,
+    sys::socket::{AddressFamily, SockFlag, SockType, socket},
+    time::{ClockId, clock_settime},
+};
+use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
+
+use super::{
+    protocol::{Hello, VSOCK_PORT},
+    server::{Platform, Server},
+};
+use crate::host::lock;
+
+/// Holds the kernel modules, whose names sort in the order to load them.
+pub const MODULES_DIR: &str = "modules";
+const HOSTNAME: &str = "sandbox";
+
+/// The kernel's `struct rand_pool_info`, with room for one handshake's entropy.
+#[repr(C)]
+struct PoolInfo {
+    bits: libc::c_int,
+    bytes: libc::c_int,
+    entropy: [u8; 32],
+}
+
+mod ioctl {
+    nix::ioctl_write_ptr_bad!(add_entropy, linux_raw_sys::ioctl::RNDADDENTROPY, libc::c_void);
+    nix::ioctl_none_bad!(reseed, linux_raw_sys::ioctl::RNDRESEEDCRNG);
+    nix::ioctl_write_ptr_bad!(set_interface_flags, libc::SIOCSIFFLAGS, libc::ifreq);
+}
+
+/// Returns only if the machine cannot be set up.
+pub fn run() -> anyhow::Result<()> {
+    ensure!(
+        std::process::id() == 1,
+        "this program is PID 1 of a sandbox; `torpor template build` puts it there"
+    );
+    mount("devtmpfs", "/dev", "devtmpfs", MsFlags::empty(), "")?;
+    load_modules()?;
+    let machine = Machine { random: fs::File::open("/dev/urandom")?, nonce: Mutex::default() };
+    enter_root()?;
+    furnish()?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let server = Server::start(machine)?;
+        let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))
+            .context("cannot listen on vsock; the kernel needs virtio vsock")?;
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(server.clone().serve(stream))),
+                // Out of descriptors or memory, which passes. PID 1 must not exit.
+                Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    })
+}
+
+fn load_modules() -> anyhow::Result<()> {
+    let dir = Path::new("/").join(MODULES_DIR);
+    let mut modules = fs::read_dir(&dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        match nix::kmod::init_module(&fs::read(&module)?, c"") {
+            Ok(()) | Err(Errno::EEXIST) => {}
+            Err(error) => {
+                return Err(error).context(format!("cannot load {}; is it this kernel's?", module.display()));
+            }
+        }
+    }
+    Ok(fs::remove_dir_all(dir)?)
+}
+
+/// The root is the shared read-only disk with the sandbox's own laid over it.
+fn enter_root() -> anyhow::Result<()> {
+    let start = Instant::now();
+    while !Path::new("/dev/vdb").exists() {
+        ensure!(
+            start.elapsed().as_secs() < 20,
+            "no disks appeared; the kernel needs virtio_pci and virtio_blk"
+        );
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    mount("/dev/vda", "/image", "ext4", MsFlags::MS_RDONLY, "")?;
+    // Initialising the inode tables would fill in the sparse disk.
+    mount("/dev/vdb", "/disk", "ext4", MsFlags::MS_NOATIME, "noinit_itable")?;
+    fs::create_dir_all("/disk/upper")?;
+    fs::create_dir_all("/disk/work")?;
+    mount(
+        "overlay",
+        "/root",
+        "overlay",
+        MsFlags::empty(),
+        "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work",
+    )?;
+    std::env::set_current_dir("/root")?;
+    mount(".", "/", "", MsFlags::MS_MOVE, "")?;
+    nix::unistd::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+/// Adds what programs expect of any Linux system, and container images leave out.
+fn furnish() -> anyhow::Result<()> {
+    let plain = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    mount("proc", "/proc", "proc", plain, "")?;
+    mount("sysfs", "/sys", "sysfs", plain, "")?;
+    mount("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "")?;
+    mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID, "gid=5,mode=620,ptmxmode=666")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", plain, "mode=1777")?;
+    mount("tmpfs", "/run", "tmpfs", plain, "mode=755")?;
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        fs::os::unix::fs::symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
+    }
+    if fs::create_dir("/tmp").is_ok() {
+        fs::set_permissions("/tmp", std::os::unix::fs::PermissionsExt::from_mode(0o1777))?;
+    }
+    nix::unistd::sethostname(HOSTNAME)?;
+    fs::create_dir_all("/etc")?;
+    let hosts = String::from_utf8_lossy(&fs::read("/etc/hosts").unwrap_or_default()).into_owned();
+    fs::write("/etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n{hosts}"))?;
+    nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, 65536, 1 << 20)?;
+    raise_loopback().context("cannot bring up the loopback interface")
+}
+
+fn raise_loopback() -> nix::Result<()> {
+    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut name = [0; libc::IFNAMSIZ];
+    name[..2].copy_from_slice(&b"lo".map(|byte| byte.try_into().unwrap_or_default()));
+    let flags = libc::IFF_UP.try_into().map_err(|_| Errno::EINVAL)?;
+    let request =
+        libc::ifreq { ifr_name: name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: flags } };
+    // SAFETY: `request` is the structure that this ioctl reads.
+    unsafe { ioctl::set_interface_flags(socket.as_raw_fd(), &raw const request) }.map(drop)
+}
+
+fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> anyhow::Result<()> {
+    fs::create_dir_all(target)?;
+    nix::mount::mount(Some(source), target, Some(kind), flags, Some(options))
+        .with_context(|| format!("cannot mount {source} on {target}; does the kernel have {kind}?"))
+}
+
+struct Machine {
+    random: fs::File,
+    nonce: Mutex<Option<String>>,
+}
+
+impl Platform for Machine {
+    fn greet(&self, hello: Hello) -> io::Result<Option<String>> {
+        clock_settime(ClockId::CLOCK_REALTIME, hello.unix_time.into())?;
+        let pool = PoolInfo { bits: 256, bytes: 32, entropy: hello.entropy };
+        // SAFETY: `pool` has the layout that the kernel reads, and holds as many bytes as it says.
+        unsafe { ioctl::add_entropy(self.random.as_raw_fd(), (&raw const pool).cast()) }?;
+        // Without this, the generator would go on from the state that all clones share.
+        // SAFETY: this ioctl takes no argument.
+        unsafe { ioctl::reseed(self.random.as_raw_fd()) }?;
+        Ok(lock(&self.nonce).replace(hello.nonce))
+    }
+}

@@ -1,0 +1,82 @@
+//! Users and groups, read from the root's own files. The C library's lookups would load that
+//! root's plug-ins, which belong to another libc.
+
+use std::{io, path::PathBuf};
+
+use nix::unistd::{getegid, geteuid};
+
+use super::{Server, invalid};
+
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: PathBuf,
+}
+
+pub struct Accounts {
+    passwd: String,
+    group: String,
+}
+
+impl Accounts {
+    pub fn read() -> Self {
+        let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
+        Self { passwd: read("/etc/passwd"), group: read("/etc/group") }
+    }
+
+    /// Finds `USER[:GROUP]`, each a name or a number. Root, the default, is whoever runs the agent.
+    pub fn find(&self, server: &Server, wanted: Option<&str>) -> io::Result<Account> {
+        let own = geteuid().to_string();
+        let wanted = wanted.filter(|wanted| !["", "root"].contains(wanted)).unwrap_or(&own);
+        let (user, group) =
+            wanted.split_once(':').map_or((wanted, None), |(user, group)| (user, Some(group)));
+        let row = find_row(&self.passwd, user);
+        let column = |index: usize| row.as_ref().and_then(|row| row.get(index).copied());
+        let uid = number(&self.passwd, user, "user")?;
+        let gid = match group {
+            Some(group) => number(&self.group, group, "group")?,
+            None => column(3).and_then(|gid| gid.parse().ok()).unwrap_or(getegid().as_raw()),
+        };
+        let name = column(0).unwrap_or(user);
+        let joined = rows(&self.group).filter(|row| row[3].split(',').any(|member| member == name));
+        let groups = joined.filter_map(|row| row[2].parse().ok()).chain([gid]).collect();
+        let own_home = column(5).map(PathBuf::from).filter(|home| home.is_dir());
+        let home = server.platform.home().or(own_home).unwrap_or_else(|| "/".into());
+        Ok(Account { name: name.to_owned(), uid, gid, groups, home })
+    }
+
+    pub fn user_name(&self, uid: u32) -> String {
+        name(&self.passwd, uid)
+    }
+
+    pub fn group_name(&self, gid: u32) -> String {
+        name(&self.group, gid)
+    }
+}
+
+impl Account {
+    pub fn is_current(&self) -> bool {
+        self.uid == geteuid().as_raw() && (self.gid == getegid().as_raw() || self.uid != 0)
+    }
+}
+
+/// Both files start with a name, a password and a number, and have at least four columns.
+fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
+    table.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|row| row.len() >= 4)
+}
+
+fn find_row<'a>(table: &'a str, key: &str) -> Option<Vec<&'a str>> {
+    rows(table).find(|row| row[0] == key || row[2] == key)
+}
+
+fn number(table: &str, key: &str, what: &str) -> io::Result<u32> {
+    let digits = find_row(table, key).map_or(key, |row| row[2]);
+    digits.parse().map_err(|_| invalid(format!("the sandbox has no {what} {key:?}")))
+}
+
+fn name(table: &str, number: u32) -> String {
+    let number = number.to_string();
+    find_row(table, &number).map_or(number.clone(), |row| row[0].to_owned())
+}

@@ -1,0 +1,86 @@
+//! The guest's side of the protocol. It runs on one thread, as PID 1 or inside the stand-in.
+
+mod accounts;
+mod children;
+mod exec;
+mod files;
+
+use std::{io, path::PathBuf, sync::Arc};
+
+use futures_util::{SinkExt, StreamExt};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::codec::{FramedRead, FramedWrite};
+
+use super::protocol::{Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, VERSION};
+
+/// What differs between the places where the agent runs.
+pub trait Platform: Send + Sync + 'static {
+    /// Takes in a handshake, and gives the nonce of the one before.
+    fn greet(&self, hello: Hello) -> io::Result<Option<String>>;
+
+    /// Stands for every user's home directory, where the accounts' own should not be used.
+    fn home(&self) -> Option<PathBuf> {
+        None
+    }
+
+    /// Called before each command. Gives variables for it, which the request may override.
+    fn before_command(&self) -> io::Result<Env> {
+        Ok(Env::new())
+    }
+}
+
+pub struct Server {
+    platform: Box<dyn Platform>,
+    children: Arc<children::Children>,
+}
+
+type Incoming = FramedRead<Box<dyn AsyncRead + Send + Unpin>, Codec<Request>>;
+type Outgoing = FramedWrite<Box<dyn AsyncWrite + Send + Unpin>, Codec<Request>>;
+
+impl Server {
+    /// From here on the server reaps every child of this process.
+    pub fn start(platform: impl Platform) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { platform: Box::new(platform), children: children::Children::reap()? }))
+    }
+
+    /// Serves one connection to its end.
+    pub async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + 'static) {
+        let (from, to) = tokio::io::split(stream);
+        let mut incoming: Incoming = FramedRead::new(Box::new(from), Codec::default());
+        let mut outgoing: Outgoing = FramedWrite::new(Box::new(to), Codec::default());
+        let last = self.answer(&mut incoming, &mut outgoing).await.unwrap_or_else(|error| {
+            let reason = match error.kind() {
+                io::ErrorKind::NotFound => Refusal::NotFound,
+                io::ErrorKind::AlreadyExists => Refusal::Exists,
+                io::ErrorKind::Unsupported => Refusal::Unsupported,
+                _ => Refusal::Invalid,
+            };
+            Reply::Refused { reason, message: error.to_string() }
+        });
+        if outgoing.send(Frame::Message(last)).await.is_ok() {
+            // Closing on unread input would reset the connection, and could lose that reply.
+            while let Some(Ok(_)) = incoming.next().await {}
+        }
+    }
+
+    async fn answer(&self, incoming: &mut Incoming, outgoing: &mut Outgoing) -> io::Result<Reply> {
+        let Some(Ok(Frame::Message(Request { operation, .. }))) = incoming.next().await else {
+            let message =
+                format!("this template's guest agent (protocol {VERSION}) cannot do that; rebuild it");
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        };
+        match operation {
+            Operation::Hello(hello) => {
+                Ok(Reply::Welcome { version: VERSION, nonce: self.platform.greet(hello)? })
+            }
+            Operation::Exec(exec) => exec::run(self, exec, incoming, outgoing).await.map(Reply::Exited),
+            Operation::File(request) => {
+                files::carry_out(self, request, incoming, outgoing).await.map(|()| Reply::Done)
+            }
+        }
+    }
+}
+
+fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}

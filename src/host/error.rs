@@ -1,0 +1,74 @@
+//! The error codes that clients see.
+//!
+//! Lower layers have small error enums of their own. Where a failure needs a particular code, a
+//! [`Coded`] is put in its chain of causes, and the API finds it there.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+/// Why a request was not carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    BadRequest,
+    Forbidden,
+    SandboxNotFound,
+    TemplateNotFound,
+    FileNotFound,
+    RouteNotFound,
+    MethodNotAllowed,
+    Conflict,
+    Interrupted,
+    SandboxFailed,
+    SnapshotDamaged,
+    SnapshotIncompatible,
+    TooLarge,
+    NotSupported,
+    Busy,
+    NoMemory,
+    NoDiskSpace,
+    VmmUnavailable,
+    VmmFailed,
+    GuestFailed,
+    /// Also stands for any code that a newer daemon has added.
+    #[serde(other)]
+    Internal,
+}
+
+impl Code {
+    /// An error with this code.
+    pub fn error(self, message: impl Into<String>) -> anyhow::Error {
+        self.with(message).into()
+    }
+
+    /// A context that gives this code to the error under it.
+    pub fn with(self, message: impl Into<String>) -> Coded {
+        Coded { code: self, message: message.into() }
+    }
+}
+
+/// An error as clients get it.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error, utoipa::ToSchema)]
+#[error("{message}")]
+#[schema(as = Error)]
+pub struct Coded {
+    pub code: Code,
+    /// The cause and, where one exists, the remedy.
+    pub message: String,
+}
+
+impl From<&anyhow::Error> for Coded {
+    fn from(error: &anyhow::Error) -> Self {
+        let disk_full = error
+            .chain()
+            .filter_map(|cause| cause.downcast_ref::<io::Error>())
+            .any(|cause| matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded));
+        let code = match error.downcast_ref::<Coded>() {
+            _ if disk_full => Code::NoDiskSpace,
+            Some(coded) => coded.code,
+            None => Code::Internal,
+        };
+        code.with(format!("{error:#}"))
+    }
+}

@@ -1,0 +1,45 @@
+//! What every layer needs from the host: durable files, processes, and the types that name things.
+
+pub mod durable;
+pub mod entry;
+pub mod error;
+pub mod fault;
+pub mod id;
+pub mod process;
+pub mod size;
+
+/// Runs file or process work where it cannot hold up other sandboxes.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(value) => value,
+        Err(failure) => std::panic::resume_unwind(failure.into_panic()),
+    }
+}
+
+/// Locks a mutex whose data stays valid if a holder panics, as all of torpor's do.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Bytes from the kernel's generator.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("getrandom does not fail once the kernel has booted");
+    bytes
+}
+
+/// No timeout may be longer, so adding one to an instant cannot overflow.
+pub const LONGEST_WAIT: std::time::Duration = std::time::Duration::from_secs(366 * 24 * 3600);
+
+/// The time now, in the form that records and replies give it: RFC 3339, UTC, which sorts as text.
+pub fn timestamp() -> String {
+    humantime::format_rfc3339_micros(std::time::SystemTime::now()).to_string()
+}
+
+/// Runs work to its end even if the caller stops waiting.
+pub async fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    match tokio::spawn(work).await {
+        Ok(value) => value,
+        Err(failure) => std::panic::resume_unwind(failure.into_panic()),
+    }
+}

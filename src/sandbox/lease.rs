@@ -1,0 +1,106 @@
+//! Using a running sandbox's guest agent.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+
+use super::activity::InUse;
+use crate::{
+    backend::Guest,
+    guest::{
+        Error, Output, Upload,
+        protocol::{Exec, FileAction, FileEntry, FileRequest, Refusal},
+    },
+    host::error::Code,
+    template::Defaults,
+};
+
+/// A dying VMM's connections break a moment before its owner learns why.
+const NEWS_DELAY: Duration = Duration::from_millis(500);
+
+/// Keeps the sandbox from being paused for idleness. A pause that a client asks for still cuts in.
+#[derive(Clone)]
+pub struct Lease {
+    pub(super) guest: Guest,
+    pub(super) defaults: Defaults,
+    pub(super) _in_use: Arc<InUse>,
+}
+
+impl Lease {
+    /// Dropping the stream before [`Output::Exited`] kills the command.
+    pub async fn exec(
+        self,
+        exec: Exec,
+        input: Option<Upload>,
+    ) -> anyhow::Result<impl Stream<Item = anyhow::Result<Output>> + Send + use<>> {
+        let Defaults { mut env, user, cwd } = self.defaults.clone();
+        env.extend(exec.env);
+        let exec = Exec { env, user: exec.user.or(user), cwd: exec.cwd.or(cwd), ..exec };
+        let outputs = self.explain(self.guest.endpoint.exec(exec, input)).await?;
+        Ok(self.explain_each(outputs))
+    }
+
+    pub async fn read(
+        self,
+        path: String,
+        user: Option<String>,
+    ) -> anyhow::Result<(FileEntry, impl Stream<Item = anyhow::Result<Bytes>> + Send + use<>)> {
+        let request = self.request(FileAction::Read, path, user);
+        let (entry, contents) = self.explain(self.guest.endpoint.read(request)).await?;
+        Ok((entry, self.explain_each(contents)))
+    }
+
+    pub async fn file(
+        &self,
+        action: FileAction,
+        path: String,
+        user: Option<String>,
+        contents: Option<Upload>,
+    ) -> anyhow::Result<Vec<FileEntry>> {
+        self.explain(self.guest.endpoint.file(self.request(action, path, user), contents)).await
+    }
+
+    fn request(&self, action: FileAction, path: String, user: Option<String>) -> FileRequest {
+        FileRequest {
+            action,
+            path,
+            user: user.or(self.defaults.user.clone()),
+            cwd: self.defaults.cwd.clone(),
+        }
+    }
+
+    fn explain_each<T: Send>(
+        self,
+        items: impl Stream<Item = Result<T, Error>> + Send,
+    ) -> impl Stream<Item = anyhow::Result<T>> + Send {
+        stream::try_unfold((self, Box::pin(items)), |(lease, mut items)| async move {
+            let item = lease.explain(async { items.next().await.transpose() }).await?;
+            Ok(item.map(|item| (item, (lease, items))))
+        })
+    }
+
+    /// Names the real cause of a broken connection, and gives the guest's refusals their codes.
+    async fn explain<T>(&self, work: impl Future<Output = Result<T, Error>>) -> anyhow::Result<T> {
+        let error = match work.await {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let code = match &error {
+            Error::Refused { reason: Refusal::NotFound, .. } => Code::FileNotFound,
+            Error::Refused { reason: Refusal::Exists, .. } => Code::Conflict,
+            Error::Refused { reason: Refusal::Unsupported, .. } => Code::NotSupported,
+            Error::Refused { reason: Refusal::Invalid, .. } | Error::Upload(_) => Code::BadRequest,
+            Error::TooMany => Code::TooLarge,
+            Error::Silent(_) | Error::Lost(_) | Error::Confused | Error::Newer(_) => Code::GuestFailed,
+        };
+        if matches!(error, Error::Lost(_)) {
+            let mut ended = self.guest.ended.clone();
+            if let Ok(Ok(why)) = tokio::time::timeout(NEWS_DELAY, ended.wait_for(Option::is_some)).await {
+                let why = why.as_deref().unwrap_or_default();
+                return Err(Code::Interrupted.error(format!("the sandbox {why} before this finished")));
+            }
+        }
+        Err(code.error(format!("{:#}", anyhow::Error::from(error))))
+    }
+}

@@ -1,0 +1,43 @@
+//! What a sandbox was asked to be. Where its machine stands is the backend's to record.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    backend::Backend,
+    host::{durable::Stored, id::Id},
+    template::Traits,
+};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum IdleAction {
+    #[default]
+    Pause,
+    Kill,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Record {
+    pub created_at: String,
+    pub backend: Backend,
+    pub template: String,
+    /// The sandbox that this one was forked from.
+    pub parent: Option<Id>,
+    /// The name of the VMM that it was created on.
+    pub vmm: String,
+    pub metadata: Labels,
+    /// The template's, with the sandbox's own environment added.
+    pub traits: Traits,
+    pub idle_ttl: Option<Duration>,
+    pub idle_action: IdleAction,
+}
+
+impl Stored for Record {
+    const FORMAT: u32 = 1;
+}

@@ -1,0 +1,122 @@
+//! Saving a paused VM.
+
+use std::{io, path::Path};
+
+use anyhow::Context;
+use fs_err as fs;
+
+use super::{
+    Image, Method, Technique, manifest::Manifest, memory::GuestMemory, merge, ranges::Ranges, sparse,
+};
+use crate::{
+    host::{blocking, durable, fault},
+    vmm::{self, CONFIG_FILE, MEMORY_FILE, STATE_FILE, Vmm},
+};
+
+/// Where the VMM writes, inside its working directory.
+pub(super) const OUTBOX: &str = "outbox";
+
+/// A snapshot whose files are written. The VM may run again before it is sealed.
+#[must_use]
+pub struct Captured {
+    pub(super) image: Image,
+    pub(super) technique: Technique,
+    pub(super) diff: Ranges,
+    /// Bytes of guest RAM that were written.
+    pub written: u64,
+}
+
+impl Captured {
+    /// Adds the manifest, and makes the snapshot directory durable.
+    pub fn seal(self, nonces: Vec<String>) -> io::Result<()> {
+        Manifest::seal(&self.image, self.technique.vmm, self.diff, nonces)?;
+        fault::step("capture.sealed")?;
+        self.image.sync_snapshot()
+    }
+}
+
+/// Saves the paused VM that runs from `image`: into `copy`, or else into `image` itself.
+///
+/// Whether it succeeds or fails, the VM is unharmed and can be resumed or captured again.
+pub async fn capture(
+    vmm: &Vmm,
+    technique: &Technique,
+    image: &Image,
+    copy: Option<&Image>,
+) -> anyhow::Result<Captured> {
+    let (pid, outbox) = (vmm.process().pid(), image.run_dir().join(OUTBOX));
+    let memory = blocking({
+        let (image, outbox, method) = (image.clone(), outbox.clone(), technique.method);
+        move || {
+            image.expire()?;
+            durable::remove(&outbox)?;
+            fs::create_dir(&outbox)?;
+            let memory =
+                (method == Method::Diff).then(|| GuestMemory::open(pid, &image.base())).and_then(|opened| {
+                    opened
+                        .inspect_err(|error| {
+                            tracing::warn!("taking a full snapshot: cannot read RAM: {error}")
+                        })
+                        .ok()
+                });
+            if memory.is_some() {
+                fs::File::create_new(outbox.join(MEMORY_FILE))?;
+            }
+            Ok::<_, io::Error>(memory)
+        }
+    })
+    .await?;
+
+    // Reading the vCPUs' state can write to guest RAM, so that comes first.
+    match memory {
+        Some(_) => vmm.api.snapshot_without_memory(Path::new(OUTBOX), technique.vmm.dialect).await?,
+        None => vmm.api.snapshot(Path::new(OUTBOX)).await?,
+    }
+    fault::step("capture.state")?;
+
+    let (image, copy, technique) = (image.clone(), copy.cloned(), technique.clone());
+    blocking(move || {
+        if let Some(copy) = &copy {
+            image.share_storage(copy)?;
+        }
+        let image = copy.unwrap_or(image);
+        for name in [CONFIG_FILE, STATE_FILE] {
+            fs::write(image.file(name), read_saved(&outbox.join(name))?)?;
+        }
+        let (diff, written) = save_memory(memory, &outbox, &image, &technique)?;
+        fault::step("capture.memory")?;
+        Ok(Captured { image, technique, diff, written })
+    })
+    .await
+}
+
+/// Gives the diff's ranges, and the bytes written.
+fn save_memory(
+    memory: Option<GuestMemory>,
+    outbox: &Path,
+    image: &Image,
+    technique: &Technique,
+) -> anyhow::Result<(Ranges, u64)> {
+    let len = fs::metadata(image.base())?.len();
+    let Some(memory) = memory else {
+        fs::rename(outbox.join(MEMORY_FILE), image.diff())?;
+        return Ok((Ranges::whole(len), len));
+    };
+    let changed = memory.changed().context("cannot list the guest's changed pages")?;
+    let written = changed.bytes();
+    if image.base_is_shared()? {
+        memory.save(&changed, &sparse::blank(&image.diff(), len)?)?;
+        Ok((changed, written))
+    } else {
+        memory.save(&changed, &fs::File::options().write(true).open(image.base())?)?;
+        merge::create_empty_diff(image, &image.diff(), technique)?;
+        Ok((Ranges::default(), written))
+    }
+}
+
+pub(super) fn read_saved(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let bytes = fs::read(path)?;
+    vmm::check_saved(&bytes)
+        .with_context(|| format!("the VMM left {} incomplete; is the disk full?", path.display()))?;
+    Ok(bytes)
+}

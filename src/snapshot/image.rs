@@ -1,0 +1,156 @@
+//! The files of one VM, whether it is a template, a named snapshot or a sandbox.
+//!
+//! ```text
+//! root.img           the read-only root file system, if any; a link shared by all clones
+//! snapshot/
+//!   config.json      the VMM's own two files
+//!   state.json
+//!   base.mem         guest RAM, mapped privately; often a shared link
+//!   memory-ranges    the diff
+//!   disk.img         the writable disk, if any; never shared
+//!   manifest.json    what all of the above should hold
+//! run/               the VMM's working directory, while there is a VMM
+//! ```
+//!
+//! Only the disk and an unshared base are ever rewritten. The rest are replaced, so they can be linked.
+
+use std::{
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use fs_err as fs;
+
+use super::{Sizes, capture::OUTBOX, sparse};
+use crate::{
+    host::durable,
+    vmm::{CONFIG_FILE, MEMORY_FILE, STATE_FILE},
+};
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    dir: PathBuf,
+}
+
+impl Image {
+    pub fn at(dir: impl Into<PathBuf>) -> Self {
+        Self { dir: dir.into() }
+    }
+
+    /// Any image, as its VMM sees it from its working directory.
+    pub fn from_inside() -> Self {
+        Self::at("..")
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn run_dir(&self) -> PathBuf {
+        self.dir.join("run")
+    }
+
+    pub fn snapshot_dir(&self) -> PathBuf {
+        self.dir.join("snapshot")
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.dir.join("root.img")
+    }
+
+    pub fn disk(&self) -> PathBuf {
+        self.file("disk.img")
+    }
+
+    pub(super) fn base(&self) -> PathBuf {
+        self.file("base.mem")
+    }
+
+    pub(super) fn diff(&self) -> PathBuf {
+        self.file(MEMORY_FILE)
+    }
+
+    pub(super) fn manifest(&self) -> PathBuf {
+        self.file("manifest.json")
+    }
+
+    pub(super) fn file(&self, name: &str) -> PathBuf {
+        self.snapshot_dir().join(name)
+    }
+
+    /// The files that a restore uses up.
+    fn moment(&self) -> [PathBuf; 4] {
+        [self.manifest(), self.diff(), self.file(CONFIG_FILE), self.file(STATE_FILE)]
+    }
+
+    pub fn create_dirs(&self) -> io::Result<()> {
+        fs::create_dir(&self.dir)?;
+        fs::create_dir(self.snapshot_dir())
+    }
+
+    /// Makes `copy`, which does not exist yet, a clone of this snapshot. Nothing is synced.
+    pub fn clone_to(&self, copy: &Self) -> io::Result<()> {
+        self.share_storage(copy)?;
+        self.moment().iter().zip(copy.moment()).try_for_each(|(from, to)| fs::hard_link(from, to))
+    }
+
+    /// Gives `copy` this image's base, root and disk.
+    pub(super) fn share_storage(&self, copy: &Self) -> io::Result<()> {
+        copy.create_dirs()?;
+        fs::hard_link(self.base(), copy.base())?;
+        if self.root().exists() {
+            fs::hard_link(self.root(), copy.root())?;
+        }
+        if self.disk().exists() {
+            sparse::clone(&self.disk(), &copy.disk())?;
+        }
+        Ok(())
+    }
+
+    /// Makes the snapshot unusable, which is quick. [`Self::expire`] frees its space.
+    pub fn invalidate(&self) -> io::Result<()> {
+        durable::remove(&self.manifest())
+    }
+
+    /// Drops a snapshot that no longer matches the disk, because the guest has run since.
+    pub fn expire(&self) -> io::Result<()> {
+        self.moment().iter().try_for_each(|path| durable::remove(path))
+    }
+
+    /// Removes what only a VMM or a merge uses. Neither may be at work.
+    pub fn sweep(&self) -> io::Result<()> {
+        [self.run_dir(), self.merge_draft()].iter().try_for_each(|path| durable::remove(path))
+    }
+
+    pub(super) fn merge_draft(&self) -> PathBuf {
+        self.dir.join("merge.draft")
+    }
+
+    /// Removes what the VMM wrote for a capture.
+    pub fn empty_outbox(&self) -> io::Result<()> {
+        durable::remove(&self.run_dir().join(OUTBOX))
+    }
+
+    pub(super) fn base_is_shared(&self) -> io::Result<bool> {
+        Ok(fs::metadata(self.base())?.nlink() > 1)
+    }
+
+    /// Makes the snapshot directory's contents durable.
+    pub fn sync_snapshot(&self) -> io::Result<()> {
+        let files = fs::read_dir(self.snapshot_dir())?.map(|entry| Ok(entry?.path()));
+        durable::sync_all(&files.chain([Ok(self.snapshot_dir())]).collect::<io::Result<Vec<_>>>()?)
+    }
+
+    /// Makes the rest durable, which is needed once in an image's life.
+    pub fn sync_surroundings(&self) -> io::Result<()> {
+        let paths: Vec<_> =
+            [self.root(), self.dir.clone()].into_iter().filter(|path| path.exists()).collect();
+        durable::sync_all(&paths)?;
+        durable::sync_parent(&self.dir)
+    }
+
+    pub fn sizes(&self) -> io::Result<Sizes> {
+        Sizes::measure(&self.snapshot_dir())
+    }
+}

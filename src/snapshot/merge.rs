@@ -1,0 +1,107 @@
+//! Folding a diff into a base of the snapshot's own. No VMM may be running from the image.
+//!
+//! Each step leaves the same RAM described, so a crash anywhere is mended by starting over: the new
+//! base is renamed in only once it is durable, and laying the diff over it again changes nothing.
+
+use std::{io, os::unix::fs::MetadataExt, path::Path};
+
+use fs_err as fs;
+
+use super::{
+    Image, Technique,
+    manifest::{self, Manifest},
+    ranges::Ranges,
+    sparse,
+};
+use crate::host::{durable, error::Code, fault, size::Size};
+
+/// Checks that a snapshot is whole.
+pub fn verify(image: &Image) -> anyhow::Result<()> {
+    Manifest::verify(image).map(drop)
+}
+
+/// Checks a snapshot and puts it in a form that `technique` restores correctly. Gives the nonces
+/// that its guest may answer with.
+pub fn prepare(image: &Image, technique: &Technique) -> anyhow::Result<Vec<String>> {
+    let mut manifest = Manifest::verify(image)?;
+    if !technique.vmm.restores(&manifest.vmm) {
+        return Err(Code::SnapshotIncompatible.error(format!(
+            "the snapshot was made by {}, and {} cannot restore it; serve with that VMM, or rebuild the template",
+            manifest.vmm, technique.vmm
+        )));
+    }
+    if !is_restorable(image, &manifest, technique)? {
+        tracing::info!(image = %image.dir().display(), "rebuilding guest memory from the manifest");
+        merge(image, &mut manifest, technique)?;
+    }
+    Ok(manifest.nonces)
+}
+
+/// Merges a fresh snapshot's diff if carrying it would cost too much. Says whether it did.
+pub fn settle(image: &Image, technique: &Technique, threshold: Size) -> anyhow::Result<bool> {
+    let mut manifest: Manifest = durable::load(&image.manifest())?;
+    let due = manifest.diff.bytes() > threshold.0 || !is_restorable(image, &manifest, technique)?;
+    if due {
+        merge(image, &mut manifest, technique)?;
+    }
+    Ok(due)
+}
+
+fn is_restorable(image: &Image, manifest: &Manifest, technique: &Technique) -> io::Result<bool> {
+    let diff = fs::File::open(image.diff())?;
+    if technique.overlays() {
+        Ok(sparse::data_ranges(&diff)? == manifest.diff)
+    } else {
+        Ok(manifest.diff.is_empty() && diff.metadata()?.ino() == fs::metadata(image.base())?.ino())
+    }
+}
+
+fn merge(image: &Image, manifest: &mut Manifest, technique: &Technique) -> io::Result<()> {
+    let draft = image.merge_draft();
+    let merged = replace_files(image, manifest, technique, &draft);
+    durable::remove(&draft).and(merged)
+}
+
+fn replace_files(
+    image: &Image,
+    manifest: &mut Manifest,
+    technique: &Technique,
+    draft: &Path,
+) -> io::Result<()> {
+    if !manifest.diff.is_empty() {
+        durable::remove(draft)?;
+        let base = if manifest.diff == Ranges::whole(manifest.memory_bytes) {
+            fs::hard_link(image.diff(), draft)?;
+            fs::File::open(draft)?
+        } else {
+            let base = sparse::clone(&image.base(), draft)?;
+            sparse::copy_ranges(&fs::File::open(image.diff())?, &base, &manifest.diff)?;
+            base
+        };
+        // The new base inherits the old one's stamp, so the manifest is true of both.
+        base.file().set_modified(fs::metadata(image.base())?.modified()?)?;
+        base.sync_all()?;
+        fault::step("merge.drafted")?;
+        fs::rename(draft, image.base())?;
+        durable::sync_parent(&image.base())?;
+        fault::step("merge.renamed")?;
+        manifest.forget_diff(image)?;
+        fault::step("merge.recorded")?;
+    }
+    durable::remove(draft)?;
+    create_empty_diff(image, draft, technique)?;
+    fs::File::open(draft)?.sync_all()?;
+    fs::rename(draft, image.diff())?;
+    durable::sync_parent(&image.diff())
+}
+
+/// Makes at `path` a memory file that changes nothing in the image's base.
+pub(super) fn create_empty_diff(image: &Image, path: &Path, technique: &Technique) -> io::Result<()> {
+    if technique.overlays() {
+        sparse::blank(path, fs::metadata(image.base())?.len()).map(drop)
+    } else {
+        // With a second name it would pass for shared.
+        manifest::backdate(&image.base())?;
+        fs::hard_link(image.base(), path)
+    }
+}

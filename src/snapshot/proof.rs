@@ -1,0 +1,160 @@
+//! Trying the memory method on a small VM, since upstream promises none of what it rests on.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Context, ensure};
+use fs_err as fs;
+
+use super::{
+    Image, Method, Technique, boot_for_base, capture, capture_base, manifest::Manifest, memory::GuestMemory,
+    sparse,
+};
+use crate::{
+    host::{
+        error::{Code, Coded},
+        size::Size,
+    },
+    vmm::{Blueprint, Deadlines, Program, Release, Vmm},
+};
+
+const MEMORY: Size = Size::mib(32);
+/// Well clear of the kernel and the VMM's tables.
+const SCRATCH: u64 = 24 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Examined {
+    pub technique: Technique,
+    /// Why the method is [`Method::Full`], where that was not asked for.
+    pub shortfall: Option<String>,
+}
+
+/// Finds the best method, up to `wanted`, for this VMM on the file system of the empty `dir`.
+///
+/// An error means that the VMM cannot boot and snapshot a VM here at all.
+pub async fn examine(
+    program: &Program,
+    deadlines: Deadlines,
+    dir: &Path,
+    wanted: Method,
+) -> anyhow::Result<Examined> {
+    let bench = Bench { program, deadlines, image: Image::at(dir.join("template")) };
+    bench.image.create_dirs()?;
+    let mut technique = bench.make_template(wanted).await.map_err(explain)?;
+    let mut shortfall = None;
+    if wanted == Method::Diff
+        && let Err(error) = bench.round_trip(&technique, Image::at(dir.join("clone"))).await
+    {
+        if Coded::from(&error).code == Code::NoDiskSpace {
+            return Err(error);
+        }
+        (technique.method, shortfall) = (Method::Full, Some(format!("{error:#}")));
+    }
+    Ok(Examined { technique, shortfall })
+}
+
+/// Names the faults of the host that a VMM reports obscurely.
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    let remedy = if format!("{error:#}").to_lowercase().replace(' ', "").contains("nestedstate") {
+        "this host's KVM has no nested state, as under PVM, and Cloud Hypervisor v49 and later cannot snapshot \
+         without it; use cube-hypervisor, or a host with hardware virtualisation"
+            .to_owned()
+    } else if let Err(kvm) = fs::File::options().read(true).write(true).open("/dev/kvm") {
+        format!("the VMM cannot run a VM, and KVM is not usable ({kvm}); enable it, and join the kvm group")
+    } else {
+        "the VMM cannot boot and snapshot a VM".to_owned()
+    };
+    error.context(Code::VmmUnavailable.with(remedy))
+}
+
+struct Bench<'a> {
+    program: &'a Program,
+    deadlines: Deadlines,
+    image: Image,
+}
+
+impl Bench<'_> {
+    async fn start(&self, image: &Image) -> anyhow::Result<Arc<Vmm>> {
+        let vmm = Arc::new(Vmm::spawn(self.program, &image.run_dir(), self.deadlines)?);
+        vmm.listening().await?;
+        Ok(vmm)
+    }
+
+    async fn make_template(&self, method: Method) -> anyhow::Result<Technique> {
+        let vmm = self.start(&self.image).await?;
+        let (dialect, version) = vmm.api.identify().await?;
+        let name = self.program.alias.unwrap_or(dialect.name()).to_owned();
+        let technique = Technique { vmm: Release { name, dialect, version }, method };
+        fs::write(vmm.path("kernel"), halting_kernel())?;
+        let blueprint =
+            Blueprint { vcpus: 1, memory: MEMORY, kernel: "kernel".into(), ..Blueprint::default() };
+        boot_for_base(&vmm, &technique, &self.image, blueprint).await?;
+        let captured = capture_base(&vmm, &technique, &self.image).await?;
+
+        let base = fs::File::options().write(true).open(self.image.base())?;
+        std::os::unix::fs::FileExt::write_all_at(base.file(), &pages(&[1, 1, 1, 1]), SCRATCH)?;
+        captured.seal(Vec::new())?;
+        Ok(technique)
+    }
+
+    async fn restore(&self, image: &Image, technique: &Technique) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
+        super::prepare(image, technique)?;
+        let vmm = self.start(image).await?;
+        vmm.api.restore(&Image::from_inside().snapshot_dir()).await?;
+        vmm.api.pause().await?;
+        let memory =
+            GuestMemory::open(vmm.process().pid(), &image.base()).context("cannot read guest RAM")?;
+        Ok((vmm, memory))
+    }
+
+    /// Changes one page and zeroes another, between pages that stay, and looks for all four again.
+    async fn round_trip(&self, technique: &Technique, clone: Image) -> anyhow::Result<()> {
+        self.image.clone_to(&clone)?;
+        let page = rustix::param::page_size() as u64;
+        let (vmm, memory) = self.restore(&clone, technique).await?;
+        memory.write(SCRATCH + page, &pages(&[2, 0]))?;
+        capture(&vmm, technique, &clone, None).await?.seal(Vec::new())?;
+        vmm.stop().await;
+
+        let diff = Manifest::verify(&clone)?.diff;
+        ensure!(diff.bytes() < MEMORY.0 / 2, "the VMM's restore leaves most pages looking changed");
+        ensure!(
+            sparse::data_ranges(&fs::File::open(clone.diff())?)? == diff,
+            "the file system does not report a sparse file's data exactly as it was written"
+        );
+
+        let (vmm, memory) = self.restore(&clone, technique).await?;
+        let mut found = pages(&[9; 4]);
+        memory.read(SCRATCH, &mut found)?;
+        vmm.stop().await;
+        ensure!(
+            found == pages(&[1, 2, 0, 1]),
+            "the VMM does not lay a sparse memory file over its base, as v52 does"
+        );
+        Ok(())
+    }
+}
+
+fn pages(fills: &[u8]) -> Vec<u8> {
+    fills.iter().flat_map(|fill| std::iter::repeat_n(*fill, rustix::param::page_size())).collect()
+}
+
+/// An x86-64 ELF file with a PVH entry point, whose whole program is `hlt` in a loop.
+fn halting_kernel() -> Vec<u8> {
+    const ADDRESS: u32 = 1 << 20;
+    let words = |values: &[u64]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+    let note = [4, 4, 18, u32::from_le_bytes(*b"Xen\0"), ADDRESS].map(u32::to_le_bytes).concat();
+    let code = [0xf4, 0xeb, 0xfd];
+    let (address, note_at, note_len, code_len) =
+        (ADDRESS.into(), 64 + 2 * 56, note.len() as u64, code.len() as u64);
+    [
+        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec(),
+        // An executable for x86-64; its entry; program headers at 64; two of them, of 56 bytes.
+        words(&[2 | 62 << 16 | 1 << 32, address, 64, 0, 64 << 32 | 56 << 48, 2]),
+        // Type and flags, file offset, virtual and physical address, two sizes, alignment.
+        words(&[1 | 5 << 32, note_at + note_len, address, address, code_len, code_len, 1]),
+        words(&[4, note_at, 0, 0, note_len, note_len, 4]),
+        note,
+        code.to_vec(),
+    ]
+    .concat()
+}

@@ -1,0 +1,57 @@
+//! What a snapshot costs on disk.
+
+use std::{collections::HashMap, io, os::unix::fs::MetadataExt, path::Path};
+
+use fs_err as fs;
+use serde::{Deserialize, Serialize};
+
+use super::extents;
+
+/// The sizes of a snapshot directory. A file is inherited if it is also named elsewhere, as a
+/// template's memory is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Sizes {
+    /// Apparent size of all files.
+    pub logical_bytes: u64,
+    /// Allocated bytes of the files that are not inherited, each inode once.
+    pub disk_bytes: u64,
+    /// Apparent size of the inherited files.
+    pub inherited_bytes: u64,
+    /// Allocated bytes of all files, each inode once.
+    pub cumulative_bytes: u64,
+    /// Generations on disk. Each pause replaces the one before.
+    pub generations: u64,
+    pub files: u64,
+    /// `disk_bytes` less extents shared through reflinks: what deleting the snapshot would free.
+    /// Null if the file system does not report extents.
+    pub exclusive_bytes: Option<u64>,
+}
+
+impl Sizes {
+    pub(super) fn measure(dir: &Path) -> io::Result<Self> {
+        let mut inodes = HashMap::new();
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            let found = entry.metadata()?;
+            inodes.entry(found.ino()).or_insert((entry.path(), found, 0)).2 += 1;
+        }
+        let mut sizes = Self { generations: 1, exclusive_bytes: Some(0), ..Self::default() };
+        for (path, found, names) in inodes.into_values() {
+            let allocated = found.blocks() * 512;
+            sizes.files += names;
+            sizes.logical_bytes += found.len() * names;
+            sizes.cumulative_bytes += allocated;
+            if found.nlink() > names {
+                sizes.inherited_bytes += found.len() * names;
+            } else {
+                sizes.disk_bytes += allocated;
+                let shared = extents::shared_bytes(fs::File::open(path)?.file())?;
+                sizes.exclusive_bytes = sizes
+                    .exclusive_bytes
+                    .zip(shared)
+                    .map(|(sum, shared)| sum + allocated.saturating_sub(shared));
+            }
+        }
+        Ok(sizes)
+    }
+}

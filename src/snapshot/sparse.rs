@@ -1,0 +1,85 @@
+//! Reading and copying sparse files.
+
+use std::{io, path::Path};
+
+use fs_err::{self as fs, os::unix::fs::FileExt};
+use rustix::{fs::SeekFrom, io::Errno};
+
+use super::ranges::{CHUNK, Ranges};
+use crate::host::{durable, size::in_memory};
+
+/// Zeros are dropped in blocks of this size. Smaller ones would shatter the file into extents.
+const ZERO_BLOCK: usize = 64 << 10;
+
+/// Makes a file that is one hole.
+pub fn blank(path: &Path, len: u64) -> io::Result<fs::File> {
+    let file = fs::File::create_new(path)?;
+    file.set_len(len)?;
+    Ok(file)
+}
+
+/// Where the file system says that a file has data, which is what the VMM asks it too.
+pub fn data_ranges(file: &fs::File) -> io::Result<Ranges> {
+    let (mut ranges, mut at) = (Ranges::default(), 0);
+    loop {
+        let start = match rustix::fs::seek(file, SeekFrom::Data(at)) {
+            Err(Errno::NXIO) => return Ok(ranges),
+            start => start?,
+        };
+        at = rustix::fs::seek(file, SeekFrom::Hole(start))?;
+        ranges.push(start..at);
+    }
+}
+
+/// Hands each chunk of `ranges` to `visit`, with its offset.
+pub fn read(
+    file: &fs::File,
+    ranges: &Ranges,
+    mut visit: impl FnMut(&[u8], u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut buffer = vec![0; in_memory(CHUNK.min(ranges.bytes()))];
+    ranges.chunks().try_for_each(|chunk| {
+        let bytes = &mut buffer[..in_memory(chunk.end - chunk.start)];
+        file.read_exact_at(bytes, chunk.start)?;
+        visit(bytes, chunk.start)
+    })
+}
+
+/// Copies `ranges` to the same offsets. `copy_file_range` would leave small folios in the page
+/// cache, and each of those costs a guest a page fault.
+pub fn copy_ranges(from: &fs::File, to: &fs::File, ranges: &Ranges) -> io::Result<()> {
+    read(from, ranges, |bytes, offset| {
+        to.write_all_at(bytes, offset)?;
+        if bytes.len() as u64 == CHUNK {
+            durable::start_writeback(to);
+        }
+        Ok(())
+    })
+}
+
+/// Copies a file and its modification time: as a reflink where that works, else hole for hole.
+pub fn clone(from: &Path, to: &Path) -> io::Result<fs::File> {
+    let source = fs::File::open(from)?;
+    let found = source.metadata()?;
+    let copy = fs::File::create_new(to)?;
+    if rustix::fs::ioctl_ficlone(&copy, &source).is_err() {
+        copy.set_len(found.len())?;
+        copy_ranges(&source, &copy, &data_ranges(&source)?)?;
+    }
+    copy.file().set_modified(found.modified()?)?;
+    Ok(copy)
+}
+
+/// Copies a file, leaving holes for its runs of zeros.
+pub fn compact(from: &Path, to: &Path) -> io::Result<()> {
+    let source = fs::File::open(from)?;
+    let copy = blank(to, source.metadata()?.len())?;
+    read(&source, &data_ranges(&source)?, |bytes, offset| {
+        let blocks = bytes.chunks(ZERO_BLOCK).zip((0..).step_by(ZERO_BLOCK));
+        let used = blocks.filter(|(block, _)| **block != [0; ZERO_BLOCK][..block.len()]);
+        let used: Ranges = used.map(|(block, at)| at..at + block.len() as u64).collect();
+        used.chunks().try_for_each(|run| {
+            copy.write_all_at(&bytes[in_memory(run.start)..in_memory(run.end)], offset + run.start)
+        })
+    })
+}

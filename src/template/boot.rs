@@ -1,0 +1,123 @@
+//! Booting a template's VM once, and saving it.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use fs_err as fs;
+use tokio::{io::AsyncReadExt, net::UnixStream};
+
+use super::{Progress, Shape};
+use crate::{
+    guest::Endpoint,
+    host::{blocking, error::Code, fault, id::Id},
+    snapshot::{self, Image, Launcher},
+    vmm::{Blueprint, CONSOLE_SOCKET, Vmm},
+};
+
+const KERNEL: &str = "kernel";
+const INITRAMFS: &str = "initramfs";
+
+#[derive(Default)]
+pub struct Payload {
+    pub kernel: Vec<u8>,
+    pub initramfs: Option<Vec<u8>>,
+    pub cmdline: String,
+    /// With an agent, the boot is over when it answers. Without, after `boot_wait`.
+    pub agent: bool,
+    pub boot_wait: Duration,
+}
+
+/// Leaves a durable snapshot in `image`, which holds the disks already. No VMM outlives the call.
+pub async fn boot(
+    launcher: &Launcher,
+    image: &Image,
+    shape: Shape,
+    payload: Payload,
+    patience: Duration,
+    progress: &Progress,
+    stopping: &tokio_util::sync::CancellationToken,
+) -> anyhow::Result<()> {
+    let technique = launcher.technique().await?;
+    let vmm = launcher.spawn(image)?;
+    let saved = async {
+        progress("booting");
+        vmm.listening().await?;
+        let inside = Image::from_inside();
+        let blueprint = Blueprint {
+            vcpus: shape.vcpus,
+            memory: shape.memory,
+            kernel: KERNEL.into(),
+            initramfs: payload.initramfs.is_some().then(|| INITRAMFS.into()),
+            cmdline: payload.cmdline,
+            root: image.root().exists().then(|| inside.root()),
+            disk: image.disk().exists().then(|| inside.disk()),
+            vsock: payload.agent,
+            ..Blueprint::default()
+        };
+        let files = [(KERNEL, payload.kernel), (INITRAMFS, payload.initramfs.unwrap_or_default())];
+        let files = files.map(|(name, contents)| (image.run_dir().join(name), contents));
+        let paths =
+            blocking(|| files.map(|(path, contents)| fs::write(&path, contents).map(|()| path))).await;
+        let paths = paths.into_iter().collect::<Result<Vec<_>, _>>()?;
+        snapshot::boot_for_base(&vmm, &technique, image, blueprint)
+            .await
+            .context(Code::VmmFailed.with("cannot boot the kernel"))?;
+        // A guest that panics would otherwise boot again and again.
+        paths.iter().try_for_each(fs::remove_file)?;
+        fault::step("template.booted")?;
+
+        let nonces = await_guest(&vmm, payload.agent, payload.boot_wait, patience).await?;
+        progress("saving the snapshot");
+        let captured = snapshot::capture_base(&vmm, &technique, image).await?;
+        Ok(blocking(move || captured.seal(nonces)).await?)
+    };
+    let saved = stopping.run_until_cancelled(saved).await;
+    vmm.stop().await;
+    saved.unwrap_or_else(|| Err(Code::Busy.error("temporarily unavailable: the daemon is stopping")))
+}
+
+/// Gives the nonces that the guest was left with.
+async fn await_guest(
+    vmm: &Arc<Vmm>,
+    agent: bool,
+    wait: Duration,
+    patience: Duration,
+) -> anyhow::Result<Vec<String>> {
+    let ready = async {
+        if !agent {
+            return match tokio::time::timeout(wait, vmm.exited()).await {
+                Ok(how) => Err(anyhow::Error::msg(how)),
+                Err(_) => Ok(Vec::new()),
+            };
+        }
+        let nonce = Id::random().to_string();
+        Endpoint::new(vmm.clone(), patience).handshake(&nonce).await?;
+        Ok(vec![nonce])
+    };
+    let mut console = VecDeque::new();
+    let outcome = tokio::select! {
+        biased;
+        never = keep_last_words(vmm, &mut console) => match never {},
+        outcome = ready => outcome,
+    };
+    outcome.with_context(|| {
+        let console = String::from_utf8_lossy(console.make_contiguous());
+        // The agent's own complaint is followed by a long kernel panic.
+        let complaint =
+            console.lines().find(|line| line.contains("torpor-guest:") || line.contains("Kernel panic"));
+        let words =
+            complaint.or(console.lines().last()).map(|line| format!(" (its console says {:?})", line.trim()));
+        Code::GuestFailed.with(format!("the guest did not boot{}", words.unwrap_or_default()))
+    })
+}
+
+async fn keep_last_words(vmm: &Vmm, kept: &mut VecDeque<u8>) -> std::convert::Infallible {
+    if let Ok(mut console) = UnixStream::connect(vmm.path(CONSOLE_SOCKET)).await {
+        let mut buffer = vec![0; 4096];
+        while let Ok(count @ 1..) = console.read(&mut buffer).await {
+            kept.extend(&buffer[..count]);
+            kept.drain(..kept.len().saturating_sub(16 << 10));
+        }
+    }
+    std::future::pending().await
+}

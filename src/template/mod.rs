@@ -1,0 +1,75 @@
+//! Templates: snapshots that sandboxes start from. A named snapshot of a sandbox is one too.
+
+mod boot;
+mod disks;
+mod initramfs;
+mod modules;
+mod recipe;
+mod store;
+
+use serde::{Deserialize, Serialize};
+
+pub use boot::{Payload, boot};
+pub use disks::find_mke2fs;
+pub use recipe::Recipe;
+pub use store::{Draft, Store, Template};
+
+use crate::{
+    guest::protocol::Env,
+    host::{durable::Stored, error::Code, size::Size},
+};
+
+/// Says what a build is doing now.
+pub type Progress = std::sync::Arc<dyn Fn(&str) + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub vcpus: u8,
+    pub memory: Size,
+}
+
+/// What commands get unless they ask for something else.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Defaults {
+    pub env: Env,
+    pub user: Option<String>,
+    pub cwd: Option<String>,
+}
+
+/// What a sandbox takes from its template, and passes on to its snapshots.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Traits {
+    pub shape: Shape,
+    /// Whether the guest runs `torpor-guest`.
+    pub agent: bool,
+    pub defaults: Defaults,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub name: String,
+    pub created_at: String,
+    /// The sandbox that this is a snapshot of.
+    pub sandbox: Option<crate::host::id::Id>,
+    /// The name of the VMM that made it.
+    pub vmm: String,
+    pub traits: Traits,
+}
+
+impl Stored for Record {
+    const FORMAT: u32 = 1;
+}
+
+/// Names are safe in a URL, a table and a shell.
+pub fn check_name(name: &str) -> anyhow::Result<()> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte);
+    if name.len() <= 128
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(allowed)
+    {
+        return Ok(());
+    }
+    Err(Code::BadRequest.error(format!(
+        "{name:.140?} is not a usable name: use up to 128 ASCII letters, digits and . _ - :, and start with a letter or digit"
+    )))
+}

@@ -1,0 +1,151 @@
+//! What a template is built from.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Context;
+use fs_err as fs;
+use serde::{Deserialize, Serialize};
+
+use super::{Payload, Progress, Shape, Traits, check_name, disks, initramfs, modules};
+use crate::{
+    host::{error::Code, size::Size},
+    snapshot::Image,
+};
+
+/// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM.
+const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests";
+
+/// Paths are on the daemon's host.
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = TemplateRequest)]
+pub struct Recipe {
+    /// The template's name; `default` is the one that `create` uses unless told otherwise
+    #[arg(default_value_t = name())]
+    #[serde(default = "name")]
+    pub name: String,
+    /// A Linux bzImage or vmlinux, or any other kernel that the VMM boots
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    #[schema(value_type = String)]
+    pub kernel: PathBuf,
+    /// The root file system: a directory, or a tar archive that may be compressed. Without one the
+    /// template is a bare kernel, which has no exec
+    #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub root: Option<PathBuf>,
+    /// The kernel's modules [default: ../lib/modules/VERSION from a kernel named vmlinuz-VERSION]
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub modules: Option<PathBuf>,
+    /// An initramfs for a bare kernel
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub initramfs: Option<PathBuf>,
+    /// More words for the kernel's command line
+    #[arg(long, value_name = "TEXT")]
+    pub cmdline: Option<String>,
+    /// Virtual CPUs
+    #[arg(long, alias = "cpus", default_value_t = vcpus())]
+    #[serde(default = "vcpus")]
+    pub vcpus: u8,
+    /// Guest RAM, in whole MiB
+    #[arg(long, value_name = "SIZE", default_value_t = memory())]
+    #[serde(default = "memory")]
+    pub memory: Size,
+    /// The size of each sandbox's sparse writable disk
+    #[arg(long, value_name = "SIZE", default_value_t = disk())]
+    #[serde(default = "disk")]
+    pub disk: Size,
+    /// How long a bare kernel runs before its snapshot, in seconds
+    #[arg(long = "boot-wait", value_name = "SECONDS", default_value_t = boot_wait_s())]
+    #[serde(default = "boot_wait_s")]
+    pub boot_wait_s: f64,
+    /// Replace a template of the same name. Its sandboxes are not affected
+    #[arg(long)]
+    #[serde(default)]
+    pub replace: bool,
+}
+
+fn name() -> String {
+    "default".into()
+}
+
+fn vcpus() -> u8 {
+    1
+}
+
+fn memory() -> Size {
+    Size::mib(512)
+}
+
+fn disk() -> Size {
+    Size::gib(4)
+}
+
+fn boot_wait_s() -> f64 {
+    1.0
+}
+
+fn absolute(path: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(path)
+}
+
+impl Recipe {
+    /// Refuses what cannot work, before anything is written.
+    pub fn check(&self) -> anyhow::Result<Traits> {
+        check_name(&self.name)?;
+        let require =
+            |holds: bool, message: &str| if holds { Ok(()) } else { Err(Code::BadRequest.error(message)) };
+        require(self.vcpus > 0, "vcpus must be at least 1")?;
+        require(
+            (Size::mib(32)..=Size::gib(4096)).contains(&self.memory) && self.memory.0.is_multiple_of(1 << 20),
+            "memory must be a whole number of MiB, from 32M to 4T",
+        )?;
+        require((Size::mib(16)..=Size::gib(8192)).contains(&self.disk), "disk must be from 16M to 8T")?;
+        require((0.0..=3600.0).contains(&self.boot_wait_s), "boot_wait_s must be from 0 to 3600")?;
+        require(
+            self.root.is_none() || self.initramfs.is_none(),
+            "an initramfs is for a bare kernel, with no root",
+        )?;
+        for (what, path, is_right) in [
+            ("kernel", Some(&self.kernel), Path::is_file as fn(&Path) -> bool),
+            ("initramfs", self.initramfs.as_ref(), Path::is_file),
+            ("root", self.root.as_ref(), |path| path.is_file() || path.is_dir()),
+            ("modules", self.modules.as_ref(), Path::is_dir),
+        ] {
+            let Some(path) = path else { continue };
+            require(path.is_absolute(), &format!("{what} must be an absolute path"))?;
+            fs::metadata(path).with_context(|| Code::BadRequest.with(format!("cannot read the {what}")))?;
+            require(is_right(path), &format!("{what} {} is the wrong kind of file", path.display()))?;
+        }
+        let shape = Shape { vcpus: self.vcpus, memory: self.memory };
+        Ok(Traits { shape, agent: self.root.is_some(), ..Traits::default() })
+    }
+
+    /// Writes the disks into `image`, and gathers what to boot them with.
+    pub fn lay_out(&self, image: &Image, guest_agent: &Path, progress: &Progress) -> anyhow::Result<Payload> {
+        let extra = self.cmdline.clone().unwrap_or_default();
+        let mut payload = Payload { kernel: fs::read(&self.kernel)?, ..Payload::default() };
+        let Some(root) = &self.root else {
+            payload.initramfs = self.initramfs.as_ref().map(fs::read).transpose()?;
+            return Ok(Payload {
+                cmdline: extra,
+                boot_wait: Duration::from_secs_f64(self.boot_wait_s),
+                ..payload
+            });
+        };
+        progress("packing the guest agent");
+        let modules = match self.modules.clone().or_else(|| modules::beside(&self.kernel)) {
+            Some(dir) => modules::in_load_order(&dir)?,
+            None => Vec::new(),
+        };
+        payload.initramfs = Some(initramfs::pack(guest_agent, &modules)?);
+        disks::make_root(root, image, progress)?;
+        progress("formatting the disk");
+        disks::make_writable(&image.disk(), self.disk)?;
+        Ok(Payload { cmdline: format!("{CMDLINE} {extra}"), agent: true, ..payload })
+    }
+}

@@ -1,0 +1,205 @@
+//! The VMM's HTTP API, with a deadline on every call.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{Method, Request, StatusCode};
+use hyper_util::{client::legacy, rt::TokioExecutor};
+use hyperlocal::UnixConnector;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::{Blueprint, Dialect, MEMORY_FILE};
+
+const LARGEST_REPLY: usize = 1 << 20;
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the VMM did not answer {route} within {}", humantime::format_duration(*waited))]
+    Timeout { route: &'static str, waited: Duration },
+    #[error("cannot reach the VMM for {route}")]
+    Unreachable { route: &'static str, source: Cause },
+    #[error("the VMM refused {route}: {message}")]
+    Refused { route: &'static str, status: StatusCode, message: String },
+    #[error("cannot read the VMM's reply to {route}")]
+    Garbled { route: &'static str, source: serde_json::Error },
+    #[error("the VMM overwrote an existing memory file")]
+    Overwrote,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Deadlines {
+    pub call: Duration,
+    /// For calls that may copy all of a guest's memory.
+    pub snapshot: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum VmState {
+    Created,
+    Running,
+    Shutdown,
+    Paused,
+    BreakPoint,
+}
+
+/// Counters that only grow, by device and by name.
+pub type DeviceCounters = BTreeMap<String, BTreeMap<String, u64>>;
+
+#[derive(Clone, Debug)]
+pub struct Client {
+    socket: PathBuf,
+    deadlines: Deadlines,
+    http: legacy::Client<UnixConnector, Full<Bytes>>,
+}
+
+impl Client {
+    pub fn new(socket: PathBuf, deadlines: Deadlines) -> Self {
+        // A VMM serves ten connections at most, so none is kept open between calls.
+        let http =
+            legacy::Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(UnixConnector);
+        Self { socket, deadlines, http }
+    }
+
+    /// Finds the dialect and version without changing anything.
+    pub async fn identify(&self) -> Result<(Dialect, String), Error> {
+        #[derive(Deserialize)]
+        struct Ping {
+            version: String,
+        }
+        let Ping { version } = self.get("vmm.ping").await?;
+        // Only Cube has this route. It takes PUT, so a GET is turned away unexecuted.
+        match self.get::<Value>("vm.pause2snapshot").await {
+            Err(Error::Refused { status: StatusCode::BAD_REQUEST, .. }) => {
+                Ok((Dialect::CubeHypervisor, version))
+            }
+            Ok(_) | Err(Error::Refused { .. }) => Ok((Dialect::CloudHypervisor, version)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The VM's state, or `None` if the VMM holds no VM.
+    pub async fn state(&self) -> Result<Option<VmState>, Error> {
+        #[derive(Deserialize)]
+        struct Info {
+            state: VmState,
+        }
+        match self.get("vm.info").await {
+            Ok(Info { state }) => Ok(Some(state)),
+            // Upstream answers 404 and Cube 500, in the same words.
+            Err(Error::Refused { message, .. }) if message.contains("VM is not created") => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn counters(&self) -> Result<DeviceCounters, Error> {
+        let mut devices: DeviceCounters = self.get("vm.counters").await?;
+        // Latencies do not add up across restores, and read as u64::MAX until they have a sample.
+        devices.values_mut().for_each(|counters| counters.retain(|name, _| !name.contains("latency")));
+        Ok(devices)
+    }
+
+    pub async fn boot(&self, blueprint: &Blueprint, dialect: Dialect) -> Result<(), Error> {
+        self.put("vm.create", Some(blueprint.config(dialect)), self.deadlines.call).await?;
+        self.put("vm.boot", None, self.deadlines.call).await
+    }
+
+    /// Stops the vCPUs and devices. A VM that is paused already stays so.
+    pub async fn pause(&self) -> Result<(), Error> {
+        self.transition("vm.pause", VmState::Paused).await
+    }
+
+    /// Starts the vCPUs and devices. A VM that is running already stays so.
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.transition("vm.resume", VmState::Running).await
+    }
+
+    /// Has the VMM write a paused VM's snapshot into an empty directory. It syncs nothing.
+    pub async fn snapshot(&self, dir: &Path) -> Result<(), Error> {
+        self.put("vm.snapshot", Some(json!({ "destination_url": url(dir) })), self.deadlines.snapshot).await
+    }
+
+    /// Has the VMM write a snapshot's two JSON files only.
+    ///
+    /// `dir` must hold a memory file already. The VMM writes that one last and never overwrites,
+    /// so it stops there, and that exact refusal is success.
+    pub async fn snapshot_without_memory(&self, dir: &Path, dialect: Dialect) -> Result<(), Error> {
+        // Cube does not say which file.
+        let names_it = |message: &str| dialect == Dialect::CubeHypervisor || message.contains(MEMORY_FILE);
+        match self.snapshot(dir).await {
+            Err(Error::Refused { message, .. }) if message.contains("File exists") && names_it(&message) => {
+                Ok(())
+            }
+            Err(error) => Err(error),
+            Ok(()) => Err(Error::Overwrote),
+        }
+    }
+
+    /// Loads a snapshot into an empty VMM. See [`Dialect::restore_starts_vcpus`].
+    pub async fn restore(&self, dir: &Path) -> Result<(), Error> {
+        self.put("vm.restore", Some(json!({ "source_url": url(dir) })), self.deadlines.snapshot).await
+    }
+
+    async fn transition(&self, route: &'static str, goal: VmState) -> Result<(), Error> {
+        match self.put(route, None, self.deadlines.call).await {
+            // A repeat is a 500 like any other failure, so only the state tells them apart.
+            Err(Error::Refused { .. }) if self.state().await? == Some(goal) => Ok(()),
+            other => other,
+        }
+    }
+
+    async fn get<T: DeserializeOwned>(&self, route: &'static str) -> Result<T, Error> {
+        let reply = self.call(Method::GET, route, None, self.deadlines.call).await?;
+        serde_json::from_slice(&reply).map_err(|source| Error::Garbled { route, source })
+    }
+
+    async fn put(&self, route: &'static str, body: Option<Value>, deadline: Duration) -> Result<(), Error> {
+        self.call(Method::PUT, route, body, deadline).await.map(drop)
+    }
+
+    async fn call(
+        &self,
+        method: Method,
+        route: &'static str,
+        body: Option<Value>,
+        deadline: Duration,
+    ) -> Result<Bytes, Error> {
+        let exchange = async {
+            let request = Request::builder()
+                .method(method)
+                .uri(hyperlocal::Uri::new(&self.socket, &format!("/api/v1/{route}")))
+                .header("host", "localhost")
+                .body(body.map(|body| body.to_string().into()).unwrap_or_default())?;
+            let (head, reply) = self.http.request(request).await?.into_parts();
+            Ok::<_, Cause>((head.status, Limited::new(reply, LARGEST_REPLY).collect().await?.to_bytes()))
+        };
+        match tokio::time::timeout(deadline, exchange).await {
+            Err(_) => Err(Error::Timeout { route, waited: deadline }),
+            Ok(Err(source)) => Err(Error::Unreachable { route, source }),
+            Ok(Ok((status, reply))) if status.is_success() => Ok(reply),
+            Ok(Ok((status, reply))) => Err(Error::Refused { route, status, message: complaint(&reply) }),
+        }
+    }
+}
+
+/// The VMM strips the scheme and takes the rest as a path, with no unescaping.
+fn url(path: &Path) -> String {
+    format!("file://{}", path.display())
+}
+
+/// Upstream's errors are JSON arrays of causes, and Cube's are plain text.
+fn complaint(reply: &[u8]) -> String {
+    match serde_json::from_slice::<Vec<String>>(reply) {
+        Ok(causes) => {
+            causes.into_iter().filter(|cause| cause != "Error from API").collect::<Vec<_>>().join(": ")
+        }
+        Err(_) => String::from_utf8_lossy(reply).into_owned(),
+    }
+}

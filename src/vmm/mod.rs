@@ -1,0 +1,16 @@
+//! Cloud Hypervisor and its fork cube-hypervisor. Nothing else knows their routes or JSON.
+
+mod client;
+mod config;
+mod dialect;
+mod instance;
+
+pub use client::{Client, Deadlines, DeviceCounters, Error, VmState};
+pub use config::{Blueprint, CONSOLE_SOCKET, VSOCK_SOCKET, check_saved, map_privately};
+pub use dialect::{Dialect, Release};
+pub use instance::{Program, Vmm, running_under};
+
+/// The files of a snapshot, as the VMM names them.
+pub const CONFIG_FILE: &str = "config.json";
+pub const STATE_FILE: &str = "state.json";
+pub const MEMORY_FILE: &str = "memory-ranges";
