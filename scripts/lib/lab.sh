@@ -12,7 +12,7 @@ debian_release() (
 
 # Leaves a root file system in $lab/guest/root.tar, and Debian's cloud kernel in $lab/guest/kernel.
 make_guest() {
-    need_packages mmdebstrap debian-archive-keyring e2fsprogs jq gcc
+    need_packages mmdebstrap debian-archive-keyring e2fsprogs jq gcc busybox-static
     [[ -d $lab/guest ]] && return
     say "installing the Debian guest"
     local new=$lab/guest.new
@@ -62,6 +62,7 @@ INIT
 # Starts the script $1/run with the real tier's environment, for the VMM $2.
 write_job() {
     cp "$2" "$1/cloud-hypervisor"
+    cp /bin/busybox "$1/busybox"
     scripts/probe/build "$1/probe.elf"
     [[ -z ${CUBE_HYPERVISOR:-} ]] || cp "$CUBE_HYPERVISOR" "$1/cube-hypervisor"
     {
@@ -71,8 +72,12 @@ write_job() {
         printf 'export %s=%q\n' CLOUD_HYPERVISOR "$1/cloud-hypervisor" \
             CUBE_HYPERVISOR "${CUBE_HYPERVISOR:+$1/cube-hypervisor}" \
             TORPOR_TEST_PROBE "$1/probe.elf" \
+            TORPOR_TEST_BUSYBOX "$1/busybox" \
             TORPOR_TEST_KERNEL "$(echo "$lab"/guest/kernel/boot/vmlinuz-*)" \
             TORPOR_TEST_ROOT "$lab/guest/root.tar"
+        cat <<'SCRATCH'
+TMPDIR=$(mktemp -d -p /var/tmp) && export TMPDIR && trap 'rm -rf "$TMPDIR"' EXIT
+SCRATCH
         declare -p "${!TORPOR_MODEL_@}" HOME | grep TORPOR_MODEL_ || true
     } >"$1/run"
 }

@@ -3,6 +3,7 @@
 mod client;
 mod error;
 mod extract;
+mod linger;
 mod routes;
 pub mod wire;
 
@@ -47,6 +48,7 @@ pub async fn serve(listener: UnixListener, sandboxes: Arc<Sandboxes>) -> std::io
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             Failure::from(Code::MethodNotAllowed.with(format!("{:.200} does not take {method}", uri.path())))
         })
+        .layer(axum::middleware::map_request(async |request| linger::wrap(request)))
         .with_state(sandboxes);
     axum::serve(listener, app.into_make_service_with_connect_info::<Caller>())
         .with_graceful_shutdown(stopping)

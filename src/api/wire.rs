@@ -29,6 +29,11 @@ pub const MOST_FORKS: usize = 1000;
 /// Of each of standard output and standard error, in a reply that is not streamed.
 pub const KEPT_OUTPUT: usize = 8 << 20;
 
+/// The body of a request that takes no options.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nothing {}
+
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ErrorReply {
     pub error: Coded,

@@ -34,6 +34,12 @@ pub enum Error {
     Overwrote,
 }
 
+impl Error {
+    pub fn is_disk_full(&self) -> bool {
+        matches!(self, Self::Refused { message, .. } if message.contains("No space left"))
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Deadlines {
     pub call: Duration,

@@ -73,7 +73,7 @@ async fn kill(State(service): Service, Segment(id): Segment) -> StatusCode {
 /// Commands in flight end with the error `interrupted`. After a failure the sandbox is still running.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
     responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = View)))]
-async fn pause(Sandbox(sandbox): Sandbox) -> Reply<Json<View>> {
+async fn pause(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<View>> {
     Ok(Json(sandbox.pause().await?))
 }
 
@@ -82,7 +82,7 @@ async fn pause(Sandbox(sandbox): Sandbox) -> Reply<Json<View>> {
 /// It waits for room in the memory budget. After a failure the sandbox is still paused.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", params(("id" = String, Path)),
     responses((status = 200, description = "The guest has answered, or was running already", body = View)))]
-async fn resume(Sandbox(sandbox): Sandbox) -> Reply<Json<View>> {
+async fn resume(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<View>> {
     Ok(Json(sandbox.resume().await?))
 }
 

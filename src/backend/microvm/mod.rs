@@ -170,6 +170,7 @@ impl MicroVm {
 /// Gives an error from the VMM or the guest its code, unless it has one.
 fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
     let code = match Coded::from(&error).code {
+        _ if error.downcast_ref().is_some_and(crate::vmm::Error::is_disk_full) => Code::NoDiskSpace,
         Code::Internal if error.is::<crate::vmm::Error>() => Code::VmmFailed,
         Code::Internal if error.is::<crate::guest::Error>() => Code::GuestFailed,
         code => code,

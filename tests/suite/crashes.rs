@@ -1,0 +1,164 @@
+//! Each operation is crashed, and made to fail, at each of its steps in turn.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::fixture::{Host, Sandbox, Tier, request, until};
+
+tiers!([create, pause, resume, snapshot, fork, rollback, kill]);
+
+struct Trial {
+    method: &'static str,
+    /// `@` stands for the sandbox's own route.
+    path: &'static str,
+    body: Value,
+    from: &'static [&'static str],
+    /// The state that success leaves, if that is not the one before.
+    to: Option<&'static str>,
+}
+
+impl Trial {
+    fn post(path: &'static str, from: &'static [&'static str]) -> Self {
+        Self { method: "POST", path, body: json!({}), from, to: None }
+    }
+
+    fn run(&self, tier: Tier) {
+        // Every pause is followed by a merge.
+        let Some(host) = Host::on(tier, "snapshots.merge_threshold = 0") else { return };
+        let origin = host.create();
+        origin.run("echo old >mark");
+        origin.post("/snapshots", json!({ "name": "old" })).expect(201);
+        origin.kill();
+        for state in self.from {
+            let steps = self.once(&host, state, None);
+            assert!(!steps.is_empty());
+            for step in steps {
+                for verb in ["crash", "fail"] {
+                    eprintln!("{verb} at {step}, from {state}");
+                    self.once(&host, state, Some((verb, &step)));
+                }
+            }
+        }
+    }
+
+    /// Gives the steps that the operation went through.
+    fn once(&self, host: &Host, state: &str, fault: Option<(&str, &str)>) -> BTreeSet<String> {
+        let sandbox = host.create_with(json!({ "template": "old" }));
+        sandbox.run("echo new >mark");
+        if state == "paused" {
+            sandbox.pause_and_settle();
+        }
+        host.steps();
+        let order = fault.map(|(verb, step)| host.inject(verb, step));
+        let path = self.path.replace('@', &sandbox.route(""));
+        let succeeded = request(&host.socket, self.method, &path, self.body.to_string())
+            .map(|reply| reply.status < 300)
+            .ok();
+        until("the step is reached", || order.as_ref().is_none_or(|order| !order.exists()));
+        match fault {
+            Some(("crash", _)) => host.crash_and_restart(),
+            // This waits for whatever the owner does after replying.
+            _ => drop(host.send("PUT", &sandbox.route("/idle"), r#"{"idle_ttl_s":0}"#)),
+        }
+        let steps = host.steps().into_iter().collect();
+        assert!(fault.is_some() || succeeded == Some(true));
+        self.check_promise(&sandbox, state, succeeded);
+        steps
+    }
+
+    /// `succeeded` is unknown where the daemon died before it replied.
+    fn check_promise(&self, sandbox: &Sandbox, before: &str, succeeded: Option<bool>) {
+        let host = sandbox.host;
+        host.sandboxes().iter().for_each(|listed| until("it is adopted", || listed.state() != "resuming"));
+        host.assert_no_leaks();
+        let (listed, templates) = (host.sandboxes(), host.get("/v1/templates"));
+        let extra: Vec<_> = templates
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|template| template["name"] == template["id"])
+            .collect();
+        let rolled_back = self.path.ends_with("rollback");
+        if listed.iter().any(|listed| listed.id == sandbox.id) {
+            assert!(self.method != "DELETE" || succeeded.is_none());
+            let (state, mark) = (sandbox.state(), sandbox.run("cat mark"));
+            match succeeded {
+                Some(true) => assert_eq!(
+                    (&*state, &*mark),
+                    (self.to.unwrap_or(before), if rolled_back { "old" } else { "new" })
+                ),
+                // A rollback whose resume fails has still happened.
+                Some(false) if rolled_back && mark == "old" => assert_eq!(state, "paused"),
+                Some(false) => {
+                    assert_eq!((&*state, &*mark, listed.len(), extra.len()), (before, "new", 1, 0))
+                }
+                None => assert!(mark == "new" || rolled_back && mark == "old", "{mark}"),
+            }
+            sandbox.pause();
+            assert_eq!(sandbox.run("cat mark"), mark);
+        } else {
+            assert_eq!(self.method, "DELETE");
+        }
+        for snapshot in extra {
+            host.create_with(json!({ "template": snapshot["id"] }));
+            host.send("DELETE", &format!("/v1/templates/{}", snapshot["id"].as_str().unwrap()), "")
+                .expect(204);
+        }
+        for other in host.sandboxes() {
+            if other.id != sandbox.id {
+                assert_eq!(other.run("cat mark"), if self.body["template"] == "old" { "old" } else { "new" });
+            }
+            other.kill();
+        }
+    }
+}
+
+const EITHER: &[&str] = &["running", "paused"];
+
+fn create(tier: Tier) {
+    Trial { body: json!({ "template": "old" }), ..Trial::post("/v1/sandboxes", &["running"]) }.run(tier);
+}
+
+fn pause(tier: Tier) {
+    Trial { to: Some("paused"), ..Trial::post("@/pause", &["running"]) }.run(tier);
+}
+
+fn resume(tier: Tier) {
+    Trial { to: Some("running"), ..Trial::post("@/resume", &["paused"]) }.run(tier);
+}
+
+fn snapshot(tier: Tier) {
+    Trial::post("@/snapshots", EITHER).run(tier);
+}
+
+fn fork(tier: Tier) {
+    Trial { body: json!({ "count": 2 }), ..Trial::post("@/fork", &["running"]) }.run(tier);
+}
+
+fn rollback(tier: Tier) {
+    Trial { body: json!({ "snapshot": "old" }), ..Trial::post("@/rollback", &["running"]) }.run(tier);
+}
+
+fn kill(tier: Tier) {
+    Trial { method: "DELETE", ..Trial::post("@", EITHER) }.run(tier);
+}
+
+#[test]
+fn a_template_build_is_whole_or_gone() {
+    let host = Host::plain();
+    let recipe = json!({ "name": "probe", "kernel": host.path("torpor.toml"), "memory": "32M", "boot_wait_s": 0, "replace": true });
+    host.steps();
+    host.post("/v1/templates", recipe.clone()).expect(201);
+    for step in host.steps() {
+        for verb in ["crash", "fail"] {
+            host.inject(verb, &step);
+            match request(&host.socket, "POST", "/v1/templates", recipe.to_string()) {
+                Ok(reply) => reply.refused(500, "internal", "injected"),
+                Err(_) => host.crash_and_restart(),
+            }
+            host.assert_no_leaks();
+            host.create_with(json!({ "template": "probe" })).kill();
+        }
+    }
+}
