@@ -26,3 +26,35 @@ need_packages() {
 
 # PVM offers /dev/kvm, but emulates a guest's kernel mode so slowly that Linux never finishes booting.
 kvm_boots_linux() { [[ -r /dev/kvm && -w /dev/kvm && ! -d /sys/module/kvm_pvm ]]; }
+
+need_toolchain() {
+    command -v cargo >/dev/null || die "cannot find cargo; install Rust 1.95 or later"
+    command -v cc >/dev/null || need_packages gcc libc6-dev
+}
+
+# Fetches the program at $1 to $3, unless its SHA-256 is not $2.
+download() {
+    mkdir -p "$(dirname "$3")"
+    curl --fail --location --no-progress-meter --output "$3.part" "$1" || { rm -f "$3.part" && die "cannot download $1"; }
+    if [[ $(sha256sum <"$3.part") != "$2  -" ]]; then
+        rm "$3.part"
+        die "$1 does not have the SHA-256 $2, so it was discarded"
+    fi
+    chmod +x "$3.part" && mv "$3.part" "$3"
+}
+
+# Takes PROGRAM:PACKAGE pairs, and installs the packages whose programs are missing.
+need_programs() {
+    local pair packages=()
+    for pair; do command -v "${pair%%:*}" >/dev/null || packages+=("${pair#*:}"); done
+    need_packages "${packages[@]}"
+}
+
+# Puts a virtual environment with the Python tools and SDKs first on PATH.
+need_python_tools() {
+    need_programs python3:python3
+    python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+    [[ -x $target/venv/bin/pip ]] || python3 -m venv "$target/venv"
+    PATH=$target/venv/bin:$PATH
+    pip install --quiet --disable-pip-version-check -r scripts/requirements.txt
+}

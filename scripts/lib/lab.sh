@@ -95,7 +95,7 @@ run_nested() {
         -drive "file=${lab//,/,,}/host/disk,format=raw,if=virtio,snapshot=on" \
         -virtfs "local,path=${job//,/,,},mount_tag=job,security_model=none" "${shares[@]}" \
         -serial "file:$job/console" \
-        -device virtio-serial -chardev stdio,id=out,signal=on -device virtserialport,chardev=out \
+        -device virtio-serial -chardev file,id=out,path=/dev/stdout,append=on -device virtserialport,chardev=out \
         -device virtio-rng </dev/null
     [[ -s $job/status ]] || die "the emulated host stopped early: $(tail -n 20 "$job/console")"
     return "$(<"$job/status")"

@@ -58,7 +58,7 @@ impl Guest {
         let (orders, mut inbox) = unbounded_channel();
         std::thread::Builder::new().name("vcpu0".into()).spawn(move || {
             runtime.block_on(async {
-                inbox.recv().await.map(park);
+                inbox.recv().await.into_iter().for_each(park);
                 let server = Server::start(machine)?;
                 tokio::select! {
                     stopped = accept(agent, |stream| connect(server.clone(), stream)) => stopped,

@@ -31,9 +31,10 @@ impl Ram {
             None => options.map_anon()?,
             // SAFETY: as with the real VMM, only pages that this process has copied change in the file.
             Some((path, false)) => unsafe { options.map_copy(&File::open(path)?) }?,
-            // SAFETY: the file is this VM's alone.
             Some((path, true)) => {
-                unsafe { options.map_mut(&File::options().read(true).write(true).open(path)?) }?
+                let file = File::options().read(true).write(true).open(path)?;
+                // SAFETY: the file is this VM's alone.
+                unsafe { options.map_mut(&file) }?
             }
         };
         Ok(Self { bytes: Mutex::new(bytes), written: Mutex::default() })

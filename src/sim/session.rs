@@ -63,8 +63,9 @@ fn signal_members(leader: Pid, sweeper: Pid, signal: Signal) {
         let all = procfs::process::all_processes().into_iter().flatten().flatten();
         let members =
             all.map(|process| Pid::from_raw(process.pid)).filter(|pid| getsid(Some(*pid)) == Ok(leader));
-        let signalled = members.filter(|pid| done.insert(*pid)).map(|pid| kill(pid, signal)).count();
-        if signalled == 0 || signal == Signal::SIGCONT {
+        let new: Vec<_> = members.filter(|pid| done.insert(*pid)).collect();
+        new.iter().for_each(|pid| _ = kill(*pid, signal));
+        if new.is_empty() || signal == Signal::SIGCONT {
             return;
         }
     }

@@ -58,12 +58,17 @@ impl Blueprint {
     }
 }
 
-/// Rewrites a snapshot's `config.json` so that a restore maps each zone's file privately.
+/// Rewrites a snapshot's `config.json` so that a restore maps each zone's file privately, and
+/// needs none of the files that the VM booted from.
 pub fn map_privately(config: &[u8]) -> serde_json::Result<Vec<u8>> {
     let mut config: Value = serde_json::from_slice(config)?;
     let zones = config.pointer_mut("/memory/zones").and_then(Value::as_array_mut);
     for shared in zones.into_iter().flatten().filter_map(|zone| zone.get_mut("shared")) {
         *shared = false.into();
+    }
+    // A restore opens this one, though it has no use for it.
+    if let Some(initramfs) = config.pointer_mut("/payload/initramfs") {
+        *initramfs = Value::Null;
     }
     serde_json::to_vec(&config)
 }

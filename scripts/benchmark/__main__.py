@@ -1,0 +1,55 @@
+"""The command line. Run it through scripts/bench."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from . import report
+from .flows import Daemon, Setup
+from .parts import PARTS, Bench
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in PARTS}
+    parser = argparse.ArgumentParser(prog="scripts/bench")
+    for name in ("--torpor", "--probe", "--dir", "--chart"):
+        parser.add_argument(name, type=lambda path: Path(path).absolute())
+    parser.add_argument("--vmm", default=os.environ.get("CLOUD_HYPERVISOR") or "cloud-hypervisor")
+    parser.add_argument("--only", type=lambda names: names.split(","), default=list(parts))
+    parser.add_argument("--cycles", type=int, default=15)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.only) - set(parts):
+        parser.error(f"no part is called {', '.join(unknown)}; there are {', '.join(parts)}")
+    if options.cycles < 1 or not options.dir.is_dir():
+        parser.error("--cycles must be at least 1, and --dir a directory")
+
+    def binary(name: str) -> str:
+        return os.path.abspath(shutil.which(name) or sys.exit(f"bench: cannot find the VMM {name}; see --help"))
+
+    vmm, cube = binary(options.vmm), os.environ.get("CUBE_HYPERVISOR")
+    with tempfile.TemporaryDirectory(prefix="bench", dir=options.dir) as scratch:
+        setup = Setup(options.torpor, vmm, binary(cube) if cube else None, options.probe, Path(scratch))
+        daemon, measured = Daemon(setup, vmm), {}
+        try:
+            bench = Bench(setup, daemon, options.cycles)
+            for name in options.only:
+                print(f"bench: measuring {name}", file=sys.stderr)
+                measured[name] = parts[name](bench)
+        finally:
+            daemon.close()
+
+    file_system = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", options.dir], text=True).split()[-1]
+    about = {key: daemon.health[key] for key in ("vmm", "snapshot_method")} | {"file_system": file_system}
+    result = report.ratios(measured) | about | {"parts": measured}
+    print(json.dumps(result) if options.json else report.table(result))
+    if options.chart:
+        report.chart(result, options.chart)
+
+
+main()

@@ -1,0 +1,218 @@
+"""The ways to pause and resume a probe guest that are compared.
+
+In each, a pause ends when the snapshot is durable and the VMM is gone, and a resume or a create
+ends when the guest has answered.
+"""
+
+import os
+import pty
+import shutil
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .wire import Api, Probe
+
+
+@dataclass(frozen=True)
+class Setup:
+    torpor: Path
+    vmm: str
+    cube: str | None
+    probe: Path
+    dir: Path
+
+    def scratch(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.dir))
+
+
+class Guest(ABC):
+    """A running or paused guest. `probe` works while it runs."""
+
+    probe: Probe
+    dir: Path
+
+    @abstractmethod
+    def pause(self) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Finishes whatever a pause leaves for later."""
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    def attach(self, probe: Probe) -> None:
+        self.probe = probe
+        probe.hash(range(0))
+
+
+class Daemon:
+    def __init__(self, setup: Setup, vmm: str, state: Path | None = None) -> None:
+        self.dir = state or setup.scratch()
+        self.socket = self.dir / "torpor.sock"
+        self.kernel = setup.probe
+        # Guests here touch a sixth of their RAM, and none may be paused behind the benchmark's back.
+        (self.dir / "torpor.toml").write_text('log = "error"\nadmission.memory_budget = "1T"\n')
+        arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
+        self.process = subprocess.Popen([setup.torpor, "serve", "--vmm", vmm, *arguments], cwd=self.dir)
+        self.api = Api(self.socket)
+        self.health = self.api.call("GET", "/v1/health")
+        if self.health["status"] != "ok":
+            self.stop()
+            raise SystemExit(f"bench: {self.health['warning']}")
+
+    def build(self, memory: int) -> str:
+        recipe = {"name": f"probe-{memory}", "kernel": str(self.kernel), "memory": memory, "replace": True}
+        return str(self.api.call("POST", "/v1/templates", recipe | {"boot_wait_s": 0.3})["name"])
+
+    def stop(self) -> None:
+        self.api.close()
+        self.process.terminate()
+        self.process.wait()
+
+    def close(self) -> None:
+        api = Api(self.socket)
+        for sandbox in api.call("GET", "/v1/sandboxes"):
+            api.call("DELETE", f"/v1/sandboxes/{sandbox['id']}")
+        api.close()
+        self.stop()
+        shutil.rmtree(self.dir)
+
+
+class TorporGuest(Guest):
+    def __init__(self, daemon: Daemon, template: str) -> None:
+        self.api = Api(daemon.socket)
+        view = self.api.call("POST", "/v1/sandboxes", {"template": template})
+        self.route = f"/v1/sandboxes/{view['id']}"
+        self.dir = daemon.dir / "state" / "sandboxes" / view["id"]
+        self.attach(Probe(Path(view["console_socket"])))
+
+    def pause(self) -> None:
+        self.api.call("POST", self.route + "/pause")
+        self.probe.close()
+
+    def resume(self) -> None:
+        self.attach(Probe(Path(self.api.call("POST", self.route + "/resume")["console_socket"])))
+
+    def settle(self) -> None:
+        # A repeated pause queues behind the merge.
+        self.api.call("POST", self.route + "/pause")
+
+    def snapshot(self) -> str:
+        return str(self.api.call("POST", self.route + "/snapshots")["id"])
+
+    def kill(self) -> None:
+        self.api.call("DELETE", self.route)
+        self.api.close()
+
+
+class StockGuest(Guest):
+    """Shared memory, a full snapshot, and a restore that copies it."""
+
+    def __init__(self, setup: Setup, binary: str, memory: int) -> None:
+        self.binary = binary
+        self.dir = setup.scratch()
+        self.generation = 0
+        self.spawn()
+        config = {
+            "cpus": {"boot_vcpus": 1, "max_vcpus": 1},
+            "payload": {"kernel": str(setup.probe)},
+            "console": {"mode": "Off"},
+        }
+        self.put("vm.create", config | self.devices(memory))
+        self.put("vm.boot")
+        time.sleep(0.3)
+        self.attach(self.console())
+
+    def devices(self, memory: int) -> dict[str, Any]:
+        return {"memory": {"size": memory, "shared": True}, "serial": {"mode": "Socket", "socket": "console"}}
+
+    def console(self) -> Probe:
+        return Probe(self.dir / "console")
+
+    def spawn(self, terminal: int = subprocess.DEVNULL) -> None:
+        for name in ("api", "console"):
+            (self.dir / name).unlink(missing_ok=True)
+        command = [self.binary, "--api-socket", "api", "--log-file", "/dev/null"]
+        self.process = subprocess.Popen(command, cwd=self.dir, stdin=terminal, stdout=terminal, env={})
+        self.api = Api(self.dir / "api")
+
+    def put(self, route: str, body: object = None) -> None:
+        self.api.call("PUT", f"/api/v1/{route}", body)
+
+    def save(self, new: Path) -> None:
+        self.put("vm.snapshot", {"destination_url": f"file://{new}"})
+
+    def pause(self) -> None:
+        self.put("vm.pause")
+        new = self.dir / str(self.generation + 1)
+        new.mkdir()
+        self.save(new)
+        for path in [*new.iterdir(), new, self.dir]:
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+        self.generation += 1
+        self.stop()
+
+    def resume(self) -> None:
+        self.spawn()
+        self.put("vm.restore", {"source_url": f"file://{self.generation}", "resume": True})
+        self.attach(self.console())
+
+    def settle(self) -> None:
+        shutil.rmtree(self.dir / str(self.generation - 1), ignore_errors=True)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.api.close()
+        self.probe.close()
+
+    def kill(self) -> None:
+        self.stop()
+        shutil.rmtree(self.dir)
+
+
+class TerminalProbe(Probe):
+    def __init__(self, terminal: int) -> None:
+        self.terminal = os.fdopen(terminal, "r+b", buffering=0)
+
+    def ask(self, line: str) -> int:
+        self.terminal.write(line.encode() + b"\n")
+        return int(self.terminal.readline(), 16)
+
+    def close(self) -> None:
+        self.terminal.close()
+
+
+class CubeGuest(StockGuest):
+    """cube-hypervisor's incremental snapshot, onto a copy of the last one, as CubeSandbox takes it."""
+
+    def devices(self, memory: int) -> dict[str, Any]:
+        return {"memory": {"size": memory}, "serial": {"mode": "Tty"}}
+
+    def spawn(self, terminal: int = subprocess.DEVNULL) -> None:
+        # It has no socket console.
+        self.terminal, terminal = pty.openpty()
+        super().spawn(terminal)
+        os.close(terminal)
+
+    def console(self) -> Probe:
+        return TerminalProbe(self.terminal)
+
+    def save(self, new: Path) -> None:
+        if self.generation == 0:
+            super().save(new)
+            subprocess.run(["fallocate", "--dig-holes", new / "memory-ranges"], check=True)
+            return
+        subprocess.run(["cp", "--reflink=auto", self.dir / str(self.generation) / "memory-ranges", new], check=True)
+        self.put("vm.snapshot", {"destination_url": f"file://{new}", "snapshot_type": "incremental"})

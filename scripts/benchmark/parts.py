@@ -1,0 +1,151 @@
+"""The measurements. Flows take turns within each, so that a noisy moment harms them alike."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from .flows import CubeGuest, Daemon, Guest, Setup, StockGuest, TorporGuest
+from .wire import Api
+from .workload import USED, Cycle, Workload, bytes_written, evict, medians, timed
+
+GIB = 1 << 30
+Result = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, setup: Setup, daemon: Daemon, cycles: int) -> None:
+        self.setup, self.daemon, self.cycles = setup, daemon, cycles
+        self.template = daemon.build(2 * GIB)
+        self.flows: dict[str, Callable[[], Guest]] = {
+            "torpor": lambda: TorporGuest(daemon, self.template),
+            "stock": lambda: StockGuest(setup, setup.vmm, 2 * GIB),
+        }
+        if cube := setup.cube:
+            self.flows["cube"] = lambda: CubeGuest(setup, cube, 2 * GIB)
+
+    @contextmanager
+    def filled(self, flows: dict[str, Callable[[], Guest]]) -> Iterator[dict[str, Workload]]:
+        """Every page in use is checked at the end."""
+        with ExitStack() as guests:
+            loads = {}
+            for name, start in flows.items():
+                guest = start()
+                guests.callback(guest.kill)
+                loads[name] = Workload(guest)
+            yield loads
+            for load in loads.values():
+                load.verify()
+
+    def compare(self, loads: dict[str, Workload], cycle: Callable[[Workload], Cycle]) -> Result:
+        rounds = [[cycle(load) for load in loads.values()] for _ in range(self.cycles + 1)]
+        return {name: medians([each[at] for each in rounds[1:]]) for at, name in enumerate(loads)}
+
+    def cycle(self) -> Result:
+        with self.filled(self.flows) as loads:
+            result = self.compare(loads, Workload.cycle)
+            result["torpor"]["create_ms"] = self.create()
+        for name, start in self.flows.items():
+            # From the first byte, so that the merge that gives a sandbox its own base is counted.
+            before = bytes_written(self.setup.dir)
+            with self.filled({name: start}) as loads:
+                for _ in range(self.cycles):
+                    loads[name].cycle()
+                after = bytes_written(self.setup.dir)
+            result[name]["written_bytes"] = None if before is None or after is None else after - before
+        return result
+
+    def create(self) -> float:
+        """From a snapshot with the same memory in use as the one that the stock flow restores."""
+        origin = TorporGuest(self.daemon, self.template)
+        origin.probe.write(USED, 1)
+        snapshot, expected = origin.snapshot(), origin.probe.hash(USED)
+        origin.kill()
+        times = []
+        for _ in range(self.cycles):
+            start = time.perf_counter()
+            clone = TorporGuest(self.daemon, snapshot)
+            times.append((time.perf_counter() - start) * 1e3)
+            if clone.probe.hash(USED) != expected:
+                raise SystemExit("bench: a clone's RAM differs from its snapshot's")
+            clone.kill()
+        return median(times)
+
+    def read_all(self) -> Result:
+        with self.filled(self.flows) as loads:
+            return self.compare(loads, lambda load: load.cycle(read_all=True))
+
+    def cold(self) -> Result:
+        def cycle(load: Workload) -> Cycle:
+            evict(load.guest.dir)
+            return load.cycle()
+
+        with self.filled(self.flows) as loads:
+            return self.compare(loads, cycle)
+
+    def aging(self) -> Result:
+        with self.filled({"torpor": self.flows["torpor"]}) as loads:
+            cycles = [loads["torpor"].cycle() for _ in range(200)]
+        return {
+            "early": medians(cycles[9:20]),
+            "late": medians(cycles[189:200]),
+            "series_ms": [round(cycle.total, 1) for cycle in cycles],
+        }
+
+    def large(self) -> Result:
+        template = self.daemon.build(8 * GIB)
+        flows = {"2 GiB": self.flows["torpor"], "8 GiB": lambda: TorporGuest(self.daemon, template)}
+        with self.filled(flows) as loads:
+            return self.compare(loads, Workload.cycle)
+
+    def concurrent(self) -> Result:
+        """Twenty guests each run three cycles at once. The probe spins while it waits for a command."""
+        result = {}
+        for name in ("torpor", "stock"):
+            with self.filled({str(at): self.flows[name] for at in range(20)}) as loads, ThreadPoolExecutor(20) as pool:
+                start = time.perf_counter()
+                runs = list(pool.map(lambda load: [load.cycle() for _ in range(3)], loads.values()))
+                rate = 60 / (time.perf_counter() - start)
+            result[name] = medians([cycle for run in runs for cycle in run]) | {"cycles_per_s": rate}
+        return result
+
+    def paused_fleet(self) -> Result:
+        """On the stand-in, since a paused sandbox has no VMM."""
+        daemon, result, count = Daemon(self.setup, "sim"), {}, 0
+
+        def add(share: int) -> None:
+            api = Api(daemon.socket)
+            for _ in range(share):
+                api.call("POST", f"/v1/sandboxes/{api.call('POST', '/v1/sandboxes')['id']}/pause")
+            api.close()
+
+        def resident() -> int:
+            pages = int(Path(f"/proc/{daemon.process.pid}/statm").read_text().split()[1])
+            return pages * 4096
+
+        def listing() -> float:
+            return median(timed(lambda: daemon.api.call("GET", "/v1/sandboxes")) for _ in range(5))
+
+        try:
+            for size in (1000, 10_000):
+                with ThreadPoolExecutor(4) as pool:
+                    list(pool.map(add, [(size - count) // 4] * 4))
+                count, after_pausing = size, resident()
+                daemon.stop()
+                start = time.perf_counter()
+                daemon = Daemon(self.setup, "sim", daemon.dir)
+                start_ms = (time.perf_counter() - start) * 1e3
+                result[str(size)] = {
+                    "start_ms": start_ms,
+                    "ls_ms": listing(),
+                    "rss_bytes": max(after_pausing, resident()),
+                }
+        finally:
+            daemon.close()
+        return result
+
+
+PARTS = [Bench.cycle, Bench.read_all, Bench.cold, Bench.aging, Bench.large, Bench.concurrent, Bench.paused_fleet]

@@ -1,0 +1,80 @@
+"""Ratios, the table and the chart."""
+
+from pathlib import Path
+from typing import Any
+
+# The key, the paths of its numerator and denominator, and the target.
+RATIOS = [
+    ("pause_ratio", "cycle/stock/pause_ms", "cycle/torpor/pause_ms", ">= 15"),
+    ("resume_ratio", "cycle/stock/resume_ms", "cycle/torpor/resume_ms", ">= 20"),
+    ("cycle_ratio", "cycle/stock/cycle_ms", "cycle/torpor/cycle_ms", ">= 10"),
+    ("create_ratio", "cycle/stock/resume_ms", "cycle/torpor/create_ms", ">= 20"),
+    ("read_all_ratio", "read_all/stock/cycle_ms", "read_all/torpor/cycle_ms", ">= 1.5"),
+    ("cube_pause_ratio", "cycle/cube/pause_ms", "cycle/torpor/pause_ms", ">= 1.5"),
+    ("cube_cycle_ratio", "cycle/cube/cycle_ms", "cycle/torpor/cycle_ms", ">= 1.3"),
+    ("aging_ratio", "aging/late/cycle_ms", "aging/early/cycle_ms", "<= 1.2"),
+    ("size_ratio", "large/8 GiB/cycle_ms", "large/2 GiB/cycle_ms", "<= 1.5"),
+    ("cold_ratio", "cold/stock/cycle_ms", "cold/torpor/cycle_ms", ""),
+    ("concurrent_ratio", "concurrent/torpor/cycles_per_s", "concurrent/stock/cycles_per_s", ""),
+    ("written_ratio", "cycle/stock/written_bytes", "cycle/torpor/written_bytes", ""),
+    ("start_growth", "paused_fleet/10000/start_ms", "paused_fleet/1000/start_ms", "<= 10"),
+    ("ls_growth", "paused_fleet/10000/ls_ms", "paused_fleet/1000/ls_ms", "<= 10"),
+]
+
+
+def ratios(parts: dict[str, Any]) -> dict[str, float]:
+    def find(path: str) -> Any:
+        part, flow, key = path.split("/")
+        return parts.get(part, {}).get(flow, {}).get(key)
+
+    return {key: round(find(top) / find(bottom), 2) for key, top, bottom, _ in RATIOS if find(top) and find(bottom)}
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [f"{report['vmm']}, {report['snapshot_method']} snapshots, on {report['file_system']}", ""]
+    for part, flows in report["parts"].items():
+        for flow, figures in flows.items():
+            if isinstance(figures, dict):
+                lines.append(f"{part:<13}{flow:<8}" + "".join(cell(*figure) for figure in figures.items()))
+    lines.append("")
+    for key, _, _, target in RATIOS:
+        if key in report:
+            sign, _, limit = target.partition(" ")
+            missed = target and (report[key] < float(limit) if sign == ">=" else report[key] > float(limit))
+            lines.append(f"{key:<18}{report[key]:>7.2f}   {target:<8}{'MISSED' if missed else ''}".rstrip())
+    return "\n".join(lines)
+
+
+def cell(key: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    if key.endswith("_bytes"):
+        return f"  {key.removesuffix('_bytes')} {value / (1 << 20):.0f} MiB"
+    return f"  {key.removesuffix('_ms')} {value:7.1f}" + (" ms" if key.endswith("_ms") else "")
+
+
+def chart(report: dict[str, Any], path: Path) -> None:
+    """One stacked bar for each flow of each part that compares flows."""
+    titles = {"cycle": "write 16 MiB", "read_all": "read 340 MiB, write 16", "cold": "write 16 MiB, cold cache"}
+    phases = {"resume": "#0072b2", "step": "#999999", "pause": "#e69f00"}
+    groups = {title: report["parts"][part] for part, title in titles.items() if part in report["parts"]}
+    lengths = [sum(times[f"{phase}_ms"] for phase in phases) for flows in groups.values() for times in flows.values()]
+    scale, y = 560 / max(lengths, default=1), 22
+    shapes = [f'<text x="10" y="{y}" font-weight="bold">One cycle of a 2 GiB guest on {report["file_system"]}</text>']
+    for at, (phase, colour) in enumerate(phases.items()):
+        shapes.append(f'<rect x="{470 + at * 80}" y="11" width="12" height="12" fill="{colour}"/>')
+        shapes.append(f'<text x="{486 + at * 80}" y="{y}">{phase}</text>')
+    for title, flows in groups.items():
+        y += 34
+        shapes.append(f'<text x="10" y="{y}" font-style="italic">Step: {title}</text>')
+        for flow, times in flows.items():
+            x, y = 70.0, y + 22
+            shapes.append(f'<text x="62" y="{y}" text-anchor="end">{flow}</text>')
+            for phase, colour in phases.items():
+                width = times[f"{phase}_ms"] * scale
+                shapes.append(f'<rect x="{x:.1f}" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>')
+                x += width
+            shapes.append(f'<text x="{x + 6:.1f}" y="{y}">{times["cycle_ms"]:.0f} ms</text>')
+    size = f'width="720" height="{y + 18}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    path.write_text("\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"]))

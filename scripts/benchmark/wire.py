@@ -1,0 +1,71 @@
+"""Talking to a daemon, a VMM or the probe guest over a Unix socket."""
+
+import http.client
+import json
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+
+def connect(path: Path, wait: float = 0) -> socket.socket:
+    """Connects, however long the path is, trying for `wait` seconds while nothing listens."""
+    deadline = time.monotonic() + wait
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        while True:
+            stream = socket.socket(socket.AF_UNIX)
+            try:
+                stream.connect(f"/proc/self/fd/{directory}/{path.name}")
+            except (FileNotFoundError, ConnectionRefusedError):
+                stream.close()
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.0001)
+            else:
+                stream.settimeout(600)
+                return stream
+    finally:
+        os.close(directory)
+
+
+class Api:
+    """One kept-alive HTTP connection."""
+
+    def __init__(self, path: Path) -> None:
+        self.http = http.client.HTTPConnection("localhost")
+        self.http.sock = connect(path, wait=60)
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        self.http.request(method, path, b"" if body is None else json.dumps(body).encode())
+        reply = self.http.getresponse()
+        data = reply.read()
+        if reply.status >= 300:
+            raise RuntimeError(f"{method} {path}: {reply.status} {data.decode()}")
+        return json.loads(data) if data else None
+
+    def close(self) -> None:
+        self.http.close()
+
+
+class Probe:
+    """The guest of scripts/probe. Pages are 4 KiB."""
+
+    def __init__(self, path: Path) -> None:
+        self.stream = connect(path)
+        self.answers = self.stream.makefile("rb")
+
+    def ask(self, line: str) -> int:
+        self.stream.sendall(line.encode() + b"\n")
+        return int(self.answers.readline(), 16)
+
+    def write(self, pages: range, seed: int) -> None:
+        self.ask(f"w {pages.start:x} {len(pages):x} {seed:x}")
+
+    def hash(self, pages: range) -> int:
+        return self.ask(f"h {pages.start:x} {len(pages):x}")
+
+    def close(self) -> None:
+        self.answers.close()
+        self.stream.close()
