@@ -68,11 +68,14 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     fs::File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
-/// Syncs files and directories, with all their writes in flight at once.
+/// Syncs files and directories all at once, so that they share journal commits and cache flushes.
 pub fn sync_all(paths: &[PathBuf]) -> io::Result<()> {
     let files = paths.iter().map(fs::File::open).collect::<io::Result<Vec<_>>>()?;
-    files.iter().for_each(start_writeback);
-    files.iter().try_for_each(fs::File::sync_all)
+    std::thread::scope(|scope| {
+        let syncs = files.iter().map(|file| std::thread::Builder::new().spawn_scoped(scope, || file.sync_all()));
+        let syncs = syncs.collect::<io::Result<Vec<_>>>()?;
+        syncs.into_iter().try_for_each(|sync| sync.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
 }
 
 /// Starts writing a file's dirty pages, so that a later sync has less to wait for.
