@@ -63,6 +63,7 @@ INIT
 write_job() {
     cp "$2" "$1/cloud-hypervisor"
     cp /bin/busybox "$1/busybox"
+    make_images
     scripts/probe/build "$1/probe.elf"
     [[ -z ${CUBE_HYPERVISOR:-} ]] || cp "$CUBE_HYPERVISOR" "$1/cube-hypervisor"
     {
@@ -73,6 +74,7 @@ write_job() {
             CUBE_HYPERVISOR "${CUBE_HYPERVISOR:+$1/cube-hypervisor}" \
             TORPOR_TEST_PROBE "$1/probe.elf" \
             TORPOR_TEST_BUSYBOX "$1/busybox" \
+            TORPOR_TEST_IMAGES "$lab/images" \
             TORPOR_TEST_KERNEL "$(echo "$lab"/guest/kernel/boot/vmlinuz-*)" \
             TORPOR_TEST_ROOT "$lab/guest/root.tar"
         cat <<'SCRATCH'
@@ -99,4 +101,23 @@ run_nested() {
         -device virtio-rng </dev/null
     [[ -s $job/status ]] || die "the emulated host stopped early: $(tail -n 20 "$job/console")"
     return "$(<"$job/status")"
+}
+
+# Leaves one small container image in $lab/images, as an OCI layout and as `docker save` writes it.
+make_images() {
+    need_packages umoci skopeo
+    [[ -d $lab/images ]] && return
+    local new=$lab/images.new
+    local image=$new/oci:v1 root=$new/bundle/rootfs
+    rm -rf "$new" && mkdir -p "$new"
+    umoci init --layout "$new/oci" && umoci new --image "$image"
+    umoci unpack --image "$image" "$new/bundle"
+    install -D /bin/busybox "$root/bin/busybox" && ln "$root/bin/busybox" "$root/bin/sh"
+    install -d "$root/srv" && touch "$root/srv/deleted" && chmod 755 "$root"
+    umoci repack --refresh-bundle --image "$image" "$new/bundle"
+    rm "$root/srv/deleted" && echo warm >"$root/srv/index.html" && chown 1000 "$root/srv/index.html"
+    umoci repack --image "$image" "$new/bundle"
+    umoci config --image "$image" --config.user 1000 --config.workingdir /srv --config.env GREETING=hello
+    skopeo --insecure-policy copy --quiet "oci:$image" "docker-archive:$new/docker.tar:small:v1"
+    rm -rf "$new/bundle" && mv "$new" "$lab/images"
 }

@@ -77,6 +77,9 @@ enum Command {
     Demo(demo::Demo),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a directory
+    #[command(hide = true)]
+    ManPages { dir: PathBuf },
     #[command(hide = true)]
     Sim(sim::Arguments),
     #[command(hide = true)]
@@ -139,6 +142,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "torpor", &mut script);
             io::Write::write_all(&mut io::stdout(), &script)?;
         }
+        Command::ManPages { dir } => clap_mangen::generate_to(Cli::command(), dir)?,
         Command::Sim(arguments) => sim::run(arguments).await?,
         Command::SimSweep { leader } => sim::sweep_after_parent(leader)?,
     }

@@ -72,9 +72,12 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 pub fn sync_all(paths: &[PathBuf]) -> io::Result<()> {
     let files = paths.iter().map(fs::File::open).collect::<io::Result<Vec<_>>>()?;
     std::thread::scope(|scope| {
-        let syncs = files.iter().map(|file| std::thread::Builder::new().spawn_scoped(scope, || file.sync_all()));
+        let syncs =
+            files.iter().map(|file| std::thread::Builder::new().spawn_scoped(scope, || file.sync_all()));
         let syncs = syncs.collect::<io::Result<Vec<_>>>()?;
-        syncs.into_iter().try_for_each(|sync| sync.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        syncs
+            .into_iter()
+            .try_for_each(|sync| sync.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 

@@ -49,6 +49,11 @@ impl Entry {
         durable::create(&self.dir.join(TENTATIVE), record).map(drop)
     }
 
+    /// Changes the record of an entry that is not committed yet.
+    pub fn amend(&self, record: &impl Stored) -> io::Result<()> {
+        durable::replace(&self.dir.join(TENTATIVE), record)
+    }
+
     /// Makes the entry exist as far as a restarted daemon is concerned.
     pub fn commit(&self) -> io::Result<()> {
         fs::rename(self.dir.join(TENTATIVE), self.dir.join(RECORD))

@@ -6,7 +6,7 @@ use anyhow::Context;
 use fs_err as fs;
 use tokio::{io::AsyncReadExt, net::UnixStream};
 
-use super::{Progress, Shape};
+use super::{Defaults, Progress, Shape, setup};
 use crate::{
     guest::Endpoint,
     host::{blocking, error::Code, fault, id::Id},
@@ -25,6 +25,9 @@ pub struct Payload {
     /// With an agent, the boot is over when it answers. Without, after `boot_wait`.
     pub agent: bool,
     pub boot_wait: Duration,
+    pub defaults: Defaults,
+    /// Commands to run once it has booted.
+    pub setup: Vec<String>,
 }
 
 /// Leaves a durable snapshot in `image`, which holds the disks already. No VMM outlives the call.
@@ -67,6 +70,10 @@ pub async fn boot(
         fault::step("template.booted")?;
 
         let nonces = await_guest(&vmm, payload.agent, payload.boot_wait, patience).await?;
+        for command in payload.setup {
+            progress(&format!("running {command:.60?}"));
+            setup::run(&Endpoint::new(vmm.clone(), patience), command, &payload.defaults, patience).await?;
+        }
         progress("saving the snapshot");
         let captured = snapshot::capture_base(&vmm, &technique, image).await?;
         Ok(blocking(move || captured.seal(nonces)).await?)

@@ -2,17 +2,17 @@
 
 use std::{
     ffi::OsStr,
-    fs::Permissions,
-    io::BufReader,
-    os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use anyhow::{Context, ensure};
 use fs_err as fs;
 
-use super::Progress;
+use super::{
+    Defaults, Progress, container,
+    tree::{Archive, Tree},
+};
 use crate::{
     host::{durable, error::Code, size::Size},
     snapshot::Image,
@@ -24,42 +24,48 @@ use crate::{
 const FEATURES: &str = "^has_journal,^resize_inode,sparse_super2";
 const OPTIONS: &str = "lazy_itable_init=1,num_backup_sb=0,root_owner=0:0";
 
+/// Makes the root from a directory or a tar archive.
 pub fn make_root(source: &Path, image: &Image, progress: &Progress) -> anyhow::Result<()> {
     if source.is_dir() {
         return pack(source, &image.root(), progress);
     }
     progress("unpacking the root");
-    let tree = image.dir().join("tree");
-    unpack(source, &tree).with_context(|| {
-        Code::BadRequest.with(format!("cannot unpack {} as a tar archive", source.display()))
-    })?;
-    pack(&tree, &image.root(), progress)?;
-    Ok(durable::remove(&tree)?)
+    let tree = unpack(source, image.dir().join("tree"))?;
+    pack(&tree.0, &image.root(), progress)?;
+    Ok(durable::remove(&tree.0)?)
 }
 
-fn unpack(archive: &Path, tree: &Path) -> anyhow::Result<()> {
-    fs::create_dir(tree)?;
-    let (reader, _) = niffler::get_reader(Box::new(BufReader::new(fs::File::open(archive)?)))?;
-    let mut archive = tar::Archive::new(reader);
-    let privileged = nix::unistd::geteuid().is_root();
-    archive.set_preserve_permissions(true);
-    archive.set_preserve_ownerships(privileged);
-    archive.set_unpack_xattrs(privileged);
-    for entry in archive.entries()? {
-        let mut entry = entry?;
-        let kind = entry.header().entry_type();
-        // The guest mounts its own /dev.
-        if !(kind.is_character_special() || kind.is_block_special() || kind.is_fifo()) {
-            ensure!(entry.unpack_in(tree)?, "{:?} leads outside the root", entry.path()?);
-        }
-    }
-    Ok(fs::set_permissions(tree, Permissions::from_mode(0o755))?)
+/// Makes the root from a container image, which is a directory or a tar archive too.
+pub fn make_root_from_container(
+    source: &Path,
+    tag: Option<&str>,
+    image: &Image,
+    progress: &Progress,
+) -> anyhow::Result<Defaults> {
+    progress("reading the image");
+    let unpacked = image.dir().join("layout");
+    let layout = if source.is_dir() { Tree(source.into()) } else { unpack(source, unpacked.clone())? };
+    let tree = Tree::create(image.dir().join("tree"))?;
+    let defaults = container::unpack(&layout, tag, &tree, progress)
+        .with_context(|| Code::BadRequest.with(format!("cannot use the image {}", source.display())))?;
+    durable::remove(&unpacked)?;
+    pack(&tree.0, &image.root(), progress)?;
+    durable::remove(&tree.0)?;
+    Ok(defaults)
+}
+
+fn unpack(archive: &Path, dir: PathBuf) -> anyhow::Result<Tree> {
+    let tree = Tree::create(dir)?;
+    tree.unpack(archive, Archive::Plain).with_context(|| {
+        Code::BadRequest.with(format!("cannot unpack {} as a tar archive", archive.display()))
+    })?;
+    Ok(tree)
 }
 
 fn pack(tree: &Path, image: &Path, progress: &Progress) -> anyhow::Result<()> {
     if fs::symlink_metadata(tree.join("bin")).is_err() {
         return Err(Code::BadRequest.error(
-            "the root has no /bin, so it could run no shell; its top level must be the file system's own",
+            "the root has no /bin, so it could run no shell; its top level must be the file system's own, and a container image takes --image",
         ));
     }
     let (mut inodes, mut bytes) = (1024, 0);
@@ -78,7 +84,7 @@ pub fn make_writable(image: &Path, size: Size) -> anyhow::Result<()> {
 }
 
 /// An ordinary user's PATH may lack `/sbin`.
-pub fn find_mke2fs() -> anyhow::Result<std::path::PathBuf> {
+pub fn find_mke2fs() -> anyhow::Result<PathBuf> {
     which::which("mke2fs")
         .or_else(|_| which::which("/sbin/mke2fs"))
         .ok()

@@ -1,11 +1,14 @@
 //! Templates: snapshots that sandboxes start from. A named snapshot of a sandbox is one too.
 
 mod boot;
+mod container;
 mod disks;
 mod initramfs;
 mod modules;
 mod recipe;
+mod setup;
 mod store;
+mod tree;
 
 use serde::{Deserialize, Serialize};
 

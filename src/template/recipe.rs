@@ -31,11 +31,24 @@ pub struct Recipe {
     #[arg(long, value_name = "FILE", value_parser = absolute)]
     #[schema(value_type = String)]
     pub kernel: PathBuf,
-    /// The root file system: a directory, or a tar archive that may be compressed. Without one the
-    /// template is a bare kernel, which has no exec
+    /// The root file system: a directory, or a tar archive that may be compressed. With neither this
+    /// nor an image, the template is a bare kernel, which has no exec
     #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
     pub root: Option<PathBuf>,
+    /// A container image for the root: an OCI layout or a `docker save` archive. Commands get its
+    /// environment, user and working directory
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub image: Option<PathBuf>,
+    /// Which image, where there are several
+    #[arg(long)]
+    pub tag: Option<String>,
+    /// Shell text to run before the snapshot; repeat it for several. What it leaves in the
+    /// background is running in every sandbox
+    #[arg(long, value_name = "COMMAND")]
+    #[serde(default)]
+    pub setup: Vec<String>,
     /// The kernel's modules [default: ../lib/modules/VERSION from a kernel named vmlinuz-VERSION]
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
@@ -106,14 +119,16 @@ impl Recipe {
         )?;
         require((Size::mib(16)..=Size::gib(8192)).contains(&self.disk), "disk must be from 16M to 8T")?;
         require((0.0..=3600.0).contains(&self.boot_wait_s), "boot_wait_s must be from 0 to 3600")?;
-        require(
-            self.root.is_none() || self.initramfs.is_none(),
-            "an initramfs is for a bare kernel, with no root",
-        )?;
+        let agent = self.root.is_some() || self.image.is_some();
+        require(self.root.is_none() || self.image.is_none(), "give a root or an image, not both")?;
+        require(self.tag.is_none() || self.image.is_some(), "a tag needs an image")?;
+        require(!agent || self.initramfs.is_none(), "an initramfs is for a bare kernel, with no root")?;
+        require(agent || self.setup.is_empty(), "set-up commands need a root or an image")?;
         for (what, path, is_right) in [
             ("kernel", Some(&self.kernel), Path::is_file as fn(&Path) -> bool),
             ("initramfs", self.initramfs.as_ref(), Path::is_file),
             ("root", self.root.as_ref(), |path| path.is_file() || path.is_dir()),
+            ("image", self.image.as_ref(), |path| path.is_file() || path.is_dir()),
             ("modules", self.modules.as_ref(), Path::is_dir),
         ] {
             let Some(path) = path else { continue };
@@ -122,14 +137,14 @@ impl Recipe {
             require(is_right(path), &format!("{what} {} is the wrong kind of file", path.display()))?;
         }
         let shape = Shape { vcpus: self.vcpus, memory: self.memory };
-        Ok(Traits { shape, agent: self.root.is_some(), ..Traits::default() })
+        Ok(Traits { shape, agent, ..Traits::default() })
     }
 
     /// Writes the disks into `image`, and gathers what to boot them with.
     pub fn lay_out(&self, image: &Image, guest_agent: &Path, progress: &Progress) -> anyhow::Result<Payload> {
         let extra = self.cmdline.clone().unwrap_or_default();
         let mut payload = Payload { kernel: fs::read(&self.kernel)?, ..Payload::default() };
-        let Some(root) = &self.root else {
+        let Some(root) = self.root.as_ref().or(self.image.as_ref()) else {
             payload.initramfs = self.initramfs.as_ref().map(fs::read).transpose()?;
             return Ok(Payload {
                 cmdline: extra,
@@ -143,9 +158,18 @@ impl Recipe {
             None => Vec::new(),
         };
         payload.initramfs = Some(initramfs::pack(guest_agent, &modules)?);
-        disks::make_root(root, image, progress)?;
+        if self.image.is_some() {
+            payload.defaults = disks::make_root_from_container(root, self.tag.as_deref(), image, progress)?;
+        } else {
+            disks::make_root(root, image, progress)?;
+        }
         progress("formatting the disk");
         disks::make_writable(&image.disk(), self.disk)?;
-        Ok(Payload { cmdline: format!("{CMDLINE} {extra}"), agent: true, ..payload })
+        Ok(Payload {
+            cmdline: format!("{CMDLINE} {extra}"),
+            agent: true,
+            setup: self.setup.clone(),
+            ..payload
+        })
     }
 }

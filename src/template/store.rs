@@ -13,7 +13,9 @@ use std::{
     },
 };
 
-use super::Record;
+use anyhow::Context;
+
+use super::{Defaults, Record};
 use crate::{
     host::{
         entry::Entry,
@@ -57,6 +59,15 @@ impl Template {
         self.entry.condemn()?;
         self.kept.store(false, Ordering::Relaxed);
         Ok(())
+    }
+}
+
+impl Draft {
+    /// Adds what is known only once the root is unpacked. Nothing else may hold the draft yet.
+    pub fn set_defaults(&mut self, defaults: Defaults) -> anyhow::Result<()> {
+        let template = Arc::get_mut(&mut self.0).context("the draft is in use")?;
+        template.record.traits.defaults = defaults;
+        Ok(template.entry.amend(&template.record)?)
     }
 }
 

@@ -12,6 +12,7 @@ mod crashes;
 mod daemon;
 mod exec;
 mod faults;
+mod images;
 mod lifecycle;
 mod linux;
 mod memory;
