@@ -26,6 +26,7 @@ pub struct Config {
     pub snapshots: Snapshots,
     pub admission: Admission,
     pub idle: Idle,
+    pub e2b: crate::api::e2b::Settings,
     pub timeouts: Timeouts,
 }
 
@@ -79,6 +80,7 @@ impl Default for Config {
             snapshots: Snapshots::default(),
             admission: Admission::default(),
             idle: Idle::default(),
+            e2b: Default::default(),
             timeouts: Timeouts::default(),
         }
     }

@@ -1,6 +1,7 @@
 //! The `/v1` API on the Unix socket: its routes, its wire types and its client.
 
 mod client;
+pub mod e2b;
 mod error;
 mod extract;
 mod linger;

@@ -2,12 +2,14 @@
 
 use std::{
     io::IsTerminal,
+    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
 use tracing_subscriber::EnvFilter;
 
 use crate::{
+    api::e2b,
     config::Config,
     daemon::Daemon,
     sandbox::Sandboxes,
@@ -34,6 +36,10 @@ pub struct Settings {
 pub struct Serve {
     #[command(flatten)]
     settings: Settings,
+    /// Also serve the e2b and cubesandbox SDKs on this loopback address. They must present the key in
+    /// $TORPOR_E2B_API_KEY, or in the config's e2b.key_file
+    #[arg(long, value_name = "127.0.0.1:PORT")]
+    e2b_listen: Option<SocketAddr>,
 }
 
 impl Settings {
@@ -61,11 +67,13 @@ pub fn program(vmm: Option<&Path>) -> anyhow::Result<Program> {
 
 impl Serve {
     pub async fn run(self, socket: Option<PathBuf>) -> anyhow::Result<()> {
-        let config = self.settings.load(socket)?;
+        let mut config = self.settings.load(socket)?;
+        config.e2b.listen = self.e2b_listen.or(config.e2b.listen);
         let program = program(config.vmm.as_deref())?;
         if config.vmm.is_some() {
             program.locate()?;
         }
+        let adapter = e2b::Adapter::bind(&config.e2b).await?;
         tracing_subscriber::fmt()
             .with_env_filter(
                 EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(&config.log)),
@@ -81,7 +89,8 @@ impl Serve {
         if let Err(error) = prepare(&daemon.sandboxes).await {
             tracing::warn!("no sandbox can start until this is mended: {error:#}");
         }
-        daemon.serve().await
+        let Some(adapter) = adapter else { return daemon.serve().await };
+        tokio::try_join!(adapter.serve(daemon.sandboxes.clone()), daemon.serve()).map(drop)
     }
 }
 

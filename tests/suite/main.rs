@@ -10,6 +10,7 @@ mod api;
 mod cli;
 mod crashes;
 mod daemon;
+mod e2b;
 mod exec;
 mod faults;
 mod lifecycle;

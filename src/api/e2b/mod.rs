@@ -1,0 +1,102 @@
+//! The protocol of the `e2b` and `cubesandbox` SDKs, on a loopback port.
+//!
+//! Both have a control plane, whose paths name the sandbox, and a data plane, whose headers do.
+//! The two share no path but `/health`, so one port serves both. Handlers fail as those of `/v1`
+//! do, and [`errors`] puts that in the SDKs' form.
+
+mod caller;
+mod commands;
+mod errors;
+mod files;
+mod frames;
+mod listing;
+mod options;
+mod sandboxes;
+mod settings;
+mod snapshots;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use axum::{
+    Extension, Router,
+    http::{Method, Uri},
+    middleware::{from_fn, map_request, map_response},
+    serve::ListenerExt,
+};
+use tokio::net::TcpListener;
+
+pub use settings::Settings;
+
+use self::settings::Key;
+use super::{error::Failure, linger};
+use crate::{
+    host::error::{Code, Coded},
+    sandbox::Sandboxes,
+};
+
+/// How long requests in flight get at a stop.
+const GRACE: Duration = Duration::from_secs(10);
+
+type Routes = Router<Arc<Sandboxes>>;
+type Service = axum::extract::State<Arc<Sandboxes>>;
+
+pub struct Adapter {
+    listener: TcpListener,
+    key: Key,
+}
+
+impl Adapter {
+    /// Takes the port and the key, if the settings turn the adapter on. It writes nothing.
+    pub async fn bind(settings: &Settings) -> anyhow::Result<Option<Self>> {
+        let Some(address) = settings.listen else { return Ok(None) };
+        let bound = async {
+            check_loopback(address)?;
+            let key = Key::find(settings)?;
+            anyhow::Ok(Some(Self { listener: TcpListener::bind(address).await?, key }))
+        };
+        bound.await.with_context(|| format!("cannot serve the E2B API on {address}"))
+    }
+
+    /// Serves until the daemon stops, and the requests in flight have their replies.
+    pub async fn serve(self, sandboxes: Arc<Sandboxes>) -> anyhow::Result<()> {
+        let stopping = sandboxes.stopping.clone();
+        let refuse = async |method: Method, uri: Uri| {
+            Failure::from(not_supported(format_args!("{method} {:.200}", uri.path())))
+        };
+        let app = Router::new()
+            .merge(sandboxes::routes())
+            .merge(listing::routes())
+            .merge(snapshots::routes())
+            .merge(commands::routes())
+            .merge(files::routes())
+            .fallback(refuse)
+            .method_not_allowed_fallback(refuse)
+            .layer(from_fn(caller::admit))
+            .layer(Extension(self.key))
+            .layer(map_response(errors::translate))
+            .layer(map_request(async |request| linger::wrap(request)))
+            .with_state(sandboxes);
+        tracing::info!("serving the E2B API on http://{}", self.listener.local_addr()?);
+        // A command's frames are small, and each would wait for the last one's delayed ACK.
+        let listener = self.listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let server = axum::serve(listener, app).with_graceful_shutdown(stopping.clone().cancelled_owned());
+        tokio::select! {
+            served = server => Ok(served?),
+            () = async { stopping.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
+        }
+    }
+}
+
+fn check_loopback(address: SocketAddr) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        address.ip().is_loopback(),
+        "it is plain HTTP, so it listens on loopback only; use 127.0.0.1:{}",
+        address.port()
+    );
+    Ok(())
+}
+
+fn not_supported(what: impl std::fmt::Display) -> Coded {
+    Code::NotSupported.with(format!("{what} is not supported by torpor"))
+}

@@ -1,0 +1,205 @@
+//! A sandbox's lifecycle.
+
+use axum::{
+    Extension, Json,
+    extract::State,
+    http::{HeaderMap, StatusCode},
+    routing::{delete, post},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Routes, Service,
+    caller::Sdk,
+    listing::{self, describe},
+    not_supported,
+    options::{Others, Timeout},
+    settings::Key,
+};
+use crate::{
+    api::{
+        error::Reply,
+        extract::{Body, Sandbox},
+        wire::{CreateRequest, MOST_FORKS},
+    },
+    guest::protocol::Env,
+    host::{detached, error::Code},
+    sandbox::{self, IdleAction, Labels, Spec, View},
+};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .route("/sandboxes", post(create))
+        .route("/v2/sandboxes", post(create))
+        .route("/sandboxes/{id}", delete(kill))
+        .route("/sandboxes/{id}/connect", post(connect))
+        .route("/v2/sandboxes/{id}/connect", post(connect))
+        .route("/sandboxes/{id}/resume", post(resume))
+        .route("/sandboxes/{id}/pause", post(pause))
+        .route("/sandboxes/{id}/timeout", post(set_timeout))
+        .route("/sandboxes/{id}/fork", post(fork))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Create {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    timeout: Option<Timeout>,
+    metadata: Option<Labels>,
+    env_vars: Option<Env>,
+    /// How e2b asks for a pause at the timeout.
+    auto_pause: Option<bool>,
+    /// How cubesandbox does.
+    lifecycle: Option<Lifecycle>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Lifecycle {
+    on_timeout: Option<IdleAction>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+struct Timed {
+    timeout: Option<Timeout>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+struct Fork {
+    count: Option<usize>,
+    timeout: Option<Timeout>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+/// e2b sends no API key on the data plane, only the token from here. So the token is the key.
+fn connection(view: &View, key: &Key) -> Value {
+    let mut description = describe(view);
+    description["envdAccessToken"] = key.reveal().into();
+    description
+}
+
+async fn create(
+    State(service): Service,
+    Extension(key): Extension<Key>,
+    headers: HeaderMap,
+    Body(request): Body<Create>,
+) -> Reply<(StatusCode, Json<Value>)> {
+    let lifecycle = request.lifecycle.unwrap_or_default();
+    request.others.refuse()?;
+    lifecycle.others.refuse()?;
+    if headers.contains_key("idempotency-key") {
+        return Err(not_supported("an idempotency key").into());
+    }
+    let asked = request.auto_pause.map(|pause| if pause { IdleAction::Pause } else { IdleAction::Kill });
+    // The SDKs' timeouts kill. The daemon's own default TTL keeps the action that it was set with.
+    let is_daemons = request.timeout.is_none() && service.config.idle.ttl.is_some();
+    let spec = Spec::try_from(CreateRequest {
+        template: request.template.map(|name| listing::template_name(&service, name)),
+        metadata: request.metadata,
+        env: request.env_vars,
+        idle_ttl_s: request.timeout.map(|Timeout(ttl)| ttl.unwrap_or_default().as_secs_f64()),
+        idle_action: lifecycle.on_timeout.or(asked).or((!is_daemons).then_some(IdleAction::Kill)),
+        ..CreateRequest::default()
+    })?;
+    Ok((StatusCode::CREATED, Json(connection(&service.create(spec).await?, &key))))
+}
+
+async fn kill(Sandbox(sandbox): Sandbox) -> StatusCode {
+    sandbox.kill().await;
+    StatusCode::NO_CONTENT
+}
+
+async fn connect(
+    Sandbox(sandbox): Sandbox,
+    Extension(key): Extension<Key>,
+    Body(request): Body<Timed>,
+) -> Reply<Json<Value>> {
+    request.others.refuse()?;
+    let was_paused = sandbox.view().state == sandbox::State::Paused;
+    let mut view = sandbox.resume().await?;
+    if let Some(Timeout(ttl)) = request.timeout {
+        // Connecting never shortens a timeout, but it may replace one that a pause cancelled.
+        if view.idle_ttl_s.map_or(was_paused, |old| ttl.is_none_or(|new| new.as_secs_f64() > old)) {
+            view = sandbox.set_idle(ttl, None).await?;
+        }
+    }
+    Ok(Json(connection(&view, &key)))
+}
+
+async fn resume(
+    Sandbox(sandbox): Sandbox,
+    Extension(key): Extension<Key>,
+    Body(request): Body<Timed>,
+) -> Reply<(StatusCode, Json<Value>)> {
+    request.others.refuse()?;
+    if sandbox.view().state == sandbox::State::Running {
+        return Err(Code::Conflict.with("the sandbox is running already; connect works in any state").into());
+    }
+    let mut view = sandbox.resume().await?;
+    if let Some(Timeout(ttl)) = request.timeout {
+        view = sandbox.set_idle(ttl, None).await?;
+    }
+    Ok((StatusCode::CREATED, Json(connection(&view, &key))))
+}
+
+/// Replies once the pause is complete, so cubesandbox's first look finds it and it never sleeps.
+async fn pause(Sandbox(sandbox): Sandbox, sdk: Sdk, Body(others): Body<Others>) -> Reply<StatusCode> {
+    others.refuse()?;
+    let was_paused = sandbox.view().state == sandbox::State::Paused;
+    detached(async move {
+        let view = sandbox.pause().await?;
+        // On E2B and on Cube no timeout kills a paused sandbox, and an idle TTL would.
+        if view.idle_action == IdleAction::Kill && view.idle_ttl_s.is_some() {
+            sandbox.set_idle(None, None).await?;
+        }
+        anyhow::Ok(())
+    })
+    .await?;
+    // e2b turns this into False, where cubesandbox would raise.
+    if was_paused && sdk == Sdk::E2b {
+        return Err(Code::Conflict.with("the sandbox is paused already").into());
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn set_timeout(Sandbox(sandbox): Sandbox, Body(request): Body<Timed>) -> Reply<StatusCode> {
+    request.others.refuse()?;
+    let Timeout(ttl) = request.timeout.ok_or_else(|| Code::BadRequest.with("the request needs `timeout`"))?;
+    sandbox.set_idle(ttl, None).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn fork(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    Extension(key): Extension<Key>,
+    Body(request): Body<Fork>,
+) -> Reply<(StatusCode, Json<Vec<Value>>)> {
+    request.others.refuse()?;
+    let count = request.count.unwrap_or(1);
+    if !(1..=MOST_FORKS).contains(&count) {
+        return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
+    }
+    let mut forks = Vec::new();
+    for view in service.fork(sandbox, count).await? {
+        let timed = async {
+            let Some(Timeout(ttl)) = request.timeout else { return Ok(view) };
+            service.get(view.id.as_str())?.set_idle(ttl, None).await
+        };
+        // Each has its own result, so that one failure does not hide the others' ids.
+        forks.push(match timed.await {
+            Ok(view) => json!({ "sandbox": connection(&view, &key) }),
+            Err(error) => json!({ "error": { "code": 500, "message": format!("{error:#}") } }),
+        });
+    }
+    Ok((StatusCode::CREATED, Json(forks)))
+}

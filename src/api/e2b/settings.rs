@@ -1,0 +1,56 @@
+//! The `[e2b]` table, and the key.
+
+use std::{net::SocketAddr, os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, bail, ensure};
+use serde::Deserialize;
+use subtle::ConstantTimeEq;
+
+const KEY_VARIABLE: &str = "TORPOR_E2B_API_KEY";
+const LONGEST_KEY: usize = 1024;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Unset, the adapter is off.
+    pub listen: Option<SocketAddr>,
+    pub key_file: Option<PathBuf>,
+}
+
+/// It has no `Debug`, so that it cannot reach a log.
+#[derive(Clone)]
+pub struct Key(Arc<str>);
+
+impl Key {
+    /// The variable wins over the file.
+    pub fn find(settings: &Settings) -> anyhow::Result<Self> {
+        match (std::env::var_os(KEY_VARIABLE).filter(|key| !key.is_empty()), &settings.key_file) {
+            (Some(key), _) => Self::parse(key.as_bytes()).context(format!("cannot use {KEY_VARIABLE}")),
+            (None, Some(file)) => {
+                let read = || Self::parse(&std::fs::read(file)?);
+                read().with_context(|| format!("cannot use the key file {}", file.display()))
+            }
+            (None, None) => bail!("it needs a key; set {KEY_VARIABLE}, or e2b.key_file in the config file"),
+        }
+    }
+
+    fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        let text = str::from_utf8(bytes).context("it is not UTF-8 text")?;
+        let key = text.trim_start_matches('\u{feff}').trim();
+        ensure!(!key.is_empty(), "it holds no key");
+        ensure!(
+            key.len() <= LONGEST_KEY && key.bytes().all(|byte| byte.is_ascii_graphic()),
+            "a key is one line of up to {LONGEST_KEY} ASCII letters, digits and punctuation, with no spaces"
+        );
+        Ok(Self(key.into()))
+    }
+
+    pub fn matches(&self, offered: &[u8]) -> bool {
+        self.0.as_bytes().ct_eq(offered).into()
+    }
+
+    /// Only for a client that has just presented it.
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}

@@ -1,0 +1,113 @@
+//! Named snapshots. cubesandbox clones by taking one and creating sandboxes from it.
+
+use std::num::NonZeroUsize;
+
+use axum::{
+    Json,
+    extract::State,
+    http::StatusCode,
+    response::Response,
+    routing::{delete, get, post},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Routes, Service,
+    listing::{Order, page},
+    not_supported,
+    options::Others,
+};
+use crate::{
+    api::{
+        error::Reply,
+        extract::{Body, Query, Sandbox, Segment},
+    },
+    host::id::Id,
+    template::Template,
+};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .route("/sandboxes/{id}/snapshots", post(create))
+        .route("/sandboxes/{id}/rollback", post(rollback))
+        .route("/snapshots", get(list))
+        .route("/templates/{id}", delete(remove))
+}
+
+#[derive(Deserialize)]
+struct Create {
+    name: Option<String>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+struct Rollback {
+    #[serde(rename = "snapshotID")]
+    snapshot: String,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Filter {
+    #[serde(rename = "sandboxID")]
+    sandbox: Option<String>,
+    name: Option<String>,
+    limit: Option<NonZeroUsize>,
+    next_token: Option<String>,
+}
+
+fn describe(snapshot: &Template) -> Value {
+    let name = Some(&snapshot.record.name).filter(|name| *name != snapshot.id().as_str());
+    json!({ "snapshotID": snapshot.id(), "names": name.as_slice() })
+}
+
+async fn create(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    Body(request): Body<Create>,
+) -> Reply<(StatusCode, Json<Value>)> {
+    request.others.refuse()?;
+    Ok((StatusCode::CREATED, Json(describe(&*service.snapshot(sandbox, request.name).await?))))
+}
+
+async fn rollback(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    Body(request): Body<Rollback>,
+) -> Reply<Json<Value>> {
+    request.others.refuse()?;
+    let snapshot = service.templates.get(&request.snapshot)?;
+    let id = snapshot.id().clone();
+    let view = sandbox.rollback(snapshot).await?;
+    Ok(Json(
+        json!({ "sandboxID": view.id, "snapshotID": id, "operationID": Id::random(), "status": "READY" }),
+    ))
+}
+
+async fn list(State(service): Service, Query(filter): Query<Filter>) -> Response {
+    let mut found = service.templates.list();
+    found.retain(|template| {
+        let Some(source) = &template.record.sandbox else { return false };
+        filter.sandbox.as_ref().is_none_or(|id| id == source.as_str())
+            && filter.name.as_ref().is_none_or(|name| *name == template.record.name)
+    });
+    let keyed =
+        found.iter().map(|found| (format!("{}_{}", found.record.created_at, found.id()), describe(found)));
+    page(keyed.collect(), Order::Desc, filter.limit, filter.next_token)
+}
+
+async fn remove(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {
+    let template = service.templates.get(&name)?;
+    // The key cannot build one, so it must not be able to lose one.
+    if template.record.sandbox.is_none() {
+        return Err(not_supported("removing a built template through an SDK").into());
+    }
+    let id = template.id().to_string();
+    drop(template);
+    service.remove_template(id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
