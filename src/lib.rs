@@ -11,6 +11,7 @@ mod daemon;
 mod guest;
 mod host;
 mod metrics;
+mod replay;
 mod sandbox;
 mod sim;
 mod snapshot;

@@ -5,7 +5,7 @@ mod demo;
 mod doctor;
 mod exec;
 mod lifecycle;
-mod output;
+pub mod output;
 mod report;
 mod select;
 mod serve;
@@ -71,6 +71,8 @@ enum Command {
     /// Build, list and remove templates and snapshots
     #[command(subcommand)]
     Template(template::Template),
+    /// Replay recorded agent trajectories, and report what they cost
+    Replay(crate::replay::Replay),
     /// Check that this host can run sandboxes
     Doctor(serve::Settings),
     /// Create, pause and resume a few sandboxes, and show what that cost
@@ -117,6 +119,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
     let context = &Context { client: Client::new(socket.clone().unwrap_or(DEFAULT_SOCKET.into())), json };
     match command {
         Command::Exec(exec) => return exec.run(context).await,
+        Command::Replay(replay) => return replay.run(context.client.clone(), json).await,
         Command::Pause(selection) => return lifecycle::transition(context, selection, "pause").await,
         Command::Resume(selection) => return lifecycle::transition(context, selection, "resume").await,
         Command::Kill(selection) => return lifecycle::kill(context, selection).await,

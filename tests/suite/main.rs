@@ -15,5 +15,6 @@ mod faults;
 mod lifecycle;
 mod linux;
 mod memory;
+mod replay;
 mod snapshots;
 mod vmm;

@@ -1,0 +1,61 @@
+//! The fleet over time, as the daemon sees it: it may pause a sandbox of its own accord.
+
+use std::{convert::Infallible, time::Duration};
+
+use procfs::process::Process;
+use serde::Serialize;
+
+use super::fleet::Fleet;
+use crate::sandbox::State;
+
+#[derive(Default, Serialize)]
+pub struct Reading {
+    /// Seconds into the run.
+    at: f64,
+    /// Also those that are being created, resumed or paused, since they hold memory.
+    running: u32,
+    paused: u32,
+    /// The RAM that the running guests were given.
+    guest_bytes: u64,
+    /// The anonymous memory of their VMMs.
+    private_bytes: u64,
+    /// What the paused sandboxes' snapshots take on disk.
+    snapshot_bytes: u64,
+}
+
+pub async fn watch(fleet: &Fleet<'_>, readings: &mut Vec<Reading>) -> Infallible {
+    loop {
+        let start = fleet.series.elapsed();
+        readings.extend(read(fleet).await);
+        // A short run still gets a curve, and a long or a large one is not slowed by being watched.
+        let cost = fleet.series.elapsed() - start;
+        tokio::time::sleep(Duration::from_secs_f64((start / 200.0).max(cost * 10.0).clamp(0.02, 1.0))).await;
+    }
+}
+
+/// Gives nothing if the daemon does not answer, which the steps will report.
+pub async fn read(fleet: &Fleet<'_>) -> Option<Reading> {
+    let views = tokio::time::timeout(Duration::from_secs(5), fleet.list()).await.ok()?.ok()?;
+    let mut reading = Reading { at: fleet.series.elapsed(), ..Reading::default() };
+    for view in views {
+        match view.state {
+            State::Failed => {}
+            State::Paused => {
+                reading.paused += 1;
+                reading.snapshot_bytes += fleet.series.measured().disk_bytes.get(&view.id).unwrap_or(&0);
+            }
+            State::Creating | State::Running | State::Pausing | State::Resuming => {
+                reading.running += 1;
+                reading.guest_bytes += view.memory_bytes;
+                reading.private_bytes += view.vmm_pid.and_then(private_bytes).unwrap_or(0);
+            }
+        }
+    }
+    fleet.progress.set_message(format!("{} running, {} paused", reading.running, reading.paused));
+    Some(reading)
+}
+
+/// From a counter. The daemon's metrics walk page tables, which would show in the latencies.
+fn private_bytes(pid: i32) -> Option<u64> {
+    Some(Process::new(pid).ok()?.status().ok()?.rssanon? << 10)
+}

@@ -1,0 +1,123 @@
+//! A run's totals and percentiles.
+
+use std::{collections::BTreeMap, io};
+
+use serde::Serialize;
+
+use super::{
+    Mode,
+    fleet::Fleet,
+    series::{Counts, Operation, Point},
+};
+use crate::{api::wire::Health, cli::output, host::size::Size};
+
+#[derive(Serialize)]
+pub struct Summary {
+    format: u32,
+    mode: Mode,
+    vmm: Option<String>,
+    stand_in: bool,
+    template: String,
+    fleet: usize,
+    slots: usize,
+    delay_scale: f64,
+    /// False if a signal or an error cut the run short.
+    complete: bool,
+    wall_sec: f64,
+    #[serde(flatten)]
+    pub counts: Counts,
+    steps_per_sec: f64,
+    /// The share of the steps' time that went on resuming, probing and pausing.
+    lifecycle_overhead_pct: f64,
+    latency_ms: BTreeMap<Operation, Spread>,
+    snapshot_bytes: BTreeMap<&'static str, Spread>,
+}
+
+/// Percentiles by nearest rank, so each is a value that was measured.
+#[derive(Serialize)]
+struct Spread {
+    count: usize,
+    p50: f64,
+    p95: f64,
+    p99: f64,
+    max: f64,
+}
+
+impl Spread {
+    /// There must be a point.
+    fn of(points: &[Point]) -> Self {
+        let mut values: Vec<_> = points.iter().map(|(_, value)| *value).collect();
+        values.sort_by(f64::total_cmp);
+        let [p50, p95, p99, max] =
+            [50, 95, 99, 100].map(|rank| values[(values.len() * rank).div_ceil(100) - 1]);
+        Self { count: values.len(), p50, p95, p99, max }
+    }
+
+    fn row(&self, name: impl Serialize, show: impl Fn(f64) -> String) -> [String; 6] {
+        [word(name), self.count.to_string(), show(self.p50), show(self.p95), show(self.p99), show(self.max)]
+    }
+}
+
+impl Summary {
+    pub fn new(fleet: &Fleet, health: Health, complete: bool) -> Self {
+        let (measured, wall_sec) = (fleet.series.measured(), fleet.series.elapsed());
+        let spent = |operations: &[Operation]| -> f64 {
+            let points = operations.iter().filter_map(|operation| measured.milliseconds.get(operation));
+            points.flatten().map(|(_, milliseconds)| milliseconds).sum()
+        };
+        let overhead = spent(&[Operation::Resume, Operation::Probe, Operation::Pause]);
+        let whole = overhead + spent(&[Operation::Exec]);
+        Self {
+            format: 1,
+            mode: fleet.options.mode,
+            vmm: health.vmm,
+            stand_in: health.stand_in,
+            template: fleet.options.template.clone(),
+            fleet: fleet.size,
+            slots: fleet.slots,
+            delay_scale: fleet.options.delay_scale,
+            complete,
+            wall_sec,
+            counts: measured.counts,
+            steps_per_sec: f64::from(measured.counts.steps) / wall_sec,
+            lifecycle_overhead_pct: if overhead > 0.0 { 100.0 * overhead / whole } else { 0.0 },
+            latency_ms: measured.milliseconds.iter().map(|(name, all)| (*name, Spread::of(all))).collect(),
+            snapshot_bytes: measured.bytes.iter().map(|(name, all)| (*name, Spread::of(all))).collect(),
+        }
+    }
+
+    pub fn print(&self) -> io::Result<()> {
+        let Counts { trajectories, steps, nonzero_exits, timeouts, failures } = self.counts;
+        let vmm = match self.stand_in {
+            true => "the stand-in VMM, whose figures say nothing of real microVMs".into(),
+            false => output::tame(&output::or_none(self.vmm.as_ref())),
+        };
+        output::line(format_args!(
+            "{} {} replay on {vmm}.\n\
+             Fleet: {}. Slots: {}. Trajectories: {trajectories}. Steps: {steps} in {:.1} s, {:.1} a second.\n\
+             Non-zero exits: {nonzero_exits}. Timeouts: {timeouts}. Failed requests: {failures}. Lifecycle \
+             overhead: {:.1}%.\n",
+            if self.complete { "Finished the" } else { "Interrupted the" },
+            word(self.mode),
+            self.fleet,
+            self.slots,
+            self.wall_sec,
+            self.steps_per_sec,
+            self.lifecycle_overhead_pct,
+        ))?;
+        #[expect(
+            clippy::cast_possible_truncation,
+            clippy::cast_sign_loss,
+            reason = "each was a count of bytes"
+        )]
+        let size = |bytes: f64| Size(bytes as u64).to_string();
+        let latencies = self.latency_ms.iter().map(|(name, all)| all.row(name, |ms| format!("{ms:.1} ms")));
+        let sizes = self.snapshot_bytes.iter().map(|(name, all)| all.row(name, size));
+        output::table(["MEASURE", "COUNT", "P50", "P95", "P99", "MAX"], latencies.chain(sizes))
+    }
+}
+
+/// A name as the JSON spells it.
+fn word(name: impl Serialize) -> String {
+    serde_json::json!(name).as_str().unwrap_or_default().into()
+}
