@@ -1,0 +1,7 @@
+"""`python -m torpor.bench` is `torpor-bench`."""
+
+import sys
+
+from .launcher import main
+
+sys.exit(main())

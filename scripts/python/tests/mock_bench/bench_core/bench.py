@@ -1,0 +1,36 @@
+"""A mock of the bench's Python API, which runs one lifecycle step in each sandbox."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import env_provider
+import yaml
+
+
+def load_config(path):
+    raw = yaml.safe_load(Path(path).read_text(encoding="utf-8"))
+    config = SimpleNamespace(
+        output_dir="results", filename_prefix="run", create_only=False, cleanup_only=False
+    )
+    config.total_count, config.monitor = raw["sandbox"]["total_count"], SimpleNamespace(enabled="auto")
+    return config, raw
+
+
+def run_benchmark(config, provider):
+    assert isinstance(provider, env_provider.EnvironmentProvider)
+    provider.prepare_env()
+    if config.cleanup_only:
+        return {"report": provider.cleanup_existing()}
+    fleet = provider.create_all(templates=None).values()
+    ready = [each for each in fleet if each.creation_metrics.status is env_provider.SandboxStatus.READY]
+    if not ready or config.create_only:
+        return {"report": ""} if ready else {}
+    for each in ready:
+        provider.pause(each)
+        provider.resume(each)
+        provider.pause(each)
+    report = {"monitor": config.monitor.enabled, "sizes": [provider.snapshot_sizes(each) for each in ready]}
+    Path(config.output_dir, "report.json").write_text(json.dumps(report))
+    provider.cleanup_all()
+    return {"report": report}

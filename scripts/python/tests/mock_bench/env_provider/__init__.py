@@ -1,0 +1,21 @@
+"""A mock of the bench's contract. As in its older versions, an instance has no `template`."""
+
+from dataclasses import field, make_dataclass
+from enum import Enum
+
+SandboxStatus = Enum("SandboxStatus", {name.upper(): name for name in ["ready", "failed", "ready_failed"]})
+CommandResult = make_dataclass("CommandResult", ["exit_code", "stdout", "stderr"])
+CreationMetrics = make_dataclass("CreationMetrics", [("create_elapsed", float, 0.0)])
+SandboxInstance = make_dataclass(
+    "SandboxInstance",
+    [
+        "id",
+        "index",
+        ("ready", bool, False),
+        ("creation_metrics", object, field(default_factory=CreationMetrics)),
+    ],
+)
+
+
+class EnvironmentProvider:
+    pass

@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+CONFIG = "sandbox:\n  total_count: 1\n"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def launch(socket, config, *arguments):
+        (tmp_path / "bench.yaml").write_bytes(config.encode())
+        path = f"{TESTS.parent / 'src'}:{TESTS / 'mock_bench'}"
+        return subprocess.run(
+            [sys.executable, "-m", "torpor.bench", "--config", "bench.yaml", *arguments],
+            env={**os.environ, "PYTHONPATH": path, "TORPOR_SOCKET": socket},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+
+    return launch
+
+
+def report(dir):
+    (path,) = dir.glob("run_*-*/report.json")
+    return json.loads(path.read_text())
+
+
+def test_a_trial_as_the_sweep_driver_starts_it_writes_into_a_stamped_directory(daemon, launch, tmp_path):
+    untidy = "\ufeff" + (CONFIG + "\ntorpor:\n  template: other\n").replace("\n", "\r\n")
+    done = launch(daemon.socket, untidy, "--provider", "torpor", "--no-vm-monitor", "-n", "2", "-o", "out")
+    assert done.returncode == 0, done.stderr
+    written = report(tmp_path / "out")
+    assert written["monitor"] == "false"
+    assert [sizes["disk_bytes"] > 0 for sizes in written["sizes"]] == [True, True]
+    assert daemon.states() == {}
+
+
+def test_cleanup_finds_what_an_earlier_process_left(daemon, launch):
+    assert launch(daemon.socket, CONFIG, "--create-only").returncode == 0
+    assert len(daemon.states()) == 1
+    assert launch(daemon.socket, CONFIG, "--cleanup").returncode == 0
+    assert daemon.states() == {}
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("sandbox: [", "cannot use bench.yaml: while parsing"),
+        (CONFIG + "torpor:\n  sokcet: a\n", "cannot use bench.yaml: torpor.sokcet is not a setting"),
+        (CONFIG + "torpor:\n  socket: absent.sock\n", "cannot reach the daemon at absent.sock"),
+        (CONFIG + "torpor:\n  template: missing\n", "no sandbox became ready"),
+    ],
+)
+def test_a_run_that_cannot_work_fails_with_its_cause(daemon, launch, config, words):
+    done = launch(daemon.socket, config)
+    assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr, done.stderr
+    assert daemon.states() == {}
