@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import running
 
 TESTS = Path(__file__).parent
 CONFIG = "sandbox:\n  total_count: 1\n"
@@ -61,3 +62,37 @@ def test_a_run_that_cannot_work_fails_with_its_cause(daemon, launch, config, wor
     done = launch(daemon.socket, config)
     assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr, done.stderr
     assert daemon.states() == {}
+
+
+def test_a_trajectory_with_a_bom_reaches_the_bench_and_a_broken_one_stops_the_run(daemon, launch, tmp_path):
+    config, clean = CONFIG + "replay:\n  trajectory_dir: in\n", {"trajectory": [{"action": "ls"}]}
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.replay.json").write_text(json.dumps(clean), encoding="utf-8-sig")
+    (tmp_path / "in/b.replay.json").write_text(json.dumps(clean), encoding="utf-8")
+    assert launch(daemon.socket, config).returncode == 0
+    assert report(tmp_path / "results")["trajectories"] == [clean, clean]
+
+    (tmp_path / "in/a.replay.json").write_text("{")
+    (tmp_path / "in/b.replay.json").write_text('{"trajectory": [{"action": "ls", "delay_time": "1,5"}]}')
+    done = launch(daemon.socket, config, "--create-only")
+    assert "a.replay.json: Expecting" in done.stderr and "b.replay.json: trajectory[0] needs" in done.stderr
+    assert done.returncode == 1 and daemon.states() == {}
+    assert launch(daemon.socket, config, "--cleanup").returncode == 0
+
+
+def test_the_benchs_cube_provider_gets_sizes_from_cubes_files(launch, tmp_path):
+    paused, unknown = "a" * 32, "b" * 32
+    snapshot = tmp_path / "pausevm" / paused
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    (snapshot / "memory-ranges").write_bytes(os.urandom(1 << 20))
+    dirs = {"pause_dir": "pausevm", "snapshot_dir": "snapshots", "storage_dir": "storage"}
+    cube = "".join(f'{key} = "{tmp_path / name}"\n' for key, name in dirs.items())
+    with running(config=f"[cube]\n{cube}") as daemon:
+        config = CONFIG + f"cubesandbox:\n  ids: [{paused}, {unknown}]\n"
+        done = launch(daemon.socket, config, "--provider", "cubesandbox")
+    assert done.returncode == 0, done.stderr
+    assert f"cube paused {paused}" in done.stdout and f"cube resumed {paused}" in done.stdout
+    found, missing = report(tmp_path / "results")["sizes"]
+    assert (found["logical_bytes"], found["files"], found["generations"]) == ((1 << 20) + 2, 2, 1)
+    assert missing is None and f"no pause snapshot or volume for {unknown}" in done.stdout

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import logging
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 from ..client import Client
 from ._contract import SandboxInstance
-from ._sizes import SizeLog
+from ._sizes import SizeLog, Sizes
+
+log = logging.getLogger("torpor.bench")
 
 
 class CubeSizesMixin:
@@ -21,8 +25,7 @@ class CubeSizesMixin:
     def pause(self, inst: SandboxInstance) -> None:
         """Pause, and measure the snapshot before a resume can change it."""
         super().pause(inst)  # type: ignore[misc]
-        route = f"/v1/cube/sandboxes/{quote(inst.id, safe='')}/snapshot-sizes"
-        self._size_log(inst).paused(lambda: (self.torpor or Client()).request("GET", route))
+        self._size_log(inst).paused(lambda: _measure(self.torpor or Client(), inst.id))
 
     def resume(self, inst: SandboxInstance) -> None:
         """Resume, and note that the next pause ends a step."""
@@ -37,3 +40,15 @@ class CubeSizesMixin:
         # Made on first use, so that the mixin needs no part in the provider's construction.
         logs: dict[str, SizeLog] = vars(self).setdefault("_size_logs", {})
         return logs.setdefault(inst.id, SizeLog())
+
+
+def _measure(client: Client, id: str) -> Sizes:
+    sizes: Sizes = client.request("GET", f"/v1/cube/sandboxes/{quote(id, safe='')}/snapshot-sizes")
+    if sizes.get("reason"):
+        _warn_once(sizes["reason"])
+    return sizes
+
+
+@lru_cache
+def _warn_once(reason: str) -> None:
+    log.warning("some snapshot sizes are unknown, and the bench's sheet will show them as 0: %s", reason)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..client import Client, Error
 from ._settings import Settings
+from ._trajectories import vet
 from .cube import CubeSizesMixin
 from .provider import build_provider
 
@@ -80,6 +81,8 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, object]) -> int:
 
     # The bench's command line makes this directory, and its sweep driver looks for results there.
     out = Path(config.output_dir, f"{config.filename_prefix}_{time.strftime('%Y%m%d-%H%M%S')}")
+    if not getattr(config, "cleanup_only", False):
+        vet(config, out / "inputs")
     out.mkdir(parents=True, exist_ok=True)
     config.output_dir = str(out)
     logging.basicConfig(

@@ -14,6 +14,11 @@ def load_config(path):
         output_dir="results", filename_prefix="run", create_only=False, cleanup_only=False
     )
     config.total_count, config.monitor = raw["sandbox"]["total_count"], SimpleNamespace(enabled="auto")
+    if "replay" in raw:
+        config.workflow_type = "replay"
+        config.workflow_config = SimpleNamespace(
+            replay_trajectory_dir=raw["replay"]["trajectory_dir"], replay_trajectory_glob="*.replay.json"
+        )
     return config, raw
 
 
@@ -31,6 +36,9 @@ def run_benchmark(config, provider):
         provider.resume(each)
         provider.pause(each)
     report = {"monitor": config.monitor.enabled, "sizes": [provider.snapshot_sizes(each) for each in ready]}
+    if hasattr(config, "workflow_config"):
+        paths = sorted(Path(config.workflow_config.replay_trajectory_dir).iterdir())
+        report["trajectories"] = [json.loads(path.read_text(encoding="utf-8")) for path in paths]
     Path(config.output_dir, "report.json").write_text(json.dumps(report))
     provider.cleanup_all()
     return {"report": report}
