@@ -18,5 +18,6 @@ mod lifecycle;
 mod linux;
 mod memory;
 mod scripts;
+mod replay;
 mod snapshots;
 mod vmm;
