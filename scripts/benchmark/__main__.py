@@ -30,7 +30,9 @@ def main() -> None:
         parser.error("--cycles must be at least 1, and --dir a directory")
 
     def binary(name: str) -> str:
-        return os.path.abspath(shutil.which(name) or sys.exit(f"bench: cannot find the VMM {name}; see --help"))
+        return os.path.abspath(
+            shutil.which(name) or sys.exit(f"bench: cannot find the VMM {name}; see --help")
+        )
 
     vmm, cube = binary(options.vmm), os.environ.get("CUBE_HYPERVISOR")
     with tempfile.TemporaryDirectory(prefix="bench", dir=options.dir) as scratch:
@@ -44,7 +46,9 @@ def main() -> None:
         finally:
             daemon.close()
 
-    file_system = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", options.dir], text=True).split()[-1]
+    file_system = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", options.dir], text=True).split()[
+        -1
+    ]
     about = {key: daemon.health[key] for key in ("vmm", "snapshot_method")} | {"file_system": file_system}
     result = report.ratios(measured) | about | {"parts": measured}
     print(json.dumps(result) if options.json else report.table(result))

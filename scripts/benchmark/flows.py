@@ -214,5 +214,7 @@ class CubeGuest(StockGuest):
             super().save(new)
             subprocess.run(["fallocate", "--dig-holes", new / "memory-ranges"], check=True)
             return
-        subprocess.run(["cp", "--reflink=auto", self.dir / str(self.generation) / "memory-ranges", new], check=True)
+        subprocess.run(
+            ["cp", "--reflink=auto", self.dir / str(self.generation) / "memory-ranges", new], check=True
+        )
         self.put("vm.snapshot", {"destination_url": f"file://{new}", "snapshot_type": "incremental"})

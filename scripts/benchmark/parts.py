@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from .flows import CubeGuest, Daemon, Guest, Setup, StockGuest, TorporGuest
-from .wire import Api
+from .wire import Api, exec_directly
 from .workload import USED, Cycle, Workload, bytes_written, evict, medians, timed
 
 GIB = 1 << 30
@@ -105,12 +105,39 @@ class Bench:
         """Twenty guests each run three cycles at once. The probe spins while it waits for a command."""
         result = {}
         for name in ("torpor", "stock"):
-            with self.filled({str(at): self.flows[name] for at in range(20)}) as loads, ThreadPoolExecutor(20) as pool:
+            with (
+                self.filled({str(at): self.flows[name] for at in range(20)}) as loads,
+                ThreadPoolExecutor(20) as pool,
+            ):
                 start = time.perf_counter()
                 runs = list(pool.map(lambda load: [load.cycle() for _ in range(3)], loads.values()))
                 rate = 60 / (time.perf_counter() - start)
             result[name] = medians([cycle for run in runs for cycle in run]) | {"cycles_per_s": rate}
         return result
+
+    def exec_overhead(self) -> Result:
+        """On the stand-in, whose guest agent is the real one. The probe has none."""
+        daemon = Daemon(self.setup, "sim")
+        try:
+            view = daemon.api.call("POST", "/v1/sandboxes")
+            route, vsock = (
+                f"/v1/sandboxes/{view['id']}/exec",
+                Path(view["console_socket"]).with_name("vsock.sock"),
+            )
+            ways = [
+                lambda: daemon.api.call("POST", route, {"command": "true"}),
+                lambda: exec_directly(vsock, "true"),
+            ]
+            pairs = [[timed(way) for way in ways] for _ in range(500)]
+        finally:
+            daemon.close()
+        return {
+            "torpor": {
+                "exec_ms": median(pair[0] for pair in pairs),
+                "added_ms": median(a - b for a, b in pairs),
+            },
+            "direct": {"exec_ms": median(pair[1] for pair in pairs)},
+        }
 
     def paused_fleet(self) -> Result:
         """On the stand-in, since a paused sandbox has no VMM."""
@@ -148,4 +175,13 @@ class Bench:
         return result
 
 
-PARTS = [Bench.cycle, Bench.read_all, Bench.cold, Bench.aging, Bench.large, Bench.concurrent, Bench.paused_fleet]
+PARTS = [
+    Bench.cycle,
+    Bench.read_all,
+    Bench.cold,
+    Bench.aging,
+    Bench.large,
+    Bench.concurrent,
+    Bench.exec_overhead,
+    Bench.paused_fleet,
+]

@@ -27,7 +27,11 @@ def ratios(parts: dict[str, Any]) -> dict[str, float]:
         part, flow, key = path.split("/")
         return parts.get(part, {}).get(flow, {}).get(key)
 
-    return {key: round(find(top) / find(bottom), 2) for key, top, bottom, _ in RATIOS if find(top) and find(bottom)}
+    return {
+        key: round(find(top) / find(bottom), 2)
+        for key, top, bottom, _ in RATIOS
+        if find(top) and find(bottom)
+    }
 
 
 def table(report: dict[str, Any]) -> str:
@@ -35,7 +39,7 @@ def table(report: dict[str, Any]) -> str:
     for part, flows in report["parts"].items():
         for flow, figures in flows.items():
             if isinstance(figures, dict):
-                lines.append(f"{part:<13}{flow:<8}" + "".join(cell(*figure) for figure in figures.items()))
+                lines.append(f"{part:<15}{flow:<8}" + "".join(cell(*figure) for figure in figures.items()))
     lines.append("")
     for key, _, _, target in RATIOS:
         if key in report:
@@ -55,12 +59,19 @@ def cell(key: str, value: float | None) -> str:
 
 def chart(report: dict[str, Any], path: Path) -> None:
     """One stacked bar for each flow of each part that compares flows."""
-    titles = {"cycle": "write 16 MiB", "read_all": "read 340 MiB, write 16", "cold": "write 16 MiB, cold cache"}
+    titles = {
+        "cycle": "write 16 MiB",
+        "read_all": "read 340 MiB, write 16",
+        "cold": "write 16 MiB, cold cache",
+    }
     phases = {"resume": "#0072b2", "step": "#999999", "pause": "#e69f00"}
     groups = {title: report["parts"][part] for part, title in titles.items() if part in report["parts"]}
-    lengths = [sum(times[f"{phase}_ms"] for phase in phases) for flows in groups.values() for times in flows.values()]
+    lengths = [
+        sum(times[f"{phase}_ms"] for phase in phases) for flows in groups.values() for times in flows.values()
+    ]
     scale, y = 560 / max(lengths, default=1), 22
-    shapes = [f'<text x="10" y="{y}" font-weight="bold">One cycle of a 2 GiB guest on {report["file_system"]}</text>']
+    heading = f"One cycle of a 2 GiB guest on {report['file_system']}"
+    shapes = [f'<text x="10" y="{y}" font-weight="bold">{heading}</text>']
     for at, (phase, colour) in enumerate(phases.items()):
         shapes.append(f'<rect x="{470 + at * 80}" y="11" width="12" height="12" fill="{colour}"/>')
         shapes.append(f'<text x="{486 + at * 80}" y="{y}">{phase}</text>')
@@ -72,7 +83,9 @@ def chart(report: dict[str, Any], path: Path) -> None:
             shapes.append(f'<text x="62" y="{y}" text-anchor="end">{flow}</text>')
             for phase, colour in phases.items():
                 width = times[f"{phase}_ms"] * scale
-                shapes.append(f'<rect x="{x:.1f}" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>')
+                shapes.append(
+                    f'<rect x="{x:.1f}" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>'
+                )
                 x += width
             shapes.append(f'<text x="{x + 6:.1f}" y="{y}">{times["cycle_ms"]:.0f} ms</text>')
     size = f'width="720" height="{y + 18}"'

@@ -49,6 +49,19 @@ class Api:
         self.http.close()
 
 
+def exec_directly(vsock: Path, command: str) -> None:
+    """Runs a command through the guest agent's own protocol, with no daemon between."""
+    with connect(vsock) as stream, stream.makefile("rb") as replies:
+        stream.sendall(b"CONNECT 1024\n")
+        replies.readline()
+        request = {"version": 1, "operation": {"exec": {"command": command, "env": {}, "stdin": False}}}
+        frame = b"M" + json.dumps(request).encode()
+        stream.sendall(len(frame).to_bytes(4) + frame)
+        while not (reply := replies.read(int.from_bytes(replies.read(4)))).startswith(b'M{"exited"'):
+            if not reply or reply.startswith(b'M{"refused"'):
+                raise RuntimeError(f"the guest agent did not run the command: {reply!r}")
+
+
 class Probe:
     """The guest of scripts/probe. Pages are 4 KiB."""
 

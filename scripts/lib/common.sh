@@ -56,5 +56,5 @@ need_python_tools() {
     python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
     [[ -x $target/venv/bin/pip ]] || python3 -m venv "$target/venv"
     PATH=$target/venv/bin:$PATH
-    pip install --quiet --disable-pip-version-check -r scripts/requirements.txt
+    pip install --quiet --disable-pip-version-check -r scripts/requirements.txt -r tests/sdk/requirements.txt
 }

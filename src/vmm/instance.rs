@@ -148,7 +148,14 @@ impl Vmm {
         let mut log = Vec::new();
         let _ = fs::File::open(self.path(LOG)).and_then(|file| file.take(1 << 16).read_to_end(&mut log));
         let log = String::from_utf8_lossy(&log);
-        let lines: Vec<_> = log.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        // A reboot fails for want of the kernel's file, and a VMM exits cleanly when its guest does.
+        if log.contains("VmReboot") {
+            return "the guest panicked or rebooted".into();
+        } else if how.ends_with("status 0") {
+            return "the guest powered off, or its VMM was told to shut down".into();
+        }
+        let is_news = |line: &&str| !line.is_empty() && !line.contains(" WARN:");
+        let lines: Vec<_> = log.lines().map(str::trim).filter(is_news).collect();
         match lines[lines.len().saturating_sub(6)..].join(" ") {
             last if last.is_empty() => format!("the VMM {how}"),
             last => format!("the VMM {how}: {last}"),

@@ -100,14 +100,13 @@ fn users_and_orphans_are_handled(tier: Tier) {
 
 fn a_guest_that_goes_down_fails_its_sandbox(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
-    // A panic, a reboot and a power-off.
-    for key in ["c", "b", "o"] {
+    for (key, words) in [("c", "panicked"), ("b", "rebooted"), ("o", "powered off")] {
         let sandbox = host.create();
         let reply = sandbox
             .post("/exec", json!({ "command": format!("echo {key} >/proc/sysrq-trigger; sleep 1000") }));
         assert!(reply.status >= 400, "{reply:?}");
         sandbox.becomes("failed");
-        eprintln!("{key}: {}", sandbox.get("")["error"]);
+        sandbox.post("/resume", json!({})).refused(409, "sandbox_failed", words);
     }
 }
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-
 from torpor import Client, TransportError
 from torpor.bench import build_provider
 

@@ -2,7 +2,6 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
 from torpor import ApiError, Client, TransportError
 
 
