@@ -22,6 +22,7 @@ pub struct Config {
     pub vmm: Option<PathBuf>,
     /// Unset, it is the `torpor-guest` beside this program.
     pub guest_agent: Option<PathBuf>,
+    pub cape: crate::backend::cape::Settings,
     pub log: String,
     pub snapshots: Snapshots,
     pub admission: Admission,
@@ -75,6 +76,7 @@ impl Default for Config {
             socket: DEFAULT_SOCKET.into(),
             vmm: None,
             guest_agent: None,
+            cape: Default::default(),
             log: "info".into(),
             snapshots: Snapshots::default(),
             admission: Admission::default(),

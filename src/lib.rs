@@ -24,10 +24,14 @@ pub fn main() -> ExitCode {
     cli::main()
 }
 
-/// Runs the guest agent. It must be PID 1, and returns only if the machine cannot be set up.
+/// Runs the guest agent: over TCP if its first argument is `listen`, and otherwise as a VM's PID 1.
 pub fn guest_main() -> ExitCode {
-    if let Err(error) = guest::init::run() {
-        eprintln!("torpor-guest: {error:#}");
-    }
+    let arguments: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();
+    let outcome = match arguments.as_slice() {
+        [_, mode, rest @ ..] if mode == "listen" => guest::node::run(rest),
+        _ => guest::init::run(),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("torpor-guest: {error:#}");
     ExitCode::FAILURE
 }

@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    backend::Backend,
+    backend::{Backend, cape},
     guest::protocol::{Env, Exec, Exit},
     host::{
         LONGEST_WAIT,
         error::{Code, Coded},
         id::Id,
+        size::Size,
     },
     sandbox::{IdleAction, Labels, Spec, State, Usage},
     snapshot::Method,
@@ -25,6 +26,10 @@ const MOST_LABELS: usize = 64;
 const LONGEST_LABEL_KEY: usize = 256;
 const LONGEST_LABEL_VALUE: usize = 4096;
 const LARGEST_ENV: usize = 256 << 10;
+/// Of GPUs and of cores, in one CAPE request.
+const MOST_UNITS: u32 = 4096;
+const MOST_MEMORY: Size = Size::gib(1 << 20);
+const LONGEST_NAME: usize = 4096;
 pub const MOST_FORKS: usize = 1000;
 /// Of each of standard output and standard error, in a reply that is not streamed.
 pub const KEPT_OUTPUT: usize = 8 << 20;
@@ -54,6 +59,18 @@ pub struct CreateRequest {
     /// Seconds without a request before `idle_action` is taken. 0 is never; the default is the daemon's.
     pub idle_ttl_s: Option<f64>,
     pub idle_action: Option<IdleAction>,
+    /// For `cape`. The default is the pool's.
+    pub image: Option<String>,
+    /// For `cape`. The default is 0.
+    pub gpus: Option<u32>,
+    /// For `cape`: cores, rounded up. The default is the pool's.
+    pub cpu: Option<f64>,
+    /// For `cape`: bytes, or text such as `16G`, rounded up to whole GiB. The default is the pool's.
+    pub memory: Option<Size>,
+    /// For `cape`: an Agentix bundle's directory on the nodes, to run in place of the guest agent.
+    pub bundle: Option<String>,
+    /// For `cape`: the request's task id. The default is its session key.
+    pub task_id: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -190,10 +207,67 @@ impl From<&template::Template> for Template {
     }
 }
 
+impl CreateRequest {
+    fn order(&self) -> Result<cape::Order, Coded> {
+        let refuse = |message: String| Err(Code::BadRequest.with(message));
+        let texts = [("image", &self.image), ("bundle", &self.bundle), ("task_id", &self.task_id)];
+        if self.backend != Some(Backend::Cape) {
+            let amounts = [
+                ("gpus", self.gpus.is_some()),
+                ("cpu", self.cpu.is_some()),
+                ("memory", self.memory.is_some()),
+            ];
+            let mut fields = texts.into_iter().map(|(field, text)| (field, text.is_some())).chain(amounts);
+            return fields.find(|(_, given)| *given).map_or(Ok(cape::Order::default()), |(field, _)| {
+                refuse(format!("{field} is only for the backend cape; a microVM is as its template makes it"))
+            });
+        }
+        if self.template.as_ref().is_some_and(|name| name != "default") {
+            return refuse("the backend cape takes an image, and no template".into());
+        }
+        for (field, text) in texts {
+            let unusable =
+                |text: &String| !(1..=LONGEST_NAME).contains(&text.len()) || text.contains(char::is_control);
+            if text.as_ref().is_some_and(unusable) {
+                return refuse(format!(
+                    "{field} must be 1 to {LONGEST_NAME} bytes, with no control characters"
+                ));
+            }
+        }
+        if let Some(bundle) = &self.bundle {
+            cape::check_bindable(bundle)
+                .map_err(|cause| Code::BadRequest.with(format!("bundle: {cause}")))?;
+            if self.env.as_ref().is_some_and(|env| env.contains_key(cape::PORT_VARIABLE)) {
+                return refuse(format!("{} is torpor's to set, from cape.ports", cape::PORT_VARIABLE));
+            }
+        }
+        if self.gpus > Some(MOST_UNITS) {
+            return refuse(format!("gpus must be from 0 to {MOST_UNITS}"));
+        }
+        if self.memory.is_some_and(|memory| memory == Size(0) || memory > MOST_MEMORY) {
+            return refuse(format!("memory must be more than zero, and at most {MOST_MEMORY}"));
+        }
+        let round_up = |cpu: f64| (1..=MOST_UNITS).find(|cores| cpu > 0.0 && f64::from(*cores) >= cpu);
+        let cpu_cores = self.cpu.and_then(round_up);
+        if self.cpu.is_some() && cpu_cores.is_none() {
+            return refuse(format!("cpu must be more than zero, and at most {MOST_UNITS}"));
+        }
+        Ok(cape::Order {
+            image: self.image.clone(),
+            gpus: self.gpus.unwrap_or_default(),
+            cpu_cores,
+            memory_gib: self.memory.map(|memory| memory.0.div_ceil(Size::gib(1).0)),
+            bundle: self.bundle.clone(),
+            task_id: self.task_id.clone(),
+        })
+    }
+}
+
 impl TryFrom<CreateRequest> for Spec {
     type Error = Coded;
 
     fn try_from(request: CreateRequest) -> Result<Self, Coded> {
+        let cape = request.order()?;
         let metadata = request.metadata.unwrap_or_default();
         let fits = |(key, value): (&String, &String)| {
             key.len() <= LONGEST_LABEL_KEY && value.len() <= LONGEST_LABEL_VALUE
@@ -214,6 +288,7 @@ impl TryFrom<CreateRequest> for Spec {
             env: check_env(request.env)?,
             idle_ttl: request.idle_ttl_s.map(|ttl| seconds("idle_ttl_s", ttl)).transpose()?,
             idle_action: request.idle_action,
+            cape,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! What a sandbox runs on.
 
+pub mod cape;
 pub mod microvm;
 
 use std::{path::PathBuf, sync::Arc};
@@ -23,6 +24,15 @@ use crate::{
 pub enum Backend {
     #[default]
     Microvm,
+    /// A request to a CAPE GPU pool
+    Cape,
+}
+
+impl Backend {
+    /// Refuses an operation that saves or restores memory, unless this backend can.
+    pub fn check_saves(self, operation: &str) -> anyhow::Result<()> {
+        if self == Self::Microvm { Ok(()) } else { Err(unsupported(operation)) }
+    }
 }
 
 /// Where a machine stands between operations.
@@ -56,6 +66,11 @@ pub struct Status {
     pub console_socket: Option<PathBuf>,
     pub sizes: Option<SnapshotSizes>,
     pub meter: Arc<Meter>,
+    pub runtime_url: Option<String>,
+    /// Keeps up with the request during an operation too.
+    pub cape: Option<watch::Receiver<cape::Standing>>,
+    /// It has been destroyed, and may still hold something. Its phase is failed, and says what.
+    pub lingering: bool,
 }
 
 /// The way to a running machine's agent, good until that run ends.
@@ -84,12 +99,14 @@ pub trait Machine: Send + Sync {
     fn guest(&self) -> anyhow::Result<Guest>;
 
     /// Waits for a running machine to stop by itself, and says why. Dropping this is harmless.
+    ///
+    /// For a lingering machine it waits until another [`Machine::destroy`] would have news.
     async fn stopped(&mut self) -> String;
 
     /// Any phase to failed.
     async fn fail(&mut self, reason: String);
 
-    /// Releases everything but the sandbox's directory.
+    /// Releases everything but the sandbox's directory, or else leaves the machine lingering.
     async fn destroy(&mut self);
 
     /// Running to paused. A failure leaves it running.

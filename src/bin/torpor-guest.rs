@@ -1,4 +1,4 @@
-//! PID 1 in a guest.
+//! PID 1 in a guest, or the workload on a CAPE node.
 
 fn main() -> std::process::ExitCode {
     torpor::guest_main()

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     api::{Client, wire::Health},
+    backend::cape,
     config::Config,
     host::size::Size,
     snapshot::{self, Method},
@@ -46,7 +47,9 @@ pub async fn run(settings: Settings, socket: Option<PathBuf>, json: bool) -> any
         checks.push(kvm());
     }
     checks.extend(vmm_and_disk(&config, &program).await);
-    checks.extend([template_tools(&config), adoption(), daemon(&config).await]);
+    checks.extend([template_tools(&config), adoption()]);
+    checks.extend(cape(&config.cape).await);
+    checks.push(daemon(&config).await);
 
     let healthy = checks.iter().all(|check| check.status != Status::Fail);
     if json {
@@ -166,6 +169,17 @@ fn adoption() -> Check {
         }
     }
     Status::Ok.check("restarts", "a restarted daemon can read its VMMs' memory")
+}
+
+async fn cape(settings: &cape::Settings) -> Vec<Check> {
+    if !settings.is_wanted() {
+        return vec![Status::Ok.check("cape", "not set up; only the backend cape needs it")];
+    }
+    let checks = cape::check(settings).await.into_iter().map(|(name, outcome)| match outcome {
+        Ok(detail) => Status::Ok.check(name, detail),
+        Err(error) => Status::Fail.check(name, format!("{error:#}")),
+    });
+    checks.collect()
 }
 
 async fn daemon(config: &Config) -> Check {

@@ -2,7 +2,9 @@
 
 use std::process::ExitCode;
 
+use axum::body::Body;
 use futures_util::{StreamExt, stream};
+use hyper::Method;
 use serde_json::json;
 
 use super::{
@@ -10,15 +12,19 @@ use super::{
     select::{Selection, resolve},
 };
 use crate::{
-    api::wire::{CreateRequest, ForkRequest, RollbackRequest, SnapshotRequest, Template},
+    api::{
+        Client,
+        wire::{CreateRequest, ForkRequest, RollbackRequest, SnapshotRequest, Template},
+    },
     backend::Backend,
-    host::id::Id,
-    sandbox::{IdleAction, View},
+    host::{id::Id, size::Size},
+    sandbox::{Event, IdleAction, View},
     sim,
 };
 
 /// Requests in flight when a command names many sandboxes.
 const AT_ONCE: usize = 16;
+const CAPE: &str = "With --backend cape";
 
 #[derive(clap::Args)]
 pub struct Create {
@@ -43,6 +49,21 @@ pub struct Create {
     /// What happens then [default: the daemon's, which is pause]
     #[arg(long, value_enum)]
     idle_action: Option<IdleAction>,
+    /// The container image [default: the pool's]
+    #[arg(long, help_heading = CAPE)]
+    image: Option<String>,
+    /// How many GPUs [default: 0]
+    #[arg(long, value_name = "COUNT", help_heading = CAPE)]
+    gpus: Option<u32>,
+    /// Cores, rounded up [default: the pool's]
+    #[arg(long, alias = "cpus", value_name = "CORES", value_parser = cores, help_heading = CAPE)]
+    cpu: Option<f64>,
+    /// Memory such as 16G, rounded up to whole GiB [default: the pool's]
+    #[arg(long, value_name = "SIZE", help_heading = CAPE)]
+    memory: Option<Size>,
+    /// Run this Agentix bundle, a directory on the nodes, in place of the guest agent
+    #[arg(long, value_name = "DIR", help_heading = CAPE)]
+    bundle: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -80,13 +101,49 @@ impl Create {
             env: Some(self.env.into_iter().collect()),
             idle_ttl_s: self.idle_ttl,
             idle_action: self.idle_action,
+            image: self.image,
+            gpus: self.gpus,
+            cpu: self.cpu,
+            memory: self.memory,
+            bundle: self.bundle,
+            task_id: (self.backend == Some(Backend::Cape)).then(|| format!("torpor-task-{}", Id::random())),
         };
-        let view: View = context.client.post("/v1/sandboxes", &request).await?;
+        let view = create(&context.client, &request).await?;
+        if let Some(url) = view.runtime_url.as_ref().filter(|_| !context.json) {
+            output::note(format_args!("the bundle answers at {url}"));
+        }
         if view.vmm == sim::NAME {
             output::note(sim::WARNING);
         }
         if context.json { output::json(&view) } else { Ok(output::line(view.id)?) }
     }
+}
+
+/// Shows a CAPE request's way through the queue. Until the reply, only its task id says which it is.
+async fn create(client: &Client, request: &CreateRequest) -> anyhow::Result<View> {
+    let created = client.post("/v1/sandboxes", request);
+    let Some(task_id) = &request.task_id else { return created.await };
+    let mut events = client.send(Method::GET, "/v1/events", Body::empty()).await?.lines::<Event>();
+    let narrate = async {
+        while let Some(Ok(Event { event, id, detail, .. })) = events.next().await {
+            if let ("cape_state", Some(id), Some(state)) = (event.as_str(), id, detail)
+                && let Ok(View { cape: Some(cape), .. }) = client.get(&format!("/v1/sandboxes/{id}")).await
+                && cape.task_id == *task_id
+            {
+                output::note(format_args!("{} is {state}", cape.request_id.unwrap_or_default()));
+            }
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        view = created => view,
+        never = narrate => never,
+    }
+}
+
+/// JSON would turn a number that is not finite into null, which asks for the default.
+fn cores(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|cores: &f64| cores.is_finite()).ok_or("expected a number")
 }
 
 impl Snapshot {
@@ -135,7 +192,15 @@ pub async fn transition(
 
 pub async fn kill(Context { client, .. }: &Context, selection: Selection) -> anyhow::Result<ExitCode> {
     let ids = selection.resolve(client).await?;
-    Ok(for_each(&ids, async |id| client.delete(&format!("/v1/sandboxes/{id}")).await).await.1)
+    let kill = async |id: &Id| {
+        let path = format!("/v1/sandboxes/{id}");
+        client.delete(&path).await?;
+        if let Ok(View { error: Some(why), .. }) = client.get(&path).await {
+            output::note(format_args!("{id} stays listed: {why}"));
+        }
+        Ok(())
+    };
+    Ok(for_each(&ids, kill).await.1)
 }
 
 /// One failure is reported, and does not stop the rest.

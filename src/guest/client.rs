@@ -13,11 +13,8 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{
-        UnixStream,
-        unix::{OwnedReadHalf, OwnedWriteHalf},
-    },
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::{TcpStream, UnixStream},
     time::{Instant, timeout, timeout_at},
 };
 use tokio_util::{
@@ -25,9 +22,12 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 
-use super::protocol::{
-    Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Refusal, Reply, Request,
-    VERSION, VSOCK_PORT,
+use super::{
+    Secret,
+    protocol::{
+        Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Refusal, Reply,
+        Request, VERSION, VSOCK_PORT,
+    },
 };
 use crate::{
     host::random,
@@ -69,42 +69,53 @@ pub type Upload = BoxStream<'static, io::Result<Bytes>>;
 /// The way to one guest agent.
 #[derive(Clone, Debug)]
 pub struct Endpoint {
-    vmm: Arc<Vmm>,
+    route: Route,
     patience: Duration,
 }
+
+#[derive(Clone, Debug)]
+enum Route {
+    Vsock(Arc<Vmm>),
+    Tcp(String, Secret),
+}
+
+type Reader = Box<dyn AsyncRead + Send + Sync + Unpin>;
+type Writer = Box<dyn AsyncWrite + Send + Sync + Unpin>;
 
 struct Replies {
-    frames: FramedRead<OwnedReadHalf, Codec<Reply>>,
+    frames: FramedRead<Reader, Codec<Reply>>,
     patience: Duration,
 }
 
-type Requests = FramedWrite<OwnedWriteHalf, Codec<Reply>>;
+type Requests = FramedWrite<Writer, Codec<Reply>>;
 
 impl Endpoint {
     pub fn new(vmm: Arc<Vmm>, patience: Duration) -> Self {
-        Self { vmm, patience }
+        Self { route: Route::Vsock(vmm), patience }
+    }
+
+    /// For an agent on another machine. `address` is `HOST:PORT`.
+    pub fn tcp(address: String, secret: Secret, patience: Duration) -> Self {
+        Self { route: Route::Tcp(address, secret), patience }
     }
 
     /// Reseeds the guest, sets its clock and leaves `nonce` with it. Gives the nonce that it had,
     /// which is `nonce` itself if an earlier try got through.
     pub async fn handshake(&self, nonce: &str) -> Result<Option<String>, Error> {
-        let greet = || async {
-            let (mut requests, mut replies) = self.connect().await?;
-            let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            send(
-                &mut requests,
-                Operation::Hello(Hello { entropy: random(), unix_time, nonce: nonce.into() }),
-            )
+        self.persist(|| self.greet(nonce)).await
+    }
+
+    /// One try at a handshake. The caller sets the deadline.
+    pub async fn greet(&self, nonce: &str) -> Result<Option<String>, Error> {
+        let (mut requests, mut replies) = self.connect().await?;
+        let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        send(&mut requests, Operation::Hello(Hello { entropy: random(), unix_time, nonce: nonce.into() }))
             .await?;
-            match replies.next().await? {
-                Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => {
-                    Err(Error::Newer(version))
-                }
-                Frame::Message(Reply::Welcome { nonce, .. }) => Ok(nonce),
-                _ => Err(Error::Confused),
-            }
-        };
-        self.persist(greet).await
+        match replies.next().await? {
+            Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),
+            Frame::Message(Reply::Welcome { nonce, .. }) => Ok(nonce),
+            _ => Err(Error::Confused),
+        }
     }
 
     /// Runs a command. The stream ends after [`Output::Exited`] or an error, and dropping it
@@ -215,23 +226,31 @@ impl Endpoint {
                 }
             }
         };
+        let exited = async {
+            match &self.route {
+                Route::Vsock(vmm) => vmm.exited().await,
+                Route::Tcp(..) => std::future::pending().await,
+            }
+        };
         tokio::select! {
             outcome = timeout(self.patience, tries) => outcome.map_err(|_| Error::Silent(self.patience))?,
-            how = self.vmm.exited() => Err(io::Error::other(how).into()),
+            how = exited => Err(io::Error::other(how).into()),
         }
     }
 
     async fn connect(&self) -> Result<(Requests, Replies), Error> {
-        let mut stream = UnixStream::connect(self.vmm.path(VSOCK_SOCKET)).await?;
-        stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
-        // The agent never speaks first, so this cannot swallow anything but the VMM's `OK <port>`.
-        let mut line = Vec::new();
-        while !line.ends_with(b"\n") {
-            if line.len() > 64 || stream.read_buf(&mut line).await? == 0 {
-                return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
+        let (from, to): (Reader, Writer) = match &self.route {
+            Route::Vsock(vmm) => {
+                let (from, to) = connect_vsock(vmm).await?.into_split();
+                (Box::new(from), Box::new(to))
             }
-        }
-        let (from, to) = stream.into_split();
+            Route::Tcp(address, secret) => {
+                let mut stream = TcpStream::connect(address.as_str()).await?;
+                secret.present(&mut stream).await?;
+                let (from, to) = stream.into_split();
+                (Box::new(from), Box::new(to))
+            }
+        };
         let replies = Replies { frames: FramedRead::new(from, Codec::default()), patience: self.patience };
         Ok((FramedWrite::new(to, Codec::default()), replies))
     }
@@ -261,6 +280,19 @@ impl Replies {
             };
         }
     }
+}
+
+async fn connect_vsock(vmm: &Vmm) -> io::Result<UnixStream> {
+    let mut stream = UnixStream::connect(vmm.path(VSOCK_SOCKET)).await?;
+    stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+    // The agent never speaks first, so this cannot swallow anything but the VMM's `OK <port>`.
+    let mut line = Vec::new();
+    while !line.ends_with(b"\n") {
+        if line.len() > 64 || stream.read_buf(&mut line).await? == 0 {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+    }
+    Ok(stream)
 }
 
 async fn send(requests: &mut Requests, operation: Operation) -> io::Result<()> {

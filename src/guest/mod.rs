@@ -2,7 +2,10 @@
 
 mod client;
 pub mod init;
+pub mod node;
 pub mod protocol;
+mod secret;
 pub mod server;
 
 pub use client::{Endpoint, Error, Output, Upload};
+pub use secret::Secret;

@@ -31,6 +31,8 @@ pub enum Code {
     VmmUnavailable,
     VmmFailed,
     GuestFailed,
+    CapeUnavailable,
+    CapeFailed,
     /// Also stands for any code that a newer daemon has added.
     #[serde(other)]
     Internal,

@@ -16,7 +16,7 @@ use super::{
     record::Record,
 };
 use crate::{
-    backend::{Backend, Guest, Phase, SnapshotSizes, Status},
+    backend::{Backend, Guest, Phase, SnapshotSizes, Status, cape},
     host::{error::Code, id::Id, lock},
     metrics::Metrics,
     template::{Draft, Template},
@@ -59,6 +59,7 @@ pub struct View {
     /// Why the state is `failed`.
     pub error: Option<String>,
     pub backend: Backend,
+    /// On CAPE, the image.
     pub template: String,
     /// The sandbox that this one was forked from.
     pub parent: Option<Id>,
@@ -69,7 +70,7 @@ pub struct View {
     pub memory_bytes: u64,
     pub idle_ttl_s: Option<f64>,
     pub idle_action: IdleAction,
-    /// `cloud-hypervisor`, `cube-hypervisor`, or `stand-in`, which isolates nothing.
+    /// `cloud-hypervisor`, `cube-hypervisor`, `cape`, or `stand-in`, which isolates nothing.
     pub vmm: String,
     pub vmm_pid: Option<i32>,
     /// Set while paused.
@@ -80,6 +81,9 @@ pub struct View {
     pub console_socket: Option<PathBuf>,
     /// How often it has been paused.
     pub pause_seq: u64,
+    /// Where a running Agentix bundle answers.
+    pub runtime_url: Option<String>,
+    pub cape: Option<cape::Standing>,
 }
 
 impl Handle {
@@ -103,6 +107,8 @@ impl Handle {
             snapshot_dir: status.snapshot_dir.clone(),
             console_socket: status.console_socket.clone(),
             pause_seq: status.sizes.as_ref().map_or(0, |sizes| sizes.pause_seq),
+            runtime_url: status.runtime_url.clone(),
+            cape: status.cape.as_ref().map(|standing| standing.borrow().clone()),
         }
     }
 
@@ -120,6 +126,7 @@ impl Handle {
     }
 
     pub async fn pause(&self) -> anyhow::Result<View> {
+        self.record().backend.check_saves("pause")?;
         Ok(self.ask(Command::Pause).await?.0)
     }
 
@@ -154,7 +161,7 @@ impl Handle {
         Ok(self.ask(|reply| Command::SetIdle(ttl, action, reply)).await?.0)
     }
 
-    /// Returns once the process and the files are gone.
+    /// Returns once the process and the files are gone, or the sandbox has been left lingering.
     pub async fn kill(&self) {
         self.doomed.cancel();
         self.gone.cancelled().await;

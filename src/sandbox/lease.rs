@@ -82,7 +82,20 @@ impl Lease {
 
     /// Names the real cause of a broken connection, and gives the guest's refusals their codes.
     async fn explain<T>(&self, work: impl Future<Output = Result<T, Error>>) -> anyhow::Result<T> {
-        let error = match work.await {
+        // A node that is lost breaks no connection: it only falls silent.
+        let abandoned = async {
+            if self.guest.ended.clone().wait_for(Option::is_some).await.is_err() {
+                std::future::pending::<()>().await;
+            }
+            tokio::time::sleep(NEWS_DELAY).await;
+            Err(Error::Lost(std::io::ErrorKind::TimedOut.into()))
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = work => outcome,
+            lost = abandoned => lost,
+        };
+        let error = match outcome {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };

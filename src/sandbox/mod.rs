@@ -13,7 +13,8 @@
 //! snapshot or a rollback; an exec asks for a resume; the idle timer and memory [`admission`] ask
 //! for a pause. A kill has a channel of its own, cuts into any of them, and ends every state.
 //!
-//! A running sandbox that a new daemon has not yet heard from shows as `resuming`.
+//! A running sandbox that a new daemon has not yet heard from shows as `resuming`. A killed one whose
+//! machine cannot be released yet gets a new owner, and shows as `failed` until it can.
 
 mod activity;
 mod admission;

@@ -15,7 +15,7 @@ use super::{
     state::{Request, Verdict, judge},
 };
 use crate::{
-    backend::{Machine, Phase},
+    backend::{Backend, Machine, Phase, Status},
     host::{blocking, entry::Entry, error::Code, fault, lock},
     template::Template,
 };
@@ -109,13 +109,16 @@ impl Owner {
         while !self.handle.doomed.is_cancelled() {
             let (duty, due) = self.next_duty().unzip();
             tokio::select! {
-                biased;
-                () = self.service.stopping.cancelled() => return,
-                reason = self.machine.stopped() => Box::pin(self.fail(reason)).await,
-                Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await,
-                () = self.handle.activity.changed.notified() => continue,
-                Some(duty) = async { tokio::time::sleep_until(due?).await; duty } => Box::pin(self.attend(duty)).await,
-            }
+                           biased;
+                           () = self.service.stopping.cancelled() => return,
+                           reason = self.machine.stopped() => match self.is_lingering() {
+            true => self.handle.doomed.cancel(),
+            false => Box::pin(self.fail(reason)).await,
+            },
+                           Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await,
+                           () = self.handle.activity.changed.notified() => continue,
+                           Some(duty) = async { tokio::time::sleep_until(due?).await; duty } => Box::pin(self.attend(duty)).await,
+                       }
             Box::pin(self.tidy()).await;
         }
     }
@@ -124,6 +127,7 @@ impl Owner {
         let (record, activity) = (self.handle.record(), &self.handle.activity);
         let expiry = || Some(activity.idle_since()? + record.idle_ttl?);
         let (duty, due) = match (self.phase(), record.idle_action) {
+            _ if self.is_lingering() => return None,
             (Phase::Unconfirmed, _) => (Duty::Confirm, self.not_before),
             (Phase::Running, _) if activity.is_asked_to_leave() => {
                 (Duty::Pause("to make room"), self.not_before)
@@ -170,13 +174,18 @@ impl Owner {
             Command::Rollback(snapshot, reply) => {
                 drop(reply.send(self.rollback(snapshot).await.map(|()| self.handle.view())));
             }
+            // Its record is marked as rubbish, and must stay so.
+            Command::SetIdle(.., reply) if self.is_lingering() => {
+                drop(reply.send(Err(Code::Conflict.error("the sandbox has been killed"))));
+            }
             Command::SetIdle(idle_ttl, action, reply) => {
                 let old = self.handle.record();
                 let record =
                     Record { idle_ttl, idle_action: action.unwrap_or(old.idle_action), ..(*old).clone() };
                 // Not on another thread, where it could put the record back after a kill.
-                let stored = tokio::task::block_in_place(|| self.entry.rewrite(&record));
-                let _ = reply.send(stored.map_err(Into::into).map(|()| {
+                let store = |()| Ok(tokio::task::block_in_place(|| self.entry.rewrite(&record))?);
+                let stored = record.check_idle().and_then(store);
+                let _ = reply.send(stored.map(|()| {
                     lock(&self.handle.published).record = record.into();
                     self.handle.view()
                 }));
@@ -192,9 +201,14 @@ impl Owner {
                 Verdict::Repeat => return Ok(false),
                 Verdict::Confirm => self.confirm().await?,
                 Verdict::Deny(reason) => {
-                    let message =
-                        format!("the sandbox has failed: {reason}; kill it, or roll it back to a snapshot");
-                    return Err(Code::SandboxFailed.error(message));
+                    let remedy = match self.handle.record().backend {
+                        _ if self.is_lingering() => "",
+                        Backend::Microvm => "; kill it, or roll it back to a snapshot",
+                        Backend::Cape => "; kill it",
+                    };
+                    return Err(
+                        Code::SandboxFailed.error(format!("the sandbox has failed: {reason}{remedy}"))
+                    );
                 }
             }
         }
@@ -258,7 +272,7 @@ impl Owner {
 
     async fn admit(&mut self) -> anyhow::Result<()> {
         let memory = self.handle.record().traits.shape.memory;
-        if self.charge.is_none() {
+        if self.charge.is_none() && self.handle.record().backend == Backend::Microvm {
             self.charge =
                 Some(self.service.admission.admit(memory, Some(self.handle.activity.clone())).await?);
         }
@@ -279,7 +293,7 @@ impl Owner {
     }
 
     /// Never fails. What cannot be removed now is marked as rubbish, for the next start.
-    async fn die(&mut self) {
+    async fn die(mut self) {
         let start = Instant::now();
         self.commands.close();
         while self.commands.try_recv().is_ok() {}
@@ -289,6 +303,14 @@ impl Owner {
         self.machine.destroy().await;
         self.charge = None;
         let _ = fault::step("kill.stopped");
+        if let Status { lingering: true, phase: Phase::Failed(why), .. } = self.machine.status() {
+            let (id, outcome) = (Some(self.entry.id.clone()), Err::<(), _>(Code::CapeFailed.error(why)));
+            // A kill cannot be taken back, so what is left needs a new handle to be killed by.
+            Self::spawn(&self.service, self.entry, (*self.handle.record()).clone(), self.machine, None);
+            let event = Event::outcome("kill", start.elapsed(), &outcome);
+            self.service.events.emit(Event { id, state: Some(State::Failed), ..event });
+            return self.handle.gone.cancel();
+        }
         let entry = self.entry.clone();
         // File work that the kill cut into may still be adding to the directory.
         let removed =
@@ -302,6 +324,10 @@ impl Owner {
 
     fn phase(&self) -> Phase {
         lock(&self.handle.published).status.phase.clone()
+    }
+
+    fn is_lingering(&self) -> bool {
+        lock(&self.handle.published).status.lingering
     }
 
     fn announce(&self, state: State) -> Instant {

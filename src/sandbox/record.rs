@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -36,6 +37,16 @@ pub struct Record {
     pub traits: Traits,
     pub idle_ttl: Option<Duration>,
     pub idle_action: IdleAction,
+}
+
+impl Record {
+    /// Refuses an idle TTL that could never be acted on.
+    pub fn check_idle(&self) -> anyhow::Result<()> {
+        if self.idle_ttl.is_none() || self.idle_action == IdleAction::Kill {
+            return Ok(());
+        }
+        self.backend.check_saves("pause").context("an idle TTL needs the idle action kill here")
+    }
 }
 
 impl Stored for Record {

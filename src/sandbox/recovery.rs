@@ -6,17 +6,20 @@ use anyhow::Context;
 use futures_util::future::join_all;
 use procfs::{Current, Meminfo};
 use tokio::time::{Instant, timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Sandboxes, State, admission::Admission, owner::Owner, record::Record};
+use super::{Event, Sandboxes, State, admission::Admission, events::Events, owner::Owner, record::Record};
 use crate::{
     backend::{
-        Machine,
+        Backend, Machine,
+        cape::{self, Cape},
         microvm::{self, MicroVm},
     },
     config::Config,
     host::{
         durable::{self, LoadError},
         entry::Entry,
+        id::Id,
         size::Size,
     },
     metrics::Memory,
@@ -48,8 +51,16 @@ impl Sandboxes {
         });
 
         let mut vmms = vmm::running_under(&config.state_dir, DEPTH)?;
-        let (rubbish, entries): (Vec<_>, Vec<_>) =
-            Entry::list(&dir)?.into_iter().partition(Entry::is_rubbish);
+        let (stopping, events, owners) = (CancellationToken::new(), Events::default(), TaskTracker::new());
+        let cape = cape_pool(&config, &stopping, &events, &owners)?;
+        // Even one that is rubbish has a request to cancel first.
+        let on_cape = |entry: &Entry| {
+            Cape::is_in(entry) || entry.load::<Record>().is_ok_and(|record| record.backend == Backend::Cape)
+        };
+        let (leased, local): (Vec<_>, Vec<_>) = Entry::list(&dir)?.into_iter().partition(on_cape);
+        let leased = leased.into_iter().map(|entry| load_leased(&cape, entry));
+        let leased = leased.collect::<anyhow::Result<Vec<_>>>()?;
+        let (rubbish, entries): (Vec<_>, Vec<_>) = local.into_iter().partition(Entry::is_rubbish);
         let mut found = Vec::new();
         for entry in entries {
             let (record, machine) = match entry.load::<Record>() {
@@ -84,20 +95,53 @@ impl Sandboxes {
             config,
             dir,
             microvms,
-            stopping: Default::default(),
-            events: Default::default(),
+            cape,
+            stopping,
+            events,
             registry: Default::default(),
-            owners: Default::default(),
+            owners,
         });
         let spawn = |(entry, record, machine)| Owner::spawn(&service, entry, record, Box::new(machine), None);
+        let leased = leased
+            .into_iter()
+            .map(|(entry, record, machine)| Owner::spawn(&service, entry, record, Box::new(machine), None));
         let deadline = Instant::now() + ADOPTION_WAIT;
-        for handle in found.into_iter().map(spawn).collect::<Vec<_>>() {
+        for handle in found.into_iter().map(spawn).chain(leased).collect::<Vec<_>>() {
             while handle.view().state == State::Resuming && Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         }
         Ok(service)
     }
+}
+
+fn cape_pool(
+    config: &Config,
+    stopping: &CancellationToken,
+    events: &Events,
+    tasks: &TaskTracker,
+) -> anyhow::Result<Arc<cape::Pool>> {
+    let events = events.clone();
+    let announce = Box::new(move |id: &Id, state: &str| {
+        events.emit(Event { id: Some(id.clone()), detail: Some(state.into()), ..Event::new("cape_state") });
+    });
+    let (settings, agent, patience) = (config.cape.clone(), config.guest_agent()?, config.timeouts.guest);
+    Ok(cape::Pool::new(settings, agent, patience, stopping.clone(), tasks.clone(), announce))
+}
+
+fn load_leased(pool: &Arc<cape::Pool>, entry: Entry) -> anyhow::Result<(Entry, Record, Cape)> {
+    let loaded =
+        if entry.is_rubbish() { durable::load(&entry.dir.join("record.tentative")) } else { entry.load() };
+    let record = match loaded {
+        Ok(record) => record,
+        Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
+        // The request is on record by itself, and can still be used and cancelled.
+        Err(damage) => {
+            tracing::warn!(id = %entry.id, "its labels and variables are lost: {damage}");
+            Record { backend: Backend::Cape, vmm: cape::NAME.into(), ..Record::default() }
+        }
+    };
+    Ok((entry.clone(), record, Cape::load(pool.clone(), entry)?))
 }
 
 /// Nine tenths of what would be available if no sandbox were running.

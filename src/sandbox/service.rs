@@ -17,14 +17,15 @@ use super::{
 };
 use crate::{
     backend::{
-        Backend,
+        Backend, Machine,
+        cape::{self, Cape},
         microvm::{self, MicroVm},
     },
     config::Config,
     guest::protocol::Env,
-    host::{blocking, detached, entry::Entry, error::Code, id::Id, lock, timestamp},
+    host::{blocking, detached, entry::Entry, error::Code, id::Id, lock, size::Size, timestamp},
     snapshot::Launcher,
-    template::{Store, Template},
+    template::{Defaults, Shape, Store, Template, Traits},
 };
 
 pub struct Sandboxes {
@@ -34,6 +35,7 @@ pub struct Sandboxes {
     pub stopping: CancellationToken,
     pub(super) dir: PathBuf,
     pub(super) microvms: Arc<microvm::Host>,
+    pub(super) cape: Arc<cape::Pool>,
     pub(super) admission: Arc<Admission>,
     pub(super) events: Events,
     pub(super) registry: Mutex<BTreeMap<Id, Arc<Handle>>>,
@@ -50,6 +52,8 @@ pub struct Spec {
     /// Unset, it is the daemon's default. Zero is never.
     pub idle_ttl: Option<Duration>,
     pub idle_action: Option<IdleAction>,
+    /// For that backend, in place of a template.
+    pub cape: cape::Order,
 }
 
 /// A new sandbox that nobody has been told of. Nobody could ever kill it, so dropping this does.
@@ -94,6 +98,9 @@ impl Sandboxes {
 
     /// Gives a sandbox that answers commands. After a failure, or if the caller leaves, none exists.
     pub async fn create(self: &Arc<Self>, spec: Spec) -> anyhow::Result<View> {
+        if spec.backend == Backend::Cape {
+            return self.create_on_cape(spec).await;
+        }
         let template = self.templates.get(spec.template.as_deref().unwrap_or("default"))?;
         let mut traits = template.record.traits.clone();
         traits.defaults.env.extend(spec.env);
@@ -112,8 +119,34 @@ impl Sandboxes {
         Ok(views.remove(0))
     }
 
+    async fn create_on_cape(self: &Arc<Self>, spec: Spec) -> anyhow::Result<View> {
+        let (order, idle_action) = (spec.cape, spec.idle_action.unwrap_or(self.config.idle.action));
+        let shape = Shape {
+            vcpus: order.cpu_cores.map_or(0, |cores| cores.try_into().unwrap_or(u8::MAX)),
+            memory: Size::gib(order.memory_gib.unwrap_or_default()),
+        };
+        let defaults = Defaults { env: spec.env.clone(), ..Defaults::default() };
+        let default_ttl = self.config.idle.ttl.filter(|_| idle_action == IdleAction::Kill);
+        let record = Record {
+            created_at: timestamp(),
+            backend: Backend::Cape,
+            template: order.image.clone().unwrap_or("default".into()),
+            parent: None,
+            vmm: cape::NAME.into(),
+            metadata: spec.metadata,
+            traits: Traits { shape, agent: order.bundle.is_none(), defaults },
+            idle_ttl: spec.idle_ttl.or(default_ttl).filter(|ttl| !ttl.is_zero()),
+            idle_action,
+        };
+        record.check_idle()?;
+        let entry = Entry::fresh(&self.dir);
+        let machine = Box::new(Cape::new(self.cape.clone(), entry.clone(), order, spec.env)?);
+        Ok(self.start_all(vec![(entry, machine)], record).await?.remove(0))
+    }
+
     /// Gives `count` copies of a sandbox as it is now, or none.
     pub async fn fork(self: &Arc<Self>, parent: Arc<Handle>, count: usize) -> anyhow::Result<Vec<View>> {
+        parent.record().backend.check_saves("fork")?;
         let record =
             Record { parent: Some(parent.id.clone()), created_at: timestamp(), ..(*parent.record()).clone() };
         let service = self.clone();
@@ -130,10 +163,24 @@ impl Sandboxes {
         record: Record,
         count: usize,
     ) -> anyhow::Result<Vec<View>> {
-        let (mut unclaimed, replies): (Vec<_>, Vec<_>) = (0..count)
-            .map(|_| {
-                let (entry, (reply, created)) = (Entry::fresh(&self.dir), oneshot::channel());
-                let machine = Box::new(MicroVm::new(self.microvms.clone(), &entry.dir, template.clone()));
+        let new = |entry: Entry| -> (Entry, Box<dyn Machine>) {
+            let machine = MicroVm::new(self.microvms.clone(), &entry.dir, template.clone());
+            (entry, Box::new(machine))
+        };
+        let machines = (0..count).map(|_| new(Entry::fresh(&self.dir))).collect();
+        drop(template);
+        self.start_all(machines, record).await
+    }
+
+    async fn start_all(
+        self: &Arc<Self>,
+        machines: Vec<(Entry, Box<dyn Machine>)>,
+        record: Record,
+    ) -> anyhow::Result<Vec<View>> {
+        let (mut unclaimed, replies): (Vec<_>, Vec<_>) = machines
+            .into_iter()
+            .map(|(entry, machine)| {
+                let (reply, created) = oneshot::channel();
                 let handle = Owner::spawn(self, entry, record.clone(), machine, Some(reply));
                 (
                     Unclaimed(Some(handle.clone())),
@@ -141,7 +188,6 @@ impl Sandboxes {
                 )
             })
             .unzip();
-        drop(template);
         let views = futures_util::future::try_join_all(replies).await;
         if views.is_err() {
             join_all(unclaimed.iter().flat_map(|new| &new.0).map(|handle| handle.kill())).await;

@@ -83,6 +83,7 @@ impl Sandboxes {
         sandbox: Arc<Handle>,
         name: Option<String>,
     ) -> anyhow::Result<Arc<Template>> {
+        sandbox.record().backend.check_saves("snapshot")?;
         if let Some(name) = &name {
             template::check_name(name)?;
             self.templates.check_vacant(name)?;

@@ -35,7 +35,8 @@ pub fn routes() -> Router {
 
 /// Create a sandbox.
 ///
-/// It waits for room in the memory budget. After a failure, or if the client leaves first, no sandbox exists.
+/// It waits for room in the memory budget, or in CAPE's queue. After a failure, or if the client leaves first,
+/// no sandbox exists.
 #[utoipa::path(post, path = "/v1/sandboxes", request_body = Option<CreateRequest>,
     responses((status = 201, description = "It answers commands", body = View)))]
 async fn create(
@@ -59,6 +60,8 @@ async fn inspect(Sandbox(sandbox): Sandbox) -> Json<View> {
 }
 
 /// Kill a sandbox in any state, cutting into whatever it is doing.
+///
+/// A CAPE sandbox stays listed, as failed, for as long as its request may be live.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "Its process and files are gone, or were already")))]
 async fn kill(State(service): Service, Segment(id): Segment) -> StatusCode {
@@ -118,6 +121,7 @@ async fn rollback(
     Sandbox(sandbox): Sandbox,
     Body(request): Body<RollbackRequest>,
 ) -> Reply<Json<View>> {
+    sandbox.view().backend.check_saves("rollback")?;
     Ok(Json(sandbox.rollback(service.templates.get(&request.snapshot)?).await?))
 }
 

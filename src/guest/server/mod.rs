@@ -1,4 +1,4 @@
-//! The guest's side of the protocol. It runs on one thread, as PID 1 or inside the stand-in.
+//! The guest's side of the protocol. It runs on one thread, as PID 1, on a CAPE node or in the stand-in.
 
 mod accounts;
 mod children;
