@@ -7,6 +7,7 @@ mod fixture;
 
 mod admission;
 mod api;
+mod cape;
 mod cli;
 mod crashes;
 mod daemon;
