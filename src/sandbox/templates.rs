@@ -46,13 +46,14 @@ impl Sandboxes {
                 let _room = service.admission.admit(shape.memory, None).await?;
                 let record =
                     Record { name: name.clone(), created_at: timestamp(), sandbox: None, vmm, traits };
-                let draft = service.templates.draft(record)?;
+                let mut draft = service.templates.draft(record)?;
                 let (image, report) = (draft.0.image(), progress.clone());
                 let payload = blocking(move || {
                     image.create_dirs()?;
                     lay_out(&image, &report)
                 })
                 .await?;
+                draft.set_defaults(payload.defaults.clone())?;
                 fault::step("template.laid_out")?;
                 let patience = service.config.timeouts.boot;
                 template::boot(

@@ -18,7 +18,7 @@ mod images;
 mod lifecycle;
 mod linux;
 mod memory;
-mod scripts;
 mod replay;
+mod scripts;
 mod snapshots;
 mod vmm;

@@ -193,6 +193,7 @@ impl Machine for MicroVm {
                 .map(|_| self.image.run_dir().join(CONSOLE_SOCKET)),
             sizes: self.sizes.clone(),
             meter: self.meter.clone(),
+            ..Status::default()
         }
     }
 
