@@ -84,7 +84,15 @@ fn every_line_of_the_sample_config_is_accepted() {
         })
         .collect();
     assert!(uncommented.iter().any(|line| line.starts_with("merge_threshold")));
-    assert_eq!(Host::configured(&uncommented.join("\n")).create().run("echo up"), "up");
+    // The sample's own ports and files are not this test's to use.
+    let config = uncommented
+        .join("\n")
+        .replace("127.0.0.1:3000", "127.0.0.1:0")
+        .replace("127.0.0.1:9464", "127.0.0.1:0");
+    let mut host = stopped(&config);
+    host.env.push(("TORPOR_E2B_API_KEY".into(), "key".into()));
+    host.start();
+    assert_eq!(host.create().run("echo up"), "up");
 }
 
 #[test]
