@@ -23,6 +23,8 @@ pub struct Config {
     /// Unset, it is the `torpor-guest` beside this program.
     pub guest_agent: Option<PathBuf>,
     pub log: String,
+    pub metrics: crate::metrics::Settings,
+    pub cube: crate::cube::Settings,
     pub snapshots: Snapshots,
     pub admission: Admission,
     pub idle: Idle,
@@ -76,6 +78,8 @@ impl Default for Config {
             vmm: None,
             guest_agent: None,
             log: "info".into(),
+            metrics: Default::default(),
+            cube: Default::default(),
             snapshots: Snapshots::default(),
             admission: Admission::default(),
             idle: Idle::default(),

@@ -15,15 +15,22 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use axum::{
+    extract::State,
+    http::{StatusCode, header},
+};
 use fs_err as fs;
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     stat::{Mode, umask},
 };
 use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
 
-use crate::{api, config::Config, sandbox::Sandboxes, vmm::Program};
+use crate::{api, config::Config, metrics, sandbox::Sandboxes, vmm::Program};
 
 /// How long operations in flight get at a stop. One that is cut off is mended at the next start.
 const GRACE: Duration = Duration::from_secs(10);
@@ -31,6 +38,7 @@ const GRACE: Duration = Duration::from_secs(10);
 pub struct Daemon {
     pub sandboxes: Arc<Sandboxes>,
     listener: UnixListener,
+    metrics_listener: Option<TcpListener>,
     /// Whether the socket's file is this daemon's to remove, and not systemd's.
     owns_socket: bool,
     _lock: fs::File,
@@ -48,6 +56,7 @@ impl Daemon {
         let listener = inherited.map_or_else(|| bind(&config.socket), Ok)?;
         let socket = config.socket.clone();
         let opened = async {
+            let metrics_listener = config.metrics.bind().await?;
             let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&config.state_dir);
             made.with_context(|| {
                 format!("cannot create the state directory {}", config.state_dir.display())
@@ -55,7 +64,13 @@ impl Daemon {
             config.state_dir = fs::canonicalize(&config.state_dir)?;
             ensure!(config.state_dir.to_str().is_some(), "the state directory's path must be UTF-8");
             let _lock = held.map_or_else(|| lock_state(&config.state_dir), Ok)?;
-            Ok(Self { sandboxes: Sandboxes::open(config, program).await?, listener, owns_socket, _lock })
+            Ok(Self {
+                sandboxes: Sandboxes::open(config, program).await?,
+                listener,
+                metrics_listener,
+                owns_socket,
+                _lock,
+            })
         };
         opened.await.inspect_err(|_| drop(owns_socket.then(|| fs::remove_file(socket))))
     }
@@ -67,6 +82,10 @@ impl Daemon {
         let sandboxes = &self.sandboxes;
         self.listener.set_nonblocking(true)?;
         let server = tokio::spawn(api::serve(self.listener.try_into()?, sandboxes.clone()));
+        if let Some(listener) = self.metrics_listener {
+            tracing::info!("serving http://{}/metrics", listener.local_addr()?);
+            tokio::spawn(axum::serve(listener, only_metrics(sandboxes.clone())).into_future());
+        }
         tracing::info!("listening on {}", sandboxes.config.socket.display());
         sd_notify::notify(&[NotifyState::Ready])?;
         tokio::select! {
@@ -84,6 +103,15 @@ impl Daemon {
         let _ = tokio::time::timeout(GRACE, async { tokio::join!(sandboxes.stopped(), server) }).await;
         Ok(())
     }
+}
+
+/// The TCP listener has no authentication, so it has none of the API's routes either.
+fn only_metrics(sandboxes: Arc<Sandboxes>) -> axum::Router {
+    let scrape = async |State(sandboxes): State<Arc<Sandboxes>>| match sandboxes.scrape().await {
+        Ok(text) => Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
+        Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
+    };
+    axum::Router::new().route("/metrics", axum::routing::get(scrape)).with_state(sandboxes)
 }
 
 /// Each beat passes through the registry and admission, so a deadlock there is noticed too.

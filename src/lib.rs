@@ -7,6 +7,7 @@ mod api;
 mod backend;
 mod cli;
 mod config;
+mod cube;
 mod daemon;
 mod guest;
 mod host;

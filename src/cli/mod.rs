@@ -5,6 +5,7 @@ mod demo;
 mod doctor;
 mod exec;
 mod lifecycle;
+mod observe;
 mod output;
 mod report;
 mod select;
@@ -66,6 +67,8 @@ enum Command {
     Sizes(report::Subjects),
     /// Show CPU time, memory and disk traffic
     Metrics(report::Subjects),
+    #[command(flatten)]
+    Observe(observe::Observe),
     /// Follow what happens to sandboxes and templates
     Events,
     /// Build, list and remove templates and snapshots
@@ -121,6 +124,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Resume(selection) => return lifecycle::transition(context, selection, "resume").await,
         Command::Kill(selection) => return lifecycle::kill(context, selection).await,
         Command::Doctor(settings) => return doctor::run(settings, socket, json).await,
+        Command::Observe(observe) => return observe.run(context).await,
         Command::Serve(serve) => serve.run(socket).await?,
         Command::Create(create) => create.run(context).await?,
         Command::Ls(ls) => ls.run(context).await?,

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     backend::SnapshotSizes,
+    cube,
     host::{
         error::{Code, Coded},
         id::Id,
@@ -40,7 +41,7 @@ pub struct Ls {
 
 #[derive(clap::Args)]
 pub struct Subjects {
-    /// One sandbox. Without it, all are shown, and JSON is an object keyed by id
+    /// One sandbox; `sizes` also takes a CubeSandbox id. Without it, all are shown, and JSON is an object keyed by id
     id: Option<String>,
 }
 
@@ -77,6 +78,9 @@ pub async fn inspect(Context { client, .. }: &Context, id: &str) -> anyhow::Resu
 }
 
 pub async fn sizes(context: &Context, subjects: Subjects) -> anyhow::Result<()> {
+    if let Some(id) = subjects.id.as_deref().map(str::trim).filter(|id| cube::is_id(id)) {
+        return cube_sizes(context, id).await;
+    }
     let header =
         ["ID", "PAUSES", "LOGICAL", "DISK", "EXCLUSIVE", "INHERITED", "CUMULATIVE", "WRITTEN", "FILES"];
     subjects
@@ -96,6 +100,30 @@ pub async fn sizes(context: &Context, subjects: Subjects) -> anyhow::Result<()> 
             ]
         })
         .await
+}
+
+async fn cube_sizes(Context { client, json }: &Context, id: &str) -> anyhow::Result<()> {
+    let reply: Value = client.get(&format!("/v1/cube/sandboxes/{id}/snapshot-sizes")).await?;
+    if *json {
+        return output::json(&reply);
+    }
+    let sizes: cube::Sizes = serde_json::from_value(reply)?;
+    let size = |bytes: Option<u64>| or_none(bytes.map(Size));
+    output::table(
+        ["ID", "LAYOUT", "LOGICAL", "DISK", "INHERITED", "CUMULATIVE", "GENERATIONS", "FILES"],
+        [[
+            id.into(),
+            or_none(sizes.layout),
+            size(sizes.logical_bytes),
+            size(sizes.disk_bytes),
+            size(sizes.inherited_bytes),
+            size(sizes.cumulative_bytes),
+            or_none(sizes.generations),
+            or_none(sizes.files),
+        ]],
+    )?;
+    sizes.reason.iter().for_each(output::note);
+    Ok(())
 }
 
 pub async fn metrics(context: &Context, subjects: Subjects) -> anyhow::Result<()> {

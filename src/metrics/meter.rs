@@ -7,7 +7,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::process::{Cpu, Memory};
+use super::{
+    operations::OPERATIONS,
+    process::{Cpu, Memory},
+};
 use crate::{
     host::{blocking, lock},
     vmm::{DeviceCounters, Vmm},
@@ -62,8 +65,22 @@ impl Meter {
         dials.live = Some((vmm.clone(), dials.latest.clone()));
     }
 
+    /// Call just before the VMM is ended, so that all its CPU time is counted however short its life.
     pub fn detach(&self) {
-        lock(&self.0).live = None;
+        let mut dials = lock(&self.0);
+        let Some((vmm, carried)) = dials.live.take() else { return };
+        let last_seen = dials.latest.cpu.total.saturating_sub(carried.cpu.total);
+        OPERATIONS.vmm_ended(Cpu::total_of(vmm.process().pid()).unwrap_or_default().max(last_seen));
+    }
+
+    /// CPU time over the sandbox's life, for the cost of two system calls.
+    pub fn cpu(&self) -> Duration {
+        let Dials { live, latest } = &mut *lock(&self.0);
+        if let Some((vmm, carried)) = live {
+            let now = carried.cpu.total + Cpu::total_of(vmm.process().pid()).unwrap_or_default();
+            latest.cpu.total = latest.cpu.total.max(now);
+        }
+        latest.cpu.total
     }
 
     /// Brings the totals up to date. No reading ever lowers them.

@@ -34,8 +34,12 @@ impl Cpu {
             .flatten()
             .filter(|task| task.stat().is_ok_and(|stat| stat.comm.starts_with("vcpu")));
         let vcpu = vcpus.filter_map(|task| task.schedstat().ok()).map(|time| time.sum_exec_runtime).sum();
-        let total = clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?.into();
-        Some(Self { total, vcpu: Duration::from_nanos(vcpu) })
+        Some(Self { total: Self::total_of(pid)?, vcpu: Duration::from_nanos(vcpu) })
+    }
+
+    /// Threads that have ended count too.
+    pub fn total_of(pid: i32) -> Option<Duration> {
+        Some(clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?.into())
     }
 }
 

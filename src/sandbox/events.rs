@@ -1,4 +1,4 @@
-//! What has just happened, for the log and for clients that follow along.
+//! What has just happened, for the log, for Prometheus and for clients that follow along.
 
 use std::time::Duration;
 
@@ -6,8 +6,11 @@ use futures_util::{Stream, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use super::State;
-use crate::host::{error::Coded, id::Id, timestamp};
+use super::{Sandboxes, State};
+use crate::{
+    host::{error::Coded, id::Id, lock, timestamp},
+    metrics::{self, OPERATIONS, SandboxFigures},
+};
 
 /// A follower that falls this far behind loses events, and is told so.
 const BACKLOG: usize = 4096;
@@ -58,6 +61,9 @@ impl Events {
             None => tracing::info!(id, template, detail, ms, "{}", event.event),
             Some(error) => tracing::warn!(id, template, detail, error = error.message, "{}", event.event),
         }
+        if let Some(ms) = ms {
+            OPERATIONS.observe(&event.event, ms / 1e3, event.error.is_some());
+        }
         let _ = self.0.send(event.into());
     }
 
@@ -73,5 +79,22 @@ impl Events {
             };
             Some((event, events))
         })
+    }
+}
+
+impl Sandboxes {
+    /// The text of `/metrics`. It waits for no operation, and wakes no sandbox.
+    pub async fn scrape(&self) -> anyhow::Result<String> {
+        let figures = self.handles().into_iter().map(|handle| {
+            let published = lock(&handle.published);
+            SandboxFigures {
+                id: handle.id.to_string(),
+                state: published.state.to_string(),
+                cpu: published.status.meter.cpu(),
+                snapshot: published.status.sizes.as_ref().map(|recorded| recorded.sizes.clone()),
+            }
+        });
+        let states = <State as clap::ValueEnum>::value_variants().iter().map(State::to_string);
+        metrics::scrape(states.collect(), figures.collect()).await
     }
 }

@@ -15,10 +15,10 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::vm::{Config, SnapshotType, Vm};
+use super::vm::{Config, Vm};
 use crate::{
     host::{blocking, lock},
-    vmm::{Dialect, VmState},
+    vmm::{Dialect, SnapshotType, VmState},
 };
 
 const READS: [&str; 3] = ["vmm.ping", "vm.info", "vm.counters"];
@@ -47,6 +47,7 @@ struct SnapshotRequest {
     destination_url: String,
     #[serde(default)]
     snapshot_type: SnapshotType,
+    memory_vol_url: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -55,7 +56,9 @@ struct RestoreRequest {
     #[serde(default)]
     resume: bool,
     disks: Option<Vec<Value>>,
+    net: Option<Vec<Value>>,
     vsock: Option<Value>,
+    memory_vol_url: Option<String>,
 }
 
 struct Failure(StatusCode, anyhow::Error);
@@ -185,13 +188,23 @@ impl Vmm {
 
     fn snapshot(&mut self, request: &SnapshotRequest) -> anyhow::Result<()> {
         let (dialect, config) = (self.dialect, self.config.clone().unwrap_or_default());
+        let volume = self.volume(request.memory_vol_url.as_deref());
         let vm = self.booted()?;
         if vm.state() != VmState::Paused {
             return Err(anyhow!("Trying to snapshot while VM is running").context("Cannot snapshot VM"));
         }
         directory(&request.destination_url)
-            .and_then(|dir| vm.snapshot(&dir, &config, dialect, request.snapshot_type))
+            .and_then(|dir| vm.snapshot(&dir, &config, dialect, request.snapshot_type, volume?))
             .context("Cannot send VM snapshot")
+    }
+
+    /// Upstream ignores the key.
+    fn volume(&self, url: Option<&str>) -> anyhow::Result<Option<PathBuf>> {
+        let Some(url) = url.filter(|_| self.is_cube()) else { return Ok(None) };
+        let path = PathBuf::from(url.strip_prefix("file://").unwrap_or(url));
+        ensure!(path.is_absolute(), "Memory blob path must be absolute: {url}");
+        std::fs::metadata(&path).with_context(|| format!("Failed to stat memory blob path {url}"))?;
+        Ok(Some(path))
     }
 
     fn restore(&mut self, request: RestoreRequest) -> anyhow::Result<()> {
@@ -201,7 +214,8 @@ impl Vmm {
         if self.is_cube() {
             override_devices(&mut config, &request);
         }
-        let mut vm = Vm::restore(&dir, &config, self.dialect)?;
+        let mut vm =
+            Vm::restore(&dir, &config, self.dialect, self.volume(request.memory_vol_url.as_deref())?)?;
         if request.resume || self.is_cube() {
             vm.resume()?;
         }
@@ -210,13 +224,14 @@ impl Vmm {
     }
 }
 
-/// Cube skips, without a word, a disk whose id it does not know and a vsock that has none.
+/// Cube skips, without a word, a device whose id it does not know and a vsock that has none.
 fn override_devices(config: &mut Value, request: &RestoreRequest) {
-    for disk in config["disks"].as_array_mut().into_iter().flatten() {
-        if let Some(new) =
-            request.disks.iter().flatten().find(|new| !new["id"].is_null() && new["id"] == disk["id"])
-        {
-            disk["path"] = new["path"].clone();
+    for (key, field, overrides) in [("disks", "path", &request.disks), ("net", "tap", &request.net)] {
+        for device in config[key].as_array_mut().into_iter().flatten() {
+            let matches = |new: &&Value| !new["id"].is_null() && new["id"] == device["id"];
+            if let Some(new) = overrides.iter().flatten().find(matches) {
+                device[field] = new[field].clone();
+            }
         }
     }
     if let Some(new) = request.vsock.as_ref().filter(|new| !new["id"].is_null() && !config["vsock"].is_null())

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     host::durable,
-    vmm::{CONFIG_FILE, Dialect, MEMORY_FILE, STATE_FILE, VmState},
+    vmm::{CONFIG_FILE, Dialect, MEMORY_FILE, STATE_FILE, SnapshotType, VmState},
 };
 
 /// The parts of the real configuration that the stand-in acts on.
@@ -56,15 +56,6 @@ struct Disk {
 #[derive(Deserialize)]
 struct Socket {
     socket: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum SnapshotType {
-    #[default]
-    Full,
-    #[serde(alias = "soft-dirty")]
-    Incremental,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,10 +98,15 @@ impl Vm {
     }
 
     /// Leaves the VM paused.
-    pub fn restore(dir: &Path, config: &Value, dialect: Dialect) -> anyhow::Result<Self> {
+    pub fn restore(
+        dir: &Path,
+        config: &Value,
+        dialect: Dialect,
+        volume: Option<PathBuf>,
+    ) -> anyhow::Result<Self> {
         let config = Config::deserialize(config)?;
         let state: State = serde_json::from_slice(&std::fs::read(dir.join(STATE_FILE))?)?;
-        let memory_file = dir.join(MEMORY_FILE);
+        let memory_file = volume.unwrap_or_else(|| dir.join(MEMORY_FILE));
         let ram = if dialect == Dialect::CubeHypervisor {
             Ram::map(config.memory_bytes(), Some((&memory_file, false))).context("Memory manager error")?
         } else {
@@ -202,6 +198,7 @@ impl Vm {
         config: &Value,
         dialect: Dialect,
         kind: SnapshotType,
+        volume: Option<PathBuf>,
     ) -> anyhow::Result<()> {
         let holds_memory = !self.config.zone().is_some_and(|zone| zone.shared);
         let create = |name| File::create_new(dir.join(name));
@@ -211,12 +208,16 @@ impl Vm {
             "{}",
             json!(State { holds_memory })
         )?;
-        let path = dir.join(MEMORY_FILE);
+        let path = volume.clone().unwrap_or_else(|| dir.join(MEMORY_FILE));
         match dialect {
             _ if !holds_memory => {}
-            Dialect::CubeHypervisor if kind == SnapshotType::Incremental => {
+            // Soft-dirty is as on a kernel that cannot track it.
+            Dialect::CubeHypervisor if kind != SnapshotType::Full => {
                 ensure!(path.exists(), "Base snapshot file not found at {path:?}");
                 self.ram.save_changed(&File::options().write(true).open(path)?)?;
+            }
+            Dialect::CubeHypervisor if volume.is_some() => {
+                self.ram.save(&File::options().write(true).open(path)?)?
             }
             Dialect::CubeHypervisor => self.ram.save(&create(MEMORY_FILE)?)?,
             Dialect::CloudHypervisor => {

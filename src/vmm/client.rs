@@ -14,7 +14,7 @@ use hyperlocal::UnixConnector;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Blueprint, Dialect, MEMORY_FILE};
+use super::{Blueprint, Dialect, MEMORY_FILE, Overrides, SnapshotType};
 
 const LARGEST_REPLY: usize = 1 << 20;
 
@@ -56,6 +56,30 @@ pub enum VmState {
     BreakPoint,
 }
 
+#[derive(Debug, Deserialize)]
+pub(super) struct Info {
+    pub state: VmState,
+    #[serde(default)]
+    pub memory_actual_size: u64,
+    #[serde(default)]
+    config: Value,
+}
+
+impl Info {
+    pub fn logs_dirty_pages(&self) -> bool {
+        self.config["memory"]["dirty_log"] == true
+    }
+
+    pub fn pmem_files(&self) -> impl Iterator<Item = &Path> {
+        self.config["pmem"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|pmem| pmem["file"].as_str())
+            .map(Path::new)
+    }
+}
+
 /// Counters that only grow, by device and by name.
 pub type DeviceCounters = BTreeMap<String, BTreeMap<String, u64>>;
 
@@ -93,12 +117,12 @@ impl Client {
 
     /// The VM's state, or `None` if the VMM holds no VM.
     pub async fn state(&self) -> Result<Option<VmState>, Error> {
-        #[derive(Deserialize)]
-        struct Info {
-            state: VmState,
-        }
+        Ok(self.info().await?.map(|info| info.state))
+    }
+
+    pub(super) async fn info(&self) -> Result<Option<Info>, Error> {
         match self.get("vm.info").await {
-            Ok(Info { state }) => Ok(Some(state)),
+            Ok(info) => Ok(Some(info)),
             // Upstream answers 404 and Cube 500, in the same words.
             Err(Error::Refused { message, .. }) if message.contains("VM is not created") => Ok(None),
             Err(error) => Err(error),
@@ -129,7 +153,16 @@ impl Client {
 
     /// Has the VMM write a paused VM's snapshot into an empty directory. It syncs nothing.
     pub async fn snapshot(&self, dir: &Path) -> Result<(), Error> {
-        self.put("vm.snapshot", Some(json!({ "destination_url": url(dir) })), self.deadlines.snapshot).await
+        self.snapshot_as(dir, SnapshotType::Full).await
+    }
+
+    /// Any type but `Full` writes over a memory file that is in `dir` already.
+    pub(super) async fn snapshot_as(&self, dir: &Path, kind: SnapshotType) -> Result<(), Error> {
+        let mut request = json!({ "destination_url": url(dir) });
+        if kind != SnapshotType::Full {
+            request["snapshot_type"] = json!(kind);
+        }
+        self.put("vm.snapshot", Some(request), self.deadlines.snapshot).await
     }
 
     /// Has the VMM write a snapshot's two JSON files only.
@@ -150,7 +183,18 @@ impl Client {
 
     /// Loads a snapshot into an empty VMM. See [`Dialect::restore_starts_vcpus`].
     pub async fn restore(&self, dir: &Path) -> Result<(), Error> {
-        self.put("vm.restore", Some(json!({ "source_url": url(dir) })), self.deadlines.snapshot).await
+        self.restore_with(dir, &Overrides::default()).await
+    }
+
+    pub(super) async fn restore_with(&self, dir: &Path, overrides: &Overrides) -> Result<(), Error> {
+        let mut request = json!({ "source_url": url(dir) });
+        overrides.apply(&mut request);
+        self.put("vm.restore", Some(request), self.deadlines.snapshot).await
+    }
+
+    /// Ends the VM, and leaves the VMM empty.
+    pub(super) async fn delete(&self) -> Result<(), Error> {
+        self.put("vm.delete", None, self.deadlines.call).await
     }
 
     async fn transition(&self, route: &'static str, goal: VmState) -> Result<(), Error> {

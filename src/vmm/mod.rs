@@ -3,11 +3,15 @@
 mod client;
 mod config;
 mod dialect;
+mod discovery;
+mod foreign;
 mod instance;
 
 pub use client::{Client, Deadlines, DeviceCounters, Error, VmState};
 pub use config::{Blueprint, CONSOLE_SOCKET, VSOCK_SOCKET, check_saved, map_privately};
-pub use dialect::{Dialect, Release};
+pub use dialect::{Dialect, Overrides, Release, SnapshotType};
+pub use discovery::{Found, Kind, Owner, threads};
+pub use foreign::{Foreign, Saving};
 pub use instance::{Program, Vmm, running_under};
 
 /// The files of a snapshot, as the VMM names them.

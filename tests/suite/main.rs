@@ -15,5 +15,6 @@ mod faults;
 mod lifecycle;
 mod linux;
 mod memory;
+mod observe;
 mod snapshots;
 mod vmm;

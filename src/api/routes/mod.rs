@@ -3,6 +3,7 @@
 mod exec;
 mod files;
 mod host;
+mod observe;
 mod sandboxes;
 mod templates;
 
@@ -22,7 +23,9 @@ type Service = axum::extract::State<Arc<Sandboxes>>;
 type Router = OpenApiRouter<Arc<Sandboxes>>;
 
 pub fn all() -> Router {
-    let groups = [host::routes(), sandboxes::routes(), exec::routes(), files::routes(), templates::routes()];
+    let exec = exec::routes().route_layer(axum::middleware::from_fn(observe::time_exec));
+    let groups =
+        [host::routes(), sandboxes::routes(), exec, files::routes(), templates::routes(), observe::routes()];
     groups.into_iter().fold(Router::new(), Router::merge)
 }
 

@@ -1,0 +1,115 @@
+//! The commands that look at the host itself, and need no daemon.
+
+mod record;
+mod screen;
+mod top;
+mod vmm;
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::Context as _;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{
+    Context,
+    output::{self, or_none},
+};
+use crate::{
+    host::{LONGEST_WAIT, size::Size},
+    metrics::Tally,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Observe {
+    /// Watch every VMM on this host
+    Top(top::Top),
+    /// List, pause, save and restore VMMs, whoever started them
+    #[command(subcommand)]
+    Vmm(vmm::Vmm),
+    /// Measure files, allowing for holes, hard links and reflinks
+    Du(Du),
+    /// Write the host's and every VMM's figures to CSV files, as agent-benchmark's monitor does
+    Record(record::Record),
+}
+
+#[derive(clap::Args)]
+pub struct Du {
+    /// A file or a directory. No symlink is followed
+    path: PathBuf,
+    /// Do not look for reflinks, and leave exclusive and shared bytes unknown
+    #[arg(long)]
+    no_extents: bool,
+}
+
+impl Observe {
+    pub async fn run(self, context: &Context) -> anyhow::Result<ExitCode> {
+        // Files are held open for each VMM, and for each level of a tree.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        match self {
+            Self::Du(du) => return du.run(context.json),
+            Self::Top(top) => top.run(context.json).await?,
+            Self::Vmm(vmm) => vmm.run(context.json).await?,
+            Self::Record(record) => record.run().await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Du {
+    fn run(self, json: bool) -> anyhow::Result<ExitCode> {
+        let mut tally = if self.no_extents { Tally::without_extents() } else { Tally::default() };
+        tally.add(&self.path).with_context(|| format!("cannot measure {}", self.path.display()))?;
+        let usage = tally.usage();
+        if json {
+            output::json(&usage)?;
+        } else {
+            let sizes = [
+                Some(usage.apparent_bytes),
+                Some(usage.allocated_bytes),
+                usage.exclusive_bytes,
+                usage.shared_bytes,
+            ];
+            let [apparent, allocated, exclusive, shared] = sizes.map(|bytes| or_none(bytes.map(Size)));
+            output::table(
+                ["APPARENT", "ALLOCATED", "EXCLUSIVE", "SHARED", "FILES", "PATH"],
+                [[
+                    apparent,
+                    allocated,
+                    exclusive,
+                    shared,
+                    usage.files.to_string(),
+                    self.path.display().to_string(),
+                ]],
+            )?;
+            usage.reason.iter().filter(|_| !self.no_extents).for_each(output::note);
+        }
+        if self.path.symlink_metadata().is_ok_and(|found| found.is_symlink()) {
+            output::note(
+                "that is a symlink, which is not followed; end a directory's name with / to measure it",
+            );
+        }
+        tally.skipped.iter().for_each(output::note);
+        Ok(if tally.skipped.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+/// Parses the time between samples, or a recording's length.
+fn period(text: &str) -> Result<Duration, String> {
+    let period = Duration::try_from_secs_f64(super::seconds(text)?).ok();
+    let allowed = Duration::from_millis(10)..=LONGEST_WAIT;
+    period.filter(|period| allowed.contains(period)).ok_or_else(|| "expected from 10ms to a year".into())
+}
+
+/// From now on, the signals that would end the process complete this instead.
+fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
