@@ -7,9 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::{
+    time::{ClockId, clock_getcpuclockid},
+    unistd::Pid,
+};
 use serde::Serialize;
 
-use super::process::{Cpu, Memory};
+use super::process::Memory;
 use crate::vmm::{self, Deadlines, DeviceCounters, Found, Kind, VmState};
 
 /// A VMM answers nothing while it saves or hangs, and must not hold up the others' figures.
@@ -78,12 +82,15 @@ pub(super) struct Dial(File);
 
 pub(super) struct Gauges {
     pub reading: Reading,
+    pub first_seen: Instant,
     /// When the page tables were last walked, and the API last asked.
     pub walked: Option<Instant>,
     pub asked: Option<Instant>,
     found: Found,
+    detailed: bool,
     stat: Dial,
     statm: Dial,
+    clock: ClockId,
     cpu: Duration,
     /// Each vCPU thread's time when it was last read, and the sum for those that have ended.
     vcpus: BTreeMap<i32, Duration>,
@@ -130,8 +137,8 @@ fn take<const N: usize>(mut numbers: impl Iterator<Item = u64>) -> Option<[u64; 
 }
 
 impl Gauges {
-    /// `None` if the process is not a VMM, or is gone.
-    pub fn of(pid: i32) -> Option<Box<Self>> {
+    /// `None` if the process is not a VMM, or is gone. Unless `detailed`, its vCPU time and I/O are not read.
+    pub fn of(pid: i32, detailed: bool) -> Option<Box<Self>> {
         let found = Found::of(pid)?;
         let reading = Reading {
             pid,
@@ -161,11 +168,14 @@ impl Gauges {
         };
         let mut gauges = Box::new(Self {
             reading,
+            first_seen: Instant::now(),
             walked: None,
             asked: None,
             found,
+            detailed,
             stat: Dial::open(pid, "stat")?,
             statm: Dial::open(pid, "statm")?,
+            clock: clock_getcpuclockid(Pid::from_raw(pid)).ok()?,
             cpu: Duration::MAX,
             vcpus: BTreeMap::new(),
             ended_vcpus: Duration::ZERO,
@@ -175,7 +185,7 @@ impl Gauges {
 
     /// Reads the kernel's counters, in microseconds. `None` once the process has ended.
     pub fn glance(&mut self) -> Option<()> {
-        let cpu = Cpu::total_of(self.found.pid)?;
+        let cpu = Duration::from(self.clock.now().ok()?);
         // Read second, this proves that the pid was still the VMM's. A zombie has no size.
         let [_, resident, shared] = self.statm.numbers().filter(|[size, _, _]| *size > 0)?;
         let page = rustix::param::page_size() as u64;
@@ -187,11 +197,11 @@ impl Gauges {
         }
 
         let stat = self.stat.stat()?;
-        if stat.threads != self.reading.stat.threads {
+        if self.detailed && stat.threads != self.reading.stat.threads {
             self.find_vcpus();
         }
         let vcpu = self.vcpu_time();
-        let io = Dial::open(self.found.pid, "io").and_then(|io| io.numbers::<6>());
+        let io = self.detailed.then(|| Dial::open(self.found.pid, "io")?.numbers::<6>()).flatten();
         let reading = &mut self.reading;
         reading.cpu_seconds = cpu.as_secs_f64();
         reading.vcpu_seconds = vcpu.min(cpu).as_secs_f64();
@@ -235,7 +245,7 @@ impl Gauges {
         self.reading.numa_bytes = maps.ok().map(|maps| placement(&String::from_utf8_lossy(&maps)));
         self.walked = Some(Instant::now());
         // A thread takes its name a moment after it starts, so the first look may have missed it.
-        if self.vcpus.is_empty() || self.reading.vcpu_seconds == 0.0 {
+        if self.detailed {
             self.find_vcpus();
         }
     }

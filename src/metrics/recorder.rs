@@ -134,7 +134,7 @@ impl Recorder {
         wanted.push(HostProcess { name: UBLK_DAEMON.into(), text: String::new() });
         let keys = |cells: Vec<(String, String)>| cells.into_iter().map(|(key, _)| key);
         Ok(Self {
-            sampler: Sampler::new(),
+            sampler: Sampler::new(false),
             wanted,
             others: Census::new(),
             vms: Sheet::create(&vms, "pid,vm_name,utime,stime,pss_mb,rss_mb,memory_mb".split(','))?,
@@ -236,6 +236,9 @@ impl Recorder {
 
     fn find_processes(&mut self) -> io::Result<()> {
         self.others.scan(|pid| {
+            if self.sampler.knows(pid) {
+                return None;
+            }
             let comm = std::fs::read(format!("/proc/{pid}/comm")).ok()?;
             let wanted = self.wanted.iter().find(|wanted| wanted.matches(pid, comm.trim_ascii_end()))?;
             Some((inert(&wanted.name), Dial::open(pid, "stat")?))

@@ -17,7 +17,7 @@ use super::{
 };
 
 /// Each VMM's turn comes round in about this time, however often samples are taken.
-const ROUND: Duration = Duration::from_secs(60);
+const ROUND: Duration = Duration::from_secs(90);
 /// A sample has at least this many turns, so a small host's figures are always fresh.
 const FEWEST_TURNS: usize = 8;
 /// A sample starts no more walks after this time. Large guests' figures then grow older than a round.
@@ -34,11 +34,12 @@ pub enum Ask {
 pub(super) struct Sampler {
     census: Census<Box<Gauges>>,
     last: Option<Instant>,
+    detailed: bool,
 }
 
 /// Takes a sample. Callers share one sampler, so each gains from the others' turns.
 pub async fn readings(ask: Ask) -> io::Result<Vec<Reading>> {
-    static SHARED: Mutex<Sampler> = Mutex::const_new(Sampler::new());
+    static SHARED: Mutex<Sampler> = Mutex::const_new(Sampler::new(true));
     let mut sampler = SHARED.lock().await;
     let turns = tokio::task::block_in_place(|| sampler.sample())?;
     sampler.ask(if ask == Ask::All { usize::MAX } else { turns }).await;
@@ -46,20 +47,27 @@ pub async fn readings(ask: Ask) -> io::Result<Vec<Reading>> {
 }
 
 impl Sampler {
-    pub const fn new() -> Self {
-        Self { census: Census::new(), last: None }
+    /// Only a `detailed` one reads vCPU time and I/O, which doubles the cost of a busy VMM.
+    pub const fn new(detailed: bool) -> Self {
+        Self { census: Census::new(), last: None, detailed }
+    }
+
+    pub fn knows(&self, pid: i32) -> bool {
+        self.census.members.contains_key(&pid)
     }
 
     /// Reads procfs only. Gives the number of turns that this sample is due.
     pub fn sample(&mut self) -> io::Result<usize> {
         self.census.members.retain(|_, gauges| gauges.glance().is_some());
-        self.census.scan(Gauges::of)?;
+        self.census.scan(|pid| Gauges::of(pid, self.detailed))?;
 
         let start = Instant::now();
         let passed = self.last.replace(start).map_or(ROUND, |last| (start - last).min(ROUND));
         let due = self.census.members.len() as u128 * passed.as_millis() / ROUND.as_millis();
         let turns = usize::try_from(due).unwrap_or(usize::MAX).max(FEWEST_TURNS);
-        let queue = self.longest_waiting(turns, |gauges| gauges.walked);
+        // New VMMs go first, but a stream of them must not starve the old.
+        let due = |gauges: &Gauges| Some(gauges.walked.map_or(gauges.first_seen, |walked| walked + ROUND));
+        let queue = self.longest_waiting(turns, due);
         queue.into_iter().take_while(|_| start.elapsed() < LONGEST_WALK).for_each(Gauges::walk);
         Ok(turns)
     }

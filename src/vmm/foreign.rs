@@ -244,7 +244,7 @@ impl Foreign {
     /// Lets a VMM that runs as another user write there. If it cannot, it will say so.
     fn hand_over(&self, dir: &Path) {
         let user = self.process.as_ref().and_then(|found| Process::new(found.pid).ok()?.status().ok());
-        for path in [dir, &dir.join(MEMORY_FILE)] {
+        for path in [&dir.join(MEMORY_FILE), dir] {
             let _ = std::os::unix::fs::lchown(path, user.as_ref().map(|status| status.fuid), None);
         }
     }

@@ -28,7 +28,14 @@ pub struct Record {
     #[arg(short = 't', long, value_name = "TIME", value_parser = period)]
     duration: Option<Duration>,
     /// Also record the processes with this name, and with TEXT in their command line; may be repeated
-    #[arg(long = "host-proc", value_name = "COMM[:TEXT]", default_value = "torpor:serve")]
+    /// [default: torpor's daemon]
+    // The spaces make it a whole argument. Otherwise any run of /opt/server/torpor would match.
+    #[arg(
+        long = "host-proc",
+        value_name = "COMM[:TEXT]",
+        default_value = "torpor: serve ",
+        hide_default_value = true
+    )]
     host_processes: Vec<HostProcess>,
 }
 

@@ -70,7 +70,7 @@ fn operations_vmms_and_the_host_are_exported_in_a_form_that_promtool_passes() {
     let scraped = fs::File::open(host.path("scraped")).unwrap();
     match Command::new("promtool").args(["check", "metrics"]).stdin(scraped).output() {
         Ok(output) => assert_eq!(stdout(output), ""),
-        Err(_) => drop(skip::<()>("no promtool")),
+        Err(_) => skip("no promtool").unwrap_or_default(),
     }
 }
 

@@ -64,7 +64,8 @@ fn the_benchs_files_are_written_while_the_lock_file_exists() {
     assert!((mib(&memory[0]["MemTotal"]) - total as f64 / 1048576.0).abs() < 0.01);
     let time: jiff::Timestamp = format!("{}+05:00", memory[0]["timestamp"]).parse().unwrap();
     assert!(jiff::Timestamp::now().duration_since(time).as_mins().abs() < 30);
-    let daemon = &rows(&host, "hostproc_cpu_raw.csv")[..2];
+    let daemon = rows(&host, "hostproc_cpu_raw.csv");
+    assert_eq!(daemon.len(), 2 * memory.len());
     assert_eq!([&daemon[0]["pid"], &daemon[1]["name"]], [&host.pid().to_string(), "torpor-children"]);
 
     refused(&host.cli(&["record", "--out", "out"]), 1, "holds a recording already");

@@ -27,7 +27,7 @@ fn without_a_terminal_it_prints_one_interval() {
 #[test]
 fn in_a_terminal_it_sorts_selects_and_fits_any_size() {
     if which::which("tmux").is_err() {
-        return drop(skip::<()>("no tmux"));
+        return skip("no tmux").unwrap_or_default();
     }
     if !alone() {
         return;
