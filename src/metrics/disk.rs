@@ -1,7 +1,7 @@
 //! What files take up on disk, given holes, hard links and reflinks.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, HashSet, hash_map::Entry},
     ffi::{CStr, OsStr},
     fs::File,
     io,
@@ -158,11 +158,9 @@ impl Tally {
 
     /// Gives the file's reflinked bytes. Mapping them may write the file back, so `found` is read again.
     fn note_reflinks(&mut self, parent: BorrowedFd, name: &CStr, found: &mut Stat) -> io::Result<u64> {
-        if !self.has_reflinks.contains_key(&found.st_dev) {
+        if let Entry::Vacant(unknown) = self.has_reflinks.entry(found.st_dev) {
             let pinned = rustix::fs::openat(parent, name, OPEN | OFlags::PATH, Mode::empty())?;
-            let can = extents::can_be_shared(pinned)?;
-            self.has_reflinks.insert(found.st_dev, can);
-            if !can {
+            if !*unknown.insert(extents::can_be_shared(pinned)?) {
                 return Ok(0);
             }
         }
