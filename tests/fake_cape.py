@@ -146,7 +146,10 @@ def node(request, arguments):
             link = f"/proc/{os.getpid()}/cwd/{request.name}/mounted{target.replace('/', '-')}"
             os.symlink(source, link)
             workload = [word.replace(target, link) for word in workload]
-    env = {"PATH": f"{POOL}/bin:/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(arguments.gpus or 0)))}
+    env = {
+        "PATH": f"{POOL}/bin:/usr/bin:/bin",
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(arguments.gpus or 0))),
+    }
     env.update(pair.split("=", 1) for pair in arguments.env)
     with open(request / "stdout", "w") as stdout, open(request / "stderr", "w") as stderr:
         child = subprocess.Popen(workload, env=env, cwd=arguments.cwd, stdout=stdout, stderr=stderr)

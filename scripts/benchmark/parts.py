@@ -154,7 +154,7 @@ class Bench:
             return pages * 4096
 
         def listing() -> float:
-            return median(timed(lambda: daemon.api.call("GET", "/v1/sandboxes")) for _ in range(5))
+            return median(timed(lambda: daemon.api.fetch("GET", "/v1/sandboxes")) for _ in range(15))
 
         try:
             for size in (1000, 10_000):

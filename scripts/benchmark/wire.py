@@ -38,12 +38,15 @@ class Api:
         self.http.sock = connect(path, wait=60)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
+        return json.loads(self.fetch(method, path, body) or b"null")
+
+    def fetch(self, method: str, path: str, body: object = None) -> bytes:
         self.http.request(method, path, b"" if body is None else json.dumps(body).encode())
         reply = self.http.getresponse()
         data = reply.read()
         if reply.status >= 300:
             raise RuntimeError(f"{method} {path}: {reply.status} {data.decode()}")
-        return json.loads(data) if data else None
+        return data
 
     def close(self) -> None:
         self.http.close()

@@ -85,7 +85,8 @@ impl Sandboxes {
     /// Oldest first.
     pub fn list(&self) -> Vec<View> {
         let mut views: Vec<_> = self.handles().iter().map(|handle| handle.view()).collect();
-        views.sort_by(|a, b| a.created_at.cmp(&b.created_at));
+        // Views are large, and this moves each only once.
+        views.sort_by_cached_key(|view| view.created_at.clone());
         views
     }
 

@@ -18,6 +18,7 @@ mod images;
 mod lifecycle;
 mod linux;
 mod memory;
+mod observe;
 mod replay;
 mod scripts;
 mod snapshots;
