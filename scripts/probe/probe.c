@@ -24,9 +24,12 @@ static void send(char byte) {
 }
 
 static char receive(void) {
-    while (!(port_read(SERIAL_STATUS) & DATA_READY)) {
-    }
-    return port_read(SERIAL_DATA);
+    /* When a client hangs up, the VMM reports data and has none, which reads as zero. */
+    char byte = 0;
+    while (!byte)
+        if (port_read(SERIAL_STATUS) & DATA_READY)
+            byte = port_read(SERIAL_DATA);
+    return byte;
 }
 
 static void send_number(uint64_t number) {
