@@ -101,16 +101,16 @@ impl Endpoint {
 
     /// Reseeds the guest, sets its clock and leaves `nonce` with it. Gives the nonce that it had,
     /// which is `nonce` itself if an earlier try got through.
-    pub async fn handshake(&self, nonce: &str) -> Result<Option<String>, Error> {
-        self.persist(|| self.greet(nonce)).await
+    pub async fn handshake(&self, nonce: &str, network: bool) -> Result<Option<String>, Error> {
+        self.persist(|| self.greet(nonce, network)).await
     }
 
     /// One try at a handshake. The caller sets the deadline.
-    pub async fn greet(&self, nonce: &str) -> Result<Option<String>, Error> {
+    pub async fn greet(&self, nonce: &str, network: bool) -> Result<Option<String>, Error> {
         let (mut requests, mut replies) = self.connect().await?;
         let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        send(&mut requests, Operation::Hello(Hello { entropy: random(), unix_time, nonce: nonce.into() }))
-            .await?;
+        let hello = Hello { entropy: random(), unix_time, nonce: nonce.into(), network };
+        send(&mut requests, Operation::Hello(hello)).await?;
         match replies.next().await? {
             Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),
             Frame::Message(Reply::Welcome { nonce, .. }) => Ok(nonce),

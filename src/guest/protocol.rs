@@ -43,6 +43,9 @@ pub struct Hello {
     pub unix_time: Duration,
     /// Kept in RAM only, and given back at the next handshake.
     pub nonce: String,
+    /// The VM has a network device, which the agent waits for and sets up if it has not yet.
+    #[serde(default)]
+    pub network: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -98,7 +98,7 @@ async fn await_guest(
             };
         }
         let nonce = Id::random().to_string();
-        Endpoint::new(vmm.clone(), patience).handshake(&nonce).await?;
+        Endpoint::new(vmm.clone(), patience).handshake(&nonce, false).await?;
         Ok(vec![nonce])
     };
     let mut console = VecDeque::new();

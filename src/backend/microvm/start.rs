@@ -91,7 +91,7 @@ impl MicroVm {
     pub(super) async fn greet(&mut self) -> anyhow::Result<()> {
         let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
         let nonce = run.record.nonces.last().cloned().unwrap_or_default();
-        let held = Endpoint::new(run.vmm.clone(), self.host.guest_patience).handshake(&nonce).await?;
+        let held = Endpoint::new(run.vmm.clone(), self.host.guest_patience).handshake(&nonce, false).await?;
         if held.is_some_and(|held| run.record.nonces.contains(&held)) {
             run.record.nonces = vec![nonce];
             return Ok(());
