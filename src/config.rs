@@ -8,7 +8,14 @@ use std::{
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 
-use crate::{host::size::Size, sandbox::IdleAction, snapshot::Method, vmm::Deadlines};
+use crate::{
+    host::size::Size,
+    jail::{self, Jail},
+    net,
+    sandbox::IdleAction,
+    snapshot::{Method, Starter},
+    vmm::{Deadlines, Program},
+};
 
 pub const DEFAULT_FILE: &str = "/etc/torpor/torpor.toml";
 pub const DEFAULT_SOCKET: &str = "/run/torpor/torpor.sock";
@@ -29,6 +36,8 @@ pub struct Config {
     pub snapshots: Snapshots,
     pub admission: Admission,
     pub idle: Idle,
+    pub network: net::Settings,
+    pub confinement: jail::Settings,
     pub e2b: crate::api::e2b::Settings,
     pub timeouts: Timeouts,
 }
@@ -86,6 +95,8 @@ impl Default for Config {
             snapshots: Snapshots::default(),
             admission: Admission::default(),
             idle: Idle::default(),
+            network: Default::default(),
+            confinement: Default::default(),
             e2b: Default::default(),
             timeouts: Timeouts::default(),
         }
@@ -150,13 +161,20 @@ impl Config {
             "admission.memory_budget must be more than zero"
         );
         self.log.parse::<tracing_subscriber::EnvFilter>().context("log is not a filter such as \"info\"")?;
-        Ok(())
+        self.network.check()?;
+        self.confinement.check()
     }
 
     pub fn guest_agent(&self) -> std::io::Result<PathBuf> {
         self.guest_agent
             .clone()
             .map_or_else(|| Ok(std::env::current_exe()?.with_file_name("torpor-guest")), Ok)
+    }
+
+    /// The stand-in's commands run on the host, so it keeps the daemon's user.
+    pub fn starter(&self, program: Program) -> Starter {
+        let jail = Jail::open(self.confinement.clone(), self.network.clone(), program.caveat);
+        Starter { program, deadlines: self.deadlines(), jail }
     }
 
     pub fn deadlines(&self) -> Deadlines {

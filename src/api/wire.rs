@@ -14,6 +14,8 @@ use crate::{
         id::Id,
         size::Size,
     },
+    jail::Measure,
+    net::Network,
     sandbox::{IdleAction, Labels, Spec, State, Usage},
     snapshot::Method,
     template,
@@ -59,6 +61,8 @@ pub struct CreateRequest {
     /// Seconds without a request before `idle_action` is taken. 0 is never; the default is the daemon's.
     pub idle_ttl_s: Option<f64>,
     pub idle_action: Option<IdleAction>,
+    /// For `microvm`. The default is the template's.
+    pub network: Option<Network>,
     /// For `cape`. The default is the pool's.
     pub image: Option<String>,
     /// For `cape`. The default is 0.
@@ -171,6 +175,8 @@ pub struct Template {
     pub memory_bytes: u64,
     /// False for a bare kernel, whose sandboxes have no exec and no files.
     pub guest_agent: bool,
+    /// What its sandboxes get unless they choose otherwise.
+    pub network: Network,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -188,6 +194,7 @@ pub struct Health {
     #[schema(value_type = BTreeMap<String, u64>)]
     pub sandboxes: BTreeMap<State, u64>,
     pub memory: Usage,
+    pub confinement: Vec<Measure>,
 }
 
 impl From<&template::Template> for Template {
@@ -203,6 +210,7 @@ impl From<&template::Template> for Template {
             vcpus,
             memory_bytes,
             guest_agent: traits.agent,
+            network: traits.network,
         }
     }
 }
@@ -224,6 +232,9 @@ impl CreateRequest {
         }
         if self.template.as_ref().is_some_and(|name| name != "default") {
             return refuse("the backend cape takes an image, and no template".into());
+        }
+        if self.network.is_some() {
+            return refuse("network is only for the backend microvm; on CAPE the pool decides".into());
         }
         for (field, text) in texts {
             let unusable =
@@ -288,6 +299,7 @@ impl TryFrom<CreateRequest> for Spec {
             env: check_env(request.env)?,
             idle_ttl: request.idle_ttl_s.map(|ttl| seconds("idle_ttl_s", ttl)).transpose()?,
             idle_action: request.idle_action,
+            network: request.network,
             cape,
         })
     }

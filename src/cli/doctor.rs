@@ -14,8 +14,9 @@ use crate::{
     backend::cape,
     config::Config,
     host::size::Size,
-    snapshot::{self, Method},
-    vmm::Program,
+    jail::{Jail, Measure},
+    net,
+    snapshot::{self, Method, Starter},
 };
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -28,35 +29,38 @@ pub enum Status {
 
 #[derive(Serialize)]
 pub struct Check {
-    name: &'static str,
+    name: String,
     status: Status,
     detail: String,
 }
 
 impl Status {
-    pub fn check(self, name: &'static str, detail: impl ToString) -> Check {
-        Check { name, status: self, detail: detail.to_string() }
+    pub fn check(self, name: &str, detail: impl ToString) -> Check {
+        Check { name: name.into(), status: self, detail: detail.to_string() }
     }
 }
 
 pub async fn run(settings: Settings, socket: Option<PathBuf>, json: bool) -> anyhow::Result<ExitCode> {
-    let config = settings.load(socket)?;
+    let mut config = settings.load(socket)?;
     let program = program(config.vmm.as_deref())?;
     let mut checks = Vec::new();
     if program.caveat.is_none() {
         checks.push(kvm());
     }
-    checks.extend(vmm_and_disk(&config, &program).await);
-    checks.extend([template_tools(&config), adoption()]);
+    // The daemon's cgroup is the daemon's to use.
+    config.confinement.cgroup = None;
+    let starter = config.starter(program);
+    checks.extend(vmm_and_disk(&config, &starter).await);
+    checks.extend([template_tools(&config), adoption(), network(&config.network)]);
     checks.extend(cape(&config.cape).await);
-    checks.push(daemon(&config).await);
+    checks.extend(daemon(&config, &starter.jail).await);
 
     let healthy = checks.iter().all(|check| check.status != Status::Fail);
     if json {
         output::json(&serde_json::json!({ "ok": healthy, "checks": checks }))?;
     } else {
         let rows = checks.into_iter().map(|Check { name, status, detail }| {
-            [name.into(), ["ok", "warn", "FAIL"][status as usize].into(), detail]
+            [name, ["ok", "warn", "FAIL"][status as usize].into(), detail]
         });
         output::table(["CHECK", "RESULT", "DETAIL"], rows)?;
     }
@@ -80,7 +84,7 @@ fn kvm() -> Check {
     }
 }
 
-async fn vmm_and_disk(config: &Config, program: &Program) -> Vec<Check> {
+async fn vmm_and_disk(config: &Config, starter: &Starter) -> Vec<Check> {
     let state_dir = std::path::absolute(&config.state_dir).unwrap_or_default();
     let nearest = state_dir.ancestors().find(|dir| dir.exists()).unwrap_or(&state_dir);
     // Deep enough that a daemon which starts meanwhile does not take these VMMs for its own.
@@ -100,10 +104,10 @@ async fn vmm_and_disk(config: &Config, program: &Program) -> Vec<Check> {
         }
     };
     let mut checks = vec![disk(config, &dir)];
-    match snapshot::examine(program, config.deadlines(), &dir, config.snapshots.method).await {
+    match snapshot::examine(starter, &dir, config.snapshots.method).await {
         Err(error) => checks.push(Status::Fail.check("vmm", format!("{error:#}"))),
         Ok(examined) => {
-            checks.push(match program.caveat {
+            checks.push(match starter.program.caveat {
                 Some(caveat) => Status::Warn.check("vmm", caveat),
                 None => {
                     Status::Ok.check("vmm", format!("{} boots and snapshots a VM", examined.technique.vmm))
@@ -154,6 +158,17 @@ fn template_tools(config: &Config) -> Check {
     }
 }
 
+fn network(settings: &net::Settings) -> Check {
+    match (net::rehearse(settings), settings.resolver()) {
+        (Err(error), _) => Status::Warn.check("network", format!("guests can have none: {error:#}")),
+        (Ok(()), None) => Status::Warn
+            .check("network", "guests have no DNS, since the host's is on loopback; set network.dns"),
+        (Ok(()), Some(resolver)) => {
+            Status::Ok.check("network", format!("guests can have one, with DNS from {resolver}"))
+        }
+    }
+}
+
 /// A restarted daemon is no longer its VMMs' parent, which Yama minds.
 fn adoption() -> Check {
     const CAP_SYS_PTRACE: u64 = 1 << 19;
@@ -182,16 +197,24 @@ async fn cape(settings: &cape::Settings) -> Vec<Check> {
     checks.collect()
 }
 
-async fn daemon(config: &Config) -> Check {
-    let client = Client::new(config.socket.clone());
-    match tokio::time::timeout(config.timeouts.vmm_call, client.get::<Health>("/v1/health")).await {
-        Ok(Ok(Health { version, warning: Some(warning), .. })) => {
-            Status::Warn.check("daemon", format!("{version}: {warning}"))
-        }
-        Ok(Ok(Health { version, .. })) => {
-            Status::Ok.check("daemon", format!("{version} is on {}", config.socket.display()))
+/// With what confines its VMMs; or if it does not answer, what would.
+async fn daemon(config: &Config, jail: &Jail) -> Vec<Check> {
+    let (client, mut measures) = (Client::new(config.socket.clone()), jail.measures());
+    let daemon = match tokio::time::timeout(config.timeouts.vmm_call, client.get::<Health>("/v1/health"))
+        .await
+    {
+        Ok(Ok(Health { version, warning, confinement, .. })) => {
+            measures = confinement;
+            match warning {
+                Some(warning) => Status::Warn.check("daemon", format!("{version}: {warning}")),
+                None => Status::Ok.check("daemon", format!("{version} is on {}", config.socket.display())),
+            }
         }
         Ok(Err(error)) => Status::Warn.check("daemon", format!("{error:#}")),
         Err(_) => Status::Fail.check("daemon", format!("{} does not answer", config.socket.display())),
-    }
+    };
+    let measures = measures.into_iter().map(|Measure { name, in_force, detail }| {
+        if in_force { Status::Ok } else { Status::Warn }.check(&name, detail)
+    });
+    measures.chain([daemon]).collect()
 }

@@ -18,6 +18,7 @@ use crate::{
     },
     backend::Backend,
     host::{id::Id, size::Size},
+    net::Network,
     sandbox::{Event, IdleAction, View},
     sim,
 };
@@ -49,6 +50,9 @@ pub struct Create {
     /// What happens then [default: the daemon's, which is pause]
     #[arg(long, value_enum)]
     idle_action: Option<IdleAction>,
+    /// What the guest can reach [default: the template's]
+    #[arg(long, value_enum)]
+    network: Option<Network>,
     /// The container image [default: the pool's]
     #[arg(long, help_heading = CAPE)]
     image: Option<String>,
@@ -101,6 +105,7 @@ impl Create {
             env: Some(self.env.into_iter().collect()),
             idle_ttl_s: self.idle_ttl,
             idle_action: self.idle_action,
+            network: self.network,
             image: self.image,
             gpus: self.gpus,
             cpu: self.cpu,

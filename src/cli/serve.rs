@@ -40,6 +40,9 @@ pub struct Serve {
     /// $TORPOR_E2B_API_KEY, or in the config's e2b.key_file
     #[arg(long, value_name = "127.0.0.1:PORT")]
     e2b_listen: Option<SocketAddr>,
+    /// A cgroup v2 directory that is delegated to the daemon, for limits on VMMs
+    #[arg(long, value_name = "DIR")]
+    cgroup: Option<PathBuf>,
 }
 
 impl Settings {
@@ -69,6 +72,7 @@ impl Serve {
     pub async fn run(self, socket: Option<PathBuf>) -> anyhow::Result<()> {
         let mut config = self.settings.load(socket)?;
         config.e2b.listen = self.e2b_listen.or(config.e2b.listen);
+        config.confinement.cgroup = self.cgroup.or(config.confinement.cgroup);
         let program = program(config.vmm.as_deref())?;
         if config.vmm.is_some() {
             program.locate()?;
@@ -95,6 +99,12 @@ impl Serve {
 }
 
 async fn prepare(sandboxes: &std::sync::Arc<Sandboxes>) -> anyhow::Result<()> {
+    let measures = sandboxes.launcher().starter.jail.measures();
+    for measure in
+        measures.iter().filter(|measure| !measure.in_force && sandboxes.launcher().caveat().is_none())
+    {
+        tracing::warn!("{}", measure.detail);
+    }
     sandboxes.launcher().examined().await?;
     let Some(caveat) = sandboxes.launcher().caveat() else { return Ok(()) };
     tracing::warn!("{caveat}");

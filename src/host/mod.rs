@@ -16,6 +16,20 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     }
 }
 
+/// Runs work that changes its thread for good, as entering a namespace does.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+/// Finds a system program. An ordinary user's PATH may lack `/sbin`.
+pub fn find_tool(name: &str, package: &str) -> anyhow::Result<std::path::PathBuf> {
+    let found = which::which(name).or_else(|_| which::which(format!("/sbin/{name}")));
+    found.map_err(|_| anyhow::anyhow!("cannot find {name}; install {package}"))
+}
+
 /// Locks a mutex whose data stays valid if a holder panics, as all of torpor's do.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

@@ -19,6 +19,7 @@ use crate::{
     backend::{Backend, Guest, Phase, SnapshotSizes, Status, cape},
     host::{error::Code, id::Id, lock},
     metrics::Metrics,
+    net::Network,
     template::{Draft, Template},
 };
 
@@ -68,6 +69,8 @@ pub struct View {
     pub created_at: String,
     pub vcpus: u8,
     pub memory_bytes: u64,
+    /// Null on CAPE, where the pool decides.
+    pub network: Option<Network>,
     pub idle_ttl_s: Option<f64>,
     pub idle_action: IdleAction,
     /// `cloud-hypervisor`, `cube-hypervisor`, `cape`, or `stand-in`, which isolates nothing.
@@ -100,6 +103,7 @@ impl Handle {
             created_at: record.created_at.clone(),
             vcpus: record.traits.shape.vcpus,
             memory_bytes: record.traits.shape.memory.0,
+            network: (record.backend == Backend::Microvm).then_some(record.traits.network),
             idle_ttl_s: record.idle_ttl.map(|ttl| ttl.as_secs_f64()),
             idle_action: record.idle_action,
             vmm: record.vmm.clone(),

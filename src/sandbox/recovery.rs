@@ -45,7 +45,7 @@ impl Sandboxes {
         }
         durable::sync_all(std::slice::from_ref(&config.state_dir))?;
         let microvms = Arc::new(microvm::Host {
-            launcher: Launcher::new(program, config.deadlines(), config.snapshots.method, scratch.join("vm")),
+            launcher: Launcher::new(config.starter(program), config.snapshots.method, scratch.join("vm")),
             guest_patience: config.timeouts.guest,
             merge_threshold: config.snapshots.merge_threshold,
         });
@@ -65,13 +65,12 @@ impl Sandboxes {
         for entry in entries {
             let (record, machine) = match entry.load::<Record>() {
                 Ok(record) => {
-                    let machine =
-                        MicroVm::load(microvms.clone(), &entry.dir, record.traits.agent, &mut vmms)?;
+                    let machine = MicroVm::load(microvms.clone(), &entry, &record.traits, &mut vmms)?;
                     (record, machine)
                 }
                 // Its VMM would be taken for a stray.
                 Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
-                Err(damage) => (Record::default(), MicroVm::unreadable(microvms.clone(), &entry.dir, damage)),
+                Err(damage) => (Record::default(), MicroVm::unreadable(microvms.clone(), &entry, damage)),
             };
             found.push((entry, record, machine));
         }
@@ -83,6 +82,7 @@ impl Sandboxes {
             stray.exited()
         });
         let _ = timeout(STRAY_WAIT, join_all(strays)).await;
+        microvms.launcher.starter.jail.sweep();
         let swept =
             rubbish.iter().map(Entry::remove).chain(found.iter().map(|(.., machine)| machine.sweep()));
         swept.filter_map(Result::err).for_each(|error| tracing::warn!("cannot tidy up: {error}"));

@@ -24,6 +24,7 @@ use crate::{
     config::Config,
     guest::protocol::Env,
     host::{blocking, detached, entry::Entry, error::Code, id::Id, lock, size::Size, timestamp},
+    net::Network,
     snapshot::Launcher,
     template::{Defaults, Shape, Store, Template, Traits},
 };
@@ -52,6 +53,8 @@ pub struct Spec {
     /// Unset, it is the daemon's default. Zero is never.
     pub idle_ttl: Option<Duration>,
     pub idle_action: Option<IdleAction>,
+    /// Unset, it is the template's.
+    pub network: Option<Network>,
     /// For that backend, in place of a template.
     pub cape: cape::Order,
 }
@@ -105,6 +108,7 @@ impl Sandboxes {
         let template = self.templates.get(spec.template.as_deref().unwrap_or("default"))?;
         let mut traits = template.record.traits.clone();
         traits.defaults.env.extend(spec.env);
+        traits.network = spec.network.unwrap_or(traits.network);
         let record = Record {
             created_at: timestamp(),
             backend: spec.backend,
@@ -135,7 +139,7 @@ impl Sandboxes {
             parent: None,
             vmm: cape::NAME.into(),
             metadata: spec.metadata,
-            traits: Traits { shape, agent: order.bundle.is_none(), defaults },
+            traits: Traits { shape, agent: order.bundle.is_none(), defaults, ..Traits::default() },
             idle_ttl: spec.idle_ttl.or(default_ttl).filter(|ttl| !ttl.is_zero()),
             idle_action,
         };
@@ -165,7 +169,7 @@ impl Sandboxes {
         count: usize,
     ) -> anyhow::Result<Vec<View>> {
         let new = |entry: Entry| -> (Entry, Box<dyn Machine>) {
-            let machine = MicroVm::new(self.microvms.clone(), &entry.dir, template.clone());
+            let machine = MicroVm::new(self.microvms.clone(), &entry, &record.traits, template.clone());
             (entry, Box::new(machine))
         };
         let machines = (0..count).map(|_| new(Entry::fresh(&self.dir))).collect();

@@ -22,7 +22,8 @@ use crate::{
 };
 
 const READS: [&str; 3] = ["vmm.ping", "vm.info", "vm.counters"];
-const WRITES: [&str; 9] = [
+const WRITES: [&str; 10] = [
+    "vm.add-net",
     "vm.create",
     "vm.boot",
     "vm.pause",
@@ -110,7 +111,7 @@ impl Vmm {
         if !writes && !READS.contains(&route) {
             return Err(Failure(StatusCode::NOT_FOUND, anyhow!("Not Found")));
         }
-        let takes_body = ["create", "snapshot", "restore"].iter().any(|verb| route.ends_with(verb));
+        let takes_body = ["create", "snapshot", "restore", "net"].iter().any(|verb| route.ends_with(verb));
         if *method != if writes { Method::PUT } else { Method::GET } || takes_body == body.is_empty() {
             return Err(Failure(StatusCode::BAD_REQUEST, anyhow!("Bad Request")));
         }
@@ -125,6 +126,13 @@ impl Vmm {
                 parse::<Config>(body)?;
                 self.vacant().context("The VM could not be created")?;
                 self.config = Some(parse(body)?);
+            }
+            "vm.add-net" => {
+                self.booted().context("The network device could not be added to the VM")?;
+                let (device, config): (Value, _) = (parse(body)?, self.config.get_or_insert_default());
+                let devices = config["net"].as_array().into_iter().flatten().chain([&device]);
+                config["net"] = devices.cloned().collect();
+                return Ok(Some(json!({ "id": device["id"], "bdf": "0000:00:05.0" })));
             }
             "vm.boot" => self.boot().context("The VM could not boot")?,
             "vm.pause" => self.booted().and_then(Vm::pause).context("The VM could not be paused")?,

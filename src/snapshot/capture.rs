@@ -6,15 +6,18 @@ use anyhow::Context;
 use fs_err as fs;
 
 use super::{
-    Image, Method, Technique, manifest::Manifest, memory::GuestMemory, merge, ranges::Ranges, sparse,
+    Image, Method, Technique,
+    manifest::Manifest,
+    memory::GuestMemory,
+    merge,
+    outbox::{self, Outbox},
+    ranges::Ranges,
+    sparse,
 };
 use crate::{
-    host::{blocking, durable, fault},
-    vmm::{self, CONFIG_FILE, MEMORY_FILE, STATE_FILE, Vmm},
+    host::{blocking, fault},
+    vmm::{CONFIG_FILE, STATE_FILE, Vmm},
 };
-
-/// Where the VMM writes, inside its working directory.
-pub(super) const OUTBOX: &str = "outbox";
 
 /// A snapshot whose files are written. The VM may run again before it is sealed.
 #[must_use]
@@ -44,13 +47,11 @@ pub async fn capture(
     image: &Image,
     copy: Option<&Image>,
 ) -> anyhow::Result<Captured> {
-    let (pid, outbox) = (vmm.process().pid(), image.run_dir().join(OUTBOX));
-    let memory = blocking({
-        let (image, outbox, method) = (image.clone(), outbox.clone(), technique.method);
+    let (outbox, memory) = blocking({
+        let (pid, image, method) = (vmm.process().pid(), image.clone(), technique.method);
         move || {
             image.expire()?;
-            durable::remove(&outbox)?;
-            fs::create_dir(&outbox)?;
+            let outbox = Outbox::make(&image)?;
             let memory =
                 (method == Method::Diff).then(|| GuestMemory::open(pid, &image.base())).and_then(|opened| {
                     opened
@@ -60,17 +61,17 @@ pub async fn capture(
                         .ok()
                 });
             if memory.is_some() {
-                fs::File::create_new(outbox.join(MEMORY_FILE))?;
+                outbox.block_memory()?;
             }
-            Ok::<_, io::Error>(memory)
+            Ok::<_, io::Error>((outbox, memory))
         }
     })
     .await?;
 
     // Reading the vCPUs' state can write to guest RAM, so that comes first.
     match memory {
-        Some(_) => vmm.api.snapshot_without_memory(Path::new(OUTBOX), technique.vmm.dialect).await?,
-        None => vmm.api.snapshot(Path::new(OUTBOX)).await?,
+        Some(_) => vmm.api.snapshot_without_memory(Path::new(outbox::NAME), technique.vmm.dialect).await?,
+        None => vmm.api.snapshot(Path::new(outbox::NAME)).await?,
     }
     fault::step("capture.state")?;
 
@@ -81,7 +82,7 @@ pub async fn capture(
         }
         let image = copy.unwrap_or(image);
         for name in [CONFIG_FILE, STATE_FILE] {
-            fs::write(image.file(name), read_saved(&outbox.join(name))?)?;
+            fs::write(image.file(name), outbox.read_json(name)?)?;
         }
         let (diff, written) = save_memory(memory, &outbox, &image, &technique)?;
         fault::step("capture.memory")?;
@@ -93,13 +94,13 @@ pub async fn capture(
 /// Gives the diff's ranges, and the bytes written.
 fn save_memory(
     memory: Option<GuestMemory>,
-    outbox: &Path,
+    outbox: &Outbox,
     image: &Image,
     technique: &Technique,
 ) -> anyhow::Result<(Ranges, u64)> {
     let len = fs::metadata(image.base())?.len();
     let Some(memory) = memory else {
-        fs::rename(outbox.join(MEMORY_FILE), image.diff())?;
+        outbox.take_memory(&image.diff())?;
         return Ok((Ranges::whole(len), len));
     };
     let changed = memory.changed().context("cannot list the guest's changed pages")?;
@@ -112,11 +113,4 @@ fn save_memory(
         merge::create_empty_diff(image, &image.diff(), technique)?;
         Ok((Ranges::default(), written))
     }
-}
-
-pub(super) fn read_saved(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let bytes = fs::read(path)?;
-    vmm::check_saved(&bytes)
-        .with_context(|| format!("the VMM left {} incomplete; is the disk full?", path.display()))?;
-    Ok(bytes)
 }

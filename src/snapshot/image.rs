@@ -22,10 +22,10 @@ use std::{
 
 use fs_err as fs;
 
-use super::{Sizes, capture::OUTBOX, sparse};
+use super::{Sizes, outbox, sparse};
 use crate::{
     host::durable,
-    vmm::{CONFIG_FILE, MEMORY_FILE, STATE_FILE},
+    vmm::{self, CONFIG_FILE, MEMORY_FILE, STATE_FILE},
 };
 
 #[derive(Clone, Debug)]
@@ -84,6 +84,16 @@ impl Image {
         [self.manifest(), self.diff(), self.file(CONFIG_FILE), self.file(STATE_FILE)]
     }
 
+    /// What a VMM that restores this image writes to.
+    pub(super) fn writable(&self) -> Vec<PathBuf> {
+        Some(self.disk()).into_iter().filter(|disk| disk.exists()).collect()
+    }
+
+    /// A snapshot that cannot be read needs none, and its restore says what is wrong.
+    pub fn needs_tap(&self) -> bool {
+        fs::read(self.file(CONFIG_FILE)).is_ok_and(|config| vmm::needs_tap(&config))
+    }
+
     pub fn create_dirs(&self) -> io::Result<()> {
         fs::create_dir(&self.dir)?;
         fs::create_dir(self.snapshot_dir())
@@ -129,7 +139,7 @@ impl Image {
 
     /// Removes what the VMM wrote for a capture.
     pub fn empty_outbox(&self) -> io::Result<()> {
-        durable::remove(&self.run_dir().join(OUTBOX))
+        durable::remove(&self.run_dir().join(outbox::NAME))
     }
 
     pub(super) fn base_is_shared(&self) -> io::Result<bool> {

@@ -1,25 +1,17 @@
 //! The VMM binary that the daemon serves with, and what has been proved about it.
 
-use std::{
-    os::unix::fs::MetadataExt,
-    path::PathBuf,
-    sync::{Arc, Mutex},
-};
+use std::{os::unix::fs::MetadataExt, path::PathBuf, sync::Mutex};
 
 use fs_err as fs;
 
-use super::{Examined, Image, Method, Technique, examine};
-use crate::{
-    host::{blocking, durable, lock},
-    vmm::{Deadlines, Program, Vmm},
-};
+use super::{Examined, Method, Starter, Technique, examine};
+use crate::host::{blocking, durable, lock};
 
 /// Changes when the binary is replaced.
 type Stamp = (u64, u64, i64, i64);
 
 pub struct Launcher {
-    program: Program,
-    pub deadlines: Deadlines,
+    pub starter: Starter,
     wanted: Method,
     /// Where the proof runs: on the state directory's file system.
     scratch: tokio::sync::Mutex<PathBuf>,
@@ -27,19 +19,19 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(program: Program, deadlines: Deadlines, wanted: Method, scratch: PathBuf) -> Self {
-        Self { program, deadlines, wanted, scratch: scratch.into(), proved: Mutex::default() }
+    pub fn new(starter: Starter, wanted: Method, scratch: PathBuf) -> Self {
+        Self { starter, wanted, scratch: scratch.into(), proved: Mutex::default() }
     }
 
     /// What users must be told about this VMM, if it is not a real one.
     pub fn caveat(&self) -> Option<&'static str> {
-        self.program.caveat
+        self.starter.program.caveat
     }
 
     /// Runs the proof if this binary has not passed it. A failure is not remembered, so mending
     /// the host is enough.
     pub async fn examined(&self) -> anyhow::Result<Examined> {
-        let binary = fs::metadata(self.program.locate()?)?;
+        let binary = fs::metadata(self.starter.program.locate()?)?;
         let stamp = (binary.ino(), binary.len(), binary.mtime(), binary.mtime_nsec());
         let known = || lock(&self.proved).clone().filter(|(proved, _)| *proved == stamp);
         if let Some((_, examined)) = known() {
@@ -51,7 +43,7 @@ impl Launcher {
         }
         let dir = scratch.clone();
         blocking(move || durable::remove(&dir).and_then(|()| fs::create_dir(&dir))).await?;
-        let examined = examine(&self.program, self.deadlines, &scratch, self.wanted).await;
+        let examined = examine(&self.starter, &scratch, self.wanted).await;
         let dir = scratch.clone();
         blocking(move || durable::remove(&dir)).await?;
 
@@ -67,10 +59,5 @@ impl Launcher {
 
     pub async fn technique(&self) -> anyhow::Result<Technique> {
         Ok(self.examined().await?.technique)
-    }
-
-    /// Starts a VMM for `image`. It is killed when dropped.
-    pub fn spawn(&self, image: &Image) -> anyhow::Result<Arc<Vmm>> {
-        Ok(Arc::new(Vmm::spawn(&self.program, &image.run_dir(), self.deadlines)?))
     }
 }

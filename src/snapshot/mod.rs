@@ -21,10 +21,12 @@ mod launcher;
 mod manifest;
 mod memory;
 mod merge;
+mod outbox;
 mod proof;
 mod ranges;
 mod sizes;
 mod sparse;
+mod starter;
 
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +38,7 @@ pub use launcher::Launcher;
 pub use merge::{prepare, settle, verify};
 pub use proof::{Examined, examine};
 pub use sizes::Sizes;
+pub use starter::Starter;
 
 use crate::vmm::Release;
 

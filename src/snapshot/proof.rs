@@ -6,15 +6,17 @@ use anyhow::{Context, ensure};
 use fs_err as fs;
 
 use super::{
-    Image, Method, Technique, boot_for_base, capture, capture_base, manifest::Manifest, memory::GuestMemory,
-    sparse,
+    Image, Method, Starter, Technique, boot_for_base, capture, capture_base, manifest::Manifest,
+    memory::GuestMemory, sparse,
 };
 use crate::{
     host::{
         error::{Code, Coded},
+        id::Id,
         size::Size,
     },
-    vmm::{Blueprint, Deadlines, Program, Release, Vmm},
+    jail::Cell,
+    vmm::{Blueprint, Release, Vmm},
 };
 
 const MEMORY: Size = Size::mib(32);
@@ -31,13 +33,9 @@ pub struct Examined {
 /// Finds the best method, up to `wanted`, for this VMM on the file system of the empty `dir`.
 ///
 /// An error means that the VMM cannot boot and snapshot a VM here at all.
-pub async fn examine(
-    program: &Program,
-    deadlines: Deadlines,
-    dir: &Path,
-    wanted: Method,
-) -> anyhow::Result<Examined> {
-    let bench = Bench { program, deadlines, image: Image::at(dir.join("template")) };
+pub async fn examine(starter: &Starter, dir: &Path, wanted: Method) -> anyhow::Result<Examined> {
+    let cell = starter.jail.cell(Id::random().as_str(), 1, MEMORY);
+    let bench = Bench { starter, cell, image: Image::at(dir.join("template")) };
     bench.image.create_dirs()?;
     let mut technique = bench.make_template(wanted).await.map_err(explain)?;
     let mut shortfall = None;
@@ -67,27 +65,22 @@ fn explain(error: anyhow::Error) -> anyhow::Error {
 }
 
 struct Bench<'a> {
-    program: &'a Program,
-    deadlines: Deadlines,
+    starter: &'a Starter,
+    cell: Cell,
     image: Image,
 }
 
 impl Bench<'_> {
-    async fn start(&self, image: &Image) -> anyhow::Result<Arc<Vmm>> {
-        let vmm = Arc::new(Vmm::spawn(self.program, &image.run_dir(), self.deadlines)?);
-        vmm.listening().await?;
-        Ok(vmm)
-    }
-
     async fn make_template(&self, method: Method) -> anyhow::Result<Technique> {
-        let vmm = self.start(&self.image).await?;
+        let vmm = self.starter.to_boot(&self.image, &self.cell, MEMORY)?;
+        vmm.listening().await?;
         let (dialect, version) = vmm.api.identify().await?;
-        let name = self.program.alias.unwrap_or(dialect.name()).to_owned();
+        let name = self.starter.program.alias.unwrap_or(dialect.name()).to_owned();
         let technique = Technique { vmm: Release { name, dialect, version }, method };
         fs::write(vmm.path("kernel"), halting_kernel())?;
         let blueprint =
             Blueprint { vcpus: 1, memory: MEMORY, kernel: "kernel".into(), ..Blueprint::default() };
-        boot_for_base(&vmm, &technique, &self.image, blueprint).await?;
+        boot_for_base(&vmm, &technique, blueprint).await?;
         let captured = capture_base(&vmm, &technique, &self.image).await?;
 
         let base = fs::File::options().write(true).open(self.image.base())?;
@@ -98,7 +91,8 @@ impl Bench<'_> {
 
     async fn restore(&self, image: &Image, technique: &Technique) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
         super::prepare(image, technique)?;
-        let vmm = self.start(image).await?;
+        let vmm = self.starter.to_restore(image, &self.cell)?;
+        vmm.listening().await?;
         vmm.api.restore(&Image::from_inside().snapshot_dir()).await?;
         vmm.api.pause().await?;
         let memory =

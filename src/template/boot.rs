@@ -10,6 +10,7 @@ use super::{Defaults, Progress, Shape, setup};
 use crate::{
     guest::Endpoint,
     host::{blocking, error::Code, fault, id::Id},
+    net::Network,
     snapshot::{self, Image, Launcher},
     vmm::{Blueprint, CONSOLE_SOCKET, Vmm},
 };
@@ -28,6 +29,7 @@ pub struct Payload {
     pub defaults: Defaults,
     /// Commands to run once it has booted.
     pub setup: Vec<String>,
+    pub network: Network,
 }
 
 /// Leaves a durable snapshot in `image`, which holds the disks already. No VMM outlives the call.
@@ -41,7 +43,12 @@ pub async fn boot(
     stopping: &tokio_util::sync::CancellationToken,
 ) -> anyhow::Result<()> {
     let technique = launcher.technique().await?;
-    let vmm = launcher.spawn(image)?;
+    let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
+    let network = payload.network == Network::Outbound;
+    if network {
+        cell.wire(payload.network).await?;
+    }
+    let vmm = launcher.starter.to_boot(image, &cell, shape.memory)?;
     let saved = async {
         progress("booting");
         vmm.listening().await?;
@@ -55,6 +62,7 @@ pub async fn boot(
             root: image.root().exists().then(|| inside.root()),
             disk: image.disk().exists().then(|| inside.disk()),
             vsock: payload.agent,
+            network,
             ..Blueprint::default()
         };
         let files = [(KERNEL, payload.kernel), (INITRAMFS, payload.initramfs.unwrap_or_default())];
@@ -62,14 +70,14 @@ pub async fn boot(
         let paths =
             blocking(|| files.map(|(path, contents)| fs::write(&path, contents).map(|()| path))).await;
         let paths = paths.into_iter().collect::<Result<Vec<_>, _>>()?;
-        snapshot::boot_for_base(&vmm, &technique, image, blueprint)
+        snapshot::boot_for_base(&vmm, &technique, blueprint)
             .await
             .context(Code::VmmFailed.with("cannot boot the kernel"))?;
         // A guest that panics would otherwise boot again and again.
         paths.iter().try_for_each(fs::remove_file)?;
         fault::step("template.booted")?;
 
-        let nonces = await_guest(&vmm, payload.agent, payload.boot_wait, patience).await?;
+        let nonces = await_guest(&vmm, payload.agent, network, payload.boot_wait, patience).await?;
         for command in payload.setup {
             progress(&format!("running {command:.60?}"));
             setup::run(&Endpoint::new(vmm.clone(), patience), command, &payload.defaults, patience).await?;
@@ -87,6 +95,7 @@ pub async fn boot(
 async fn await_guest(
     vmm: &Arc<Vmm>,
     agent: bool,
+    network: bool,
     wait: Duration,
     patience: Duration,
 ) -> anyhow::Result<Vec<String>> {
@@ -98,7 +107,7 @@ async fn await_guest(
             };
         }
         let nonce = Id::random().to_string();
-        Endpoint::new(vmm.clone(), patience).handshake(&nonce, false).await?;
+        Endpoint::new(vmm.clone(), patience).handshake(&nonce, network).await?;
         Ok(vec![nonce])
     };
     let mut console = VecDeque::new();

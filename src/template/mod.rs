@@ -20,6 +20,7 @@ pub use store::{Draft, Store, Template};
 use crate::{
     guest::protocol::Env,
     host::{durable::Stored, error::Code, size::Size},
+    net::Network,
 };
 
 /// Says what a build is doing now.
@@ -46,6 +47,8 @@ pub struct Traits {
     /// Whether the guest runs `torpor-guest`.
     pub agent: bool,
     pub defaults: Defaults,
+    #[serde(default)]
+    pub network: Network,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Payload, Progress, Shape, Traits, check_name, disks, initramfs, modules};
 use crate::{
     host::{error::Code, size::Size},
+    net::Network,
     snapshot::Image,
 };
 
@@ -49,6 +50,10 @@ pub struct Recipe {
     #[arg(long, value_name = "COMMAND")]
     #[serde(default)]
     pub setup: Vec<String>,
+    /// What set-up commands can reach, and its sandboxes unless they choose otherwise
+    #[arg(long, value_enum, default_value_t)]
+    #[serde(default)]
+    pub network: Network,
     /// The kernel's modules [default: ../lib/modules/VERSION from a kernel named vmlinuz-VERSION]
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
@@ -137,13 +142,14 @@ impl Recipe {
             require(is_right(path), &format!("{what} {} is the wrong kind of file", path.display()))?;
         }
         let shape = Shape { vcpus: self.vcpus, memory: self.memory };
-        Ok(Traits { shape, agent, ..Traits::default() })
+        Ok(Traits { shape, agent, network: self.network, ..Traits::default() })
     }
 
     /// Writes the disks into `image`, and gathers what to boot them with.
     pub fn lay_out(&self, image: &Image, guest_agent: &Path, progress: &Progress) -> anyhow::Result<Payload> {
         let extra = self.cmdline.clone().unwrap_or_default();
-        let mut payload = Payload { kernel: fs::read(&self.kernel)?, ..Payload::default() };
+        let mut payload =
+            Payload { kernel: fs::read(&self.kernel)?, network: self.network, ..Payload::default() };
         let Some(root) = self.root.as_ref().or(self.image.as_ref()) else {
             payload.initramfs = self.initramfs.as_ref().map(fs::read).transpose()?;
             return Ok(Payload {

@@ -14,7 +14,7 @@ use hyperlocal::UnixConnector;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Blueprint, Dialect, MEMORY_FILE, Overrides, SnapshotType};
+use super::{Blueprint, Dialect, MEMORY_FILE, Overrides, SnapshotType, config};
 
 const LARGEST_REPLY: usize = 1 << 20;
 
@@ -139,6 +139,14 @@ impl Client {
     pub async fn boot(&self, blueprint: &Blueprint, dialect: Dialect) -> Result<(), Error> {
         self.put("vm.create", Some(blueprint.config(dialect)), self.deadlines.call).await?;
         self.put("vm.boot", None, self.deadlines.call).await
+    }
+
+    /// Hot-plugs the network device into a running VM. One that has it already stays so.
+    pub async fn plug_network(&self) -> Result<(), Error> {
+        if self.info().await?.is_some_and(|info| config::has_network_device(&info.config)) {
+            return Ok(());
+        }
+        self.put("vm.add-net", Some(config::network_device()), self.deadlines.call).await
     }
 
     /// Stops the vCPUs and devices. A VM that is paused already stays so.

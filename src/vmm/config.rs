@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Dialect;
-use crate::host::size::Size;
+use crate::{host::size::Size, net};
 
 pub const VSOCK_SOCKET: &str = "vsock.sock";
 pub const CONSOLE_SOCKET: &str = "console.sock";
@@ -27,6 +27,7 @@ pub struct Blueprint {
     pub root: Option<PathBuf>,
     pub disk: Option<PathBuf>,
     pub vsock: bool,
+    pub network: bool,
 }
 
 impl Blueprint {
@@ -41,6 +42,7 @@ impl Blueprint {
             "payload": { "kernel": self.kernel, "initramfs": self.initramfs, "cmdline": self.cmdline },
             "disks": (!disks.is_empty()).then_some(disks),
             "vsock": self.vsock.then(|| json!({ "id": "vsock", "cid": 3, "socket": VSOCK_SOCKET })),
+            "net": self.network.then(|| [network_device()]),
             "console": { "mode": "Off" },
         });
         // A guest could fill the host's disk through a console that goes to a file.
@@ -58,9 +60,22 @@ impl Blueprint {
     }
 }
 
+pub(super) fn network_device() -> Value {
+    json!({ "id": "net", "tap": net::TAP, "mac": net::GUEST_MAC })
+}
+
+pub(super) fn has_network_device(config: &Value) -> bool {
+    config["net"].as_array().is_some_and(|devices| !devices.is_empty())
+}
+
+/// Whether a restore of the snapshot with this `config.json` opens a tap.
+pub fn needs_tap(config: &[u8]) -> bool {
+    serde_json::from_slice(config).is_ok_and(|config| has_network_device(&config))
+}
+
 /// Rewrites a snapshot's `config.json` so that a restore maps each zone's file privately, and
 /// needs none of the files that the VM booted from.
-pub fn map_privately(config: &[u8]) -> serde_json::Result<Vec<u8>> {
+pub fn for_clones(config: &[u8]) -> serde_json::Result<Vec<u8>> {
     let mut config: Value = serde_json::from_slice(config)?;
     let zones = config.pointer_mut("/memory/zones").and_then(Value::as_array_mut);
     for shared in zones.into_iter().flatten().filter_map(|zone| zone.get_mut("shared")) {

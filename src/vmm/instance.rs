@@ -6,10 +6,9 @@ use std::{
     io::{self, Read},
     os::{
         fd::AsRawFd,
-        unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
+        unix::{fs::MetadataExt, net::UnixStream},
     },
     path::{Path, PathBuf},
-    process::{Command, Stdio},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -19,13 +18,23 @@ use std::{
 
 use anyhow::Context;
 use fs_err as fs;
+use nix::{
+    sys::{
+        signal::{SIGKILL, kill},
+        wait::waitpid,
+    },
+    unistd::Pid,
+};
 
 use super::{Client, Deadlines};
-use crate::host::{blocking, durable, error::Code, process::Process};
+use crate::{
+    host::{blocking, durable, error::Code, process::Process},
+    jail::{Cell, Launch},
+};
 
 const API_SOCKET: &str = "api.sock";
 const LOG: &str = "vmm.log";
-/// Cube logs under /data/log unless told otherwise.
+/// Cube logs under /data/log unless told otherwise. Both VMMs have seccomp on unless told otherwise.
 const ARGUMENTS: [&str; 4] = ["--api-socket", API_SOCKET, "--log-file", "/dev/stderr"];
 
 /// How to start a VMM.
@@ -70,26 +79,29 @@ impl Vmm {
     /// Starts a VMM in `dir`, which is made afresh so that no stale socket is in its way.
     ///
     /// This does not yield, so a cancelled caller cannot lose track of the process.
-    pub fn spawn(program: &Program, dir: &Path, deadlines: Deadlines) -> anyhow::Result<Self> {
+    pub fn spawn(
+        program: &Program,
+        cell: &Cell,
+        dir: &Path,
+        writable: &[PathBuf],
+        deadlines: Deadlines,
+    ) -> anyhow::Result<Self> {
         tokio::task::block_in_place(|| {
             let path = program.locate()?;
             durable::remove(dir)?;
-            fs::create_dir(dir)?;
+            cell.create_dir(dir)?;
             let opened = fs::File::open(dir)?;
             let log = fs::File::options().append(true).create_new(true).open(dir.join(LOG))?;
-            let mut command = Command::new(&path);
-            command.args(&program.leading_arguments).args(ARGUMENTS).current_dir(dir).env_clear();
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.into_file());
-            // A session of its own keeps the daemon's terminal and exit from signalling it.
-            // SAFETY: setsid is async-signal-safe.
-            unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
-            let mut child = command
-                .spawn()
+            let arguments =
+                program.leading_arguments.iter().cloned().chain(ARGUMENTS.map(Into::into)).collect();
+            let pid = cell
+                .spawn(&Launch { program: &path, arguments, dir: &opened, log: &log, writable })
                 .with_context(|| Code::VmmUnavailable.with(format!("cannot start {}", path.display())))?;
-            match Process::open(child.id().cast_signed()) {
+            match Process::open(pid) {
                 Ok(process) => Ok(Self::new(process, opened, deadlines, true)),
                 Err(error) => {
-                    let _ = child.kill().and_then(|()| child.wait());
+                    let child = Pid::from_raw(pid);
+                    let _ = kill(child, SIGKILL).and_then(|()| waitpid(child, None));
                     Err(error).context("cannot watch the VMM")
                 }
             }

@@ -8,7 +8,7 @@ mod foreign;
 mod instance;
 
 pub use client::{Client, Deadlines, DeviceCounters, Error, VmState};
-pub use config::{Blueprint, CONSOLE_SOCKET, VSOCK_SOCKET, check_saved, map_privately};
+pub use config::{Blueprint, CONSOLE_SOCKET, VSOCK_SOCKET, check_saved, for_clones, needs_tap};
 pub use dialect::{Dialect, Overrides, Release, SnapshotType};
 pub use discovery::{Found, Kind, Owner, threads};
 pub use foreign::{Foreign, Saving};

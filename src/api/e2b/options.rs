@@ -23,8 +23,6 @@ impl Others {
             (_, Value::Array(items)) => !items.is_empty(),
             // Memory is always saved, the key is always needed, and any use resumes a sandbox.
             ("memory" | "autoPauseMemory", Value::Bool(true)) | ("secure" | "autoResume", _) => false,
-            // Guests have no network device, so there is nothing to deny.
-            ("allow_internet_access", _) => false,
             ("network", Value::Object(rules)) => !rules.is_empty(),
             _ => true,
         };

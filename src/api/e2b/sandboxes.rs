@@ -25,6 +25,7 @@ use crate::{
     },
     guest::protocol::Env,
     host::{detached, error::Code},
+    net::Network,
     sandbox::{self, IdleAction, Labels, Spec, View},
 };
 
@@ -53,6 +54,9 @@ struct Create {
     auto_pause: Option<bool>,
     /// How cubesandbox does.
     lifecycle: Option<Lifecycle>,
+    /// True unless the caller says otherwise, so it can only take the template's network away.
+    #[serde(rename = "allow_internet_access")]
+    internet: Option<bool>,
     #[serde(flatten)]
     others: Others,
 }
@@ -106,6 +110,7 @@ async fn create(
         template: request.template.map(|name| listing::template_name(&service, name)),
         metadata: request.metadata,
         env: request.env_vars,
+        network: (request.internet == Some(false)).then_some(Network::None),
         idle_ttl_s: request.timeout.map(|Timeout(ttl)| ttl.unwrap_or_default().as_secs_f64()),
         idle_action: lifecycle.on_timeout.or(asked).or((!is_daemons).then_some(IdleAction::Kill)),
         ..CreateRequest::default()

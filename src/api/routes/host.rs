@@ -32,6 +32,7 @@ async fn health(State(service): Service) -> Json<Health> {
         stand_in: caveat.is_some(),
         sandboxes,
         memory: service.usage(),
+        confinement: service.launcher().starter.jail.measures(),
     })
 }
 

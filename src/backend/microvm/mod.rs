@@ -4,7 +4,7 @@ mod record;
 mod save;
 mod start;
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use tokio::sync::watch;
@@ -16,13 +16,16 @@ use crate::{
     host::{
         blocking,
         durable::{self, LoadError},
+        entry::Entry,
         error::{Code, Coded},
         process::Process,
         size::Size,
     },
+    jail::Cell,
     metrics::Meter,
+    net::Network,
     snapshot::{self, Image, Launcher, Technique},
-    template::{Draft, Template},
+    template::{Draft, Template, Traits},
     vmm::{CONSOLE_SOCKET, Vmm},
 };
 
@@ -37,6 +40,8 @@ pub struct MicroVm {
     host: Arc<Host>,
     image: Image,
     agent: bool,
+    network: Network,
+    cell: Cell,
     /// Until the first start.
     template: Option<Arc<Template>>,
     phase: Phase,
@@ -60,16 +65,18 @@ enum Chore {
 }
 
 impl MicroVm {
-    pub fn new(host: Arc<Host>, dir: &Path, template: Arc<Template>) -> Self {
-        Self { template: Some(template.clone()), ..Self::blank(host, dir, template.record.traits.agent) }
+    pub fn new(host: Arc<Host>, entry: &Entry, traits: &Traits, template: Arc<Template>) -> Self {
+        Self { template: Some(template), ..Self::blank(host, entry, traits) }
     }
 
-    fn blank(host: Arc<Host>, dir: &Path, agent: bool) -> Self {
-        let (image, meter) = (Image::at(dir.join("vm")), Arc::default());
+    fn blank(host: Arc<Host>, entry: &Entry, traits: &Traits) -> Self {
+        let (image, meter) = (Image::at(entry.dir.join("vm")), Arc::default());
         Self {
+            cell: host.launcher.starter.jail.cell(entry.id.as_str(), traits.shape.vcpus, traits.shape.memory),
             host,
             image,
-            agent,
+            agent: traits.agent,
+            network: traits.network,
             template: None,
             phase: Phase::New,
             run: None,
@@ -79,27 +86,27 @@ impl MicroVm {
         }
     }
 
-    /// Reads the record in `dir`, and takes the VMM that it names out of `vmms`. Nothing is changed.
+    /// Reads the entry's record, and takes the VMM that it names out of `vmms`. Nothing is changed.
     pub fn load(
         host: Arc<Host>,
-        dir: &Path,
-        agent: bool,
+        entry: &Entry,
+        traits: &Traits,
         vmms: &mut HashMap<i32, Process>,
     ) -> anyhow::Result<Self> {
-        let mut machine = Self::blank(host, dir, agent);
+        let mut machine = Self::blank(host, entry, traits);
         match Record::load(&machine.image) {
             Ok(record) => machine.phase = machine.take_up(record, vmms)?,
             Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
-            Err(damage) => return Ok(Self::unreadable(machine.host, dir, damage)),
+            Err(damage) => return Ok(Self::unreadable(machine.host, entry, damage)),
         }
         Ok(machine)
     }
 
     /// A machine whose files are left as they are, for an operator to mend or kill.
-    pub fn unreadable(host: Arc<Host>, dir: &Path, damage: LoadError) -> Self {
+    pub fn unreadable(host: Arc<Host>, entry: &Entry, damage: LoadError) -> Self {
         Self {
             phase: Phase::Failed(format!("{:#}", anyhow::Error::from(damage))),
-            ..Self::blank(host, dir, false)
+            ..Self::blank(host, entry, &Traits::default())
         }
     }
 
@@ -117,7 +124,7 @@ impl MicroVm {
         if vmms.get(&record.vmm.pid).is_some_and(|process| *process.identity() == record.vmm)
             && let Some(process) = vmms.remove(&record.vmm.pid)
         {
-            let vmm = Vmm::adopt(process, &self.image.run_dir(), self.host.launcher.deadlines)?;
+            let vmm = Vmm::adopt(process, &self.image.run_dir(), self.host.launcher.starter.deadlines)?;
             self.begin_run(Arc::new(vmm), record);
         }
         Ok(Phase::Unconfirmed)
@@ -220,7 +227,10 @@ impl Machine for MicroVm {
 
     async fn stopped(&mut self) -> String {
         match &self.run {
-            Some(run) => run.vmm.exited().await,
+            Some(run) => {
+                let how = run.vmm.exited().await;
+                self.cell.out_of_memory().unwrap_or(how)
+            }
             None => std::future::pending().await,
         }
     }
@@ -231,11 +241,13 @@ impl Machine for MicroVm {
             tracing::warn!("cannot record a failure: {error}");
         }
         self.end_run(&format!("failed ({reason})")).await;
+        self.cell.vacate();
         (self.phase, self.chore) = (Phase::Failed(reason), None);
     }
 
     async fn destroy(&mut self) {
         self.end_run("was killed").await;
+        self.cell.vacate();
     }
 
     async fn pause(&mut self) -> anyhow::Result<()> {

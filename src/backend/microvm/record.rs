@@ -38,6 +38,9 @@ pub struct RunRecord {
     pub technique: Technique,
     /// What the guest may hold. The last is the one that handshakes leave with it.
     pub nonces: Vec<String>,
+    /// Whether the VMM has a network namespace of its own.
+    #[serde(default)]
+    pub is_wired: bool,
 }
 
 impl Stored for Record {

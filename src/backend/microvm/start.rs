@@ -10,6 +10,7 @@ use crate::{
     backend::{Machine, Phase},
     guest::Endpoint,
     host::{blocking, error::Code, fault, id::Id},
+    net::Network,
     snapshot::{self, Image},
     vmm::VmState,
 };
@@ -41,13 +42,18 @@ impl MicroVm {
     /// Loads the snapshot into a new VMM, and records that it is used up.
     async fn restore(&mut self) -> anyhow::Result<()> {
         let technique = self.host.launcher.technique().await?;
+        let is_wired = self.network == Network::Outbound || self.image.needs_tap();
+        if is_wired {
+            self.cell.wire(self.network).await?;
+        }
         let prepared = tokio::task::spawn_blocking({
             let (image, technique) = (self.image.clone(), technique.clone());
             move || snapshot::prepare(&image, &technique)
         });
-        let spawned = self.host.launcher.spawn(&self.image);
+        let spawned = self.host.launcher.starter.to_restore(&self.image, &self.cell);
         if let Ok(vmm) = &spawned {
-            let record = RunRecord { vmm: vmm.process().identity().clone(), technique, nonces: Vec::new() };
+            let record =
+                RunRecord { vmm: vmm.process().identity().clone(), technique, nonces: Vec::new(), is_wired };
             self.begin_run(vmm.clone(), record);
         }
         let (prepared, listening) = tokio::join!(prepared, async { spawned?.listening().await });
@@ -80,6 +86,10 @@ impl MicroVm {
         let run = self.run()?;
         run.vmm.api.resume().await?;
         fault::step("start.resumed")?;
+        if self.network == Network::Outbound && !self.image.needs_tap() {
+            run.vmm.api.plug_network().await?;
+            fault::step("start.plugged")?;
+        }
         self.greet().await?;
         fault::step("start.greeted")?;
         self.image.invalidate()?;
@@ -91,7 +101,8 @@ impl MicroVm {
     pub(super) async fn greet(&mut self) -> anyhow::Result<()> {
         let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
         let nonce = run.record.nonces.last().cloned().unwrap_or_default();
-        let held = Endpoint::new(run.vmm.clone(), self.host.guest_patience).handshake(&nonce, false).await?;
+        let guest = Endpoint::new(run.vmm.clone(), self.host.guest_patience);
+        let held = guest.handshake(&nonce, self.network == Network::Outbound).await?;
         if held.is_some_and(|held| run.record.nonces.contains(&held)) {
             run.record.nonces = vec![nonce];
             return Ok(());
@@ -131,6 +142,13 @@ impl MicroVm {
             // The last daemon may have been anywhere in a pause, a snapshot or a resume.
             Some(VmState::Running | VmState::Paused) => {
                 self.image.invalidate()?;
+                if self.run()?.record.is_wired
+                    && let Err(error) = self.cell.rewire(self.network, vmm.process().pid()).await
+                {
+                    tracing::warn!(
+                        "the sandbox's network keeps its old rules until its next pause: {error:#}"
+                    );
+                }
                 self.wake().await
             }
             _ => {

@@ -3,11 +3,16 @@
 //! It never executes itself again, so it keeps the C library that it started with, whatever the
 //! root file system has.
 
+mod network;
+
 use std::{
     io,
     os::fd::AsRawFd,
     path::Path,
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -16,7 +21,6 @@ use fs_err as fs;
 use nix::{
     errno::Errno,
     mount::MsFlags,
-    sys::socket::{AddressFamily, SockFlag, SockType, socket},
     time::{ClockId, clock_settime},
 };
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
@@ -42,7 +46,6 @@ struct PoolInfo {
 mod ioctl {
     nix::ioctl_write_ptr_bad!(add_entropy, linux_raw_sys::ioctl::RNDADDENTROPY, libc::c_void);
     nix::ioctl_none_bad!(reseed, linux_raw_sys::ioctl::RNDRESEEDCRNG);
-    nix::ioctl_write_ptr_bad!(set_interface_flags, libc::SIOCSIFFLAGS, libc::ifreq);
 }
 
 /// Returns only if the machine cannot be set up.
@@ -53,7 +56,11 @@ pub fn run() -> anyhow::Result<()> {
     );
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::empty(), "")?;
     load_modules()?;
-    let machine = Machine { random: fs::File::open("/dev/urandom")?, nonce: Mutex::default() };
+    let machine = Machine {
+        random: fs::File::open("/dev/urandom")?,
+        nonce: Mutex::default(),
+        is_connected: false.into(),
+    };
     enter_root()?;
     furnish()?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -133,18 +140,7 @@ fn furnish() -> anyhow::Result<()> {
     let hosts = String::from_utf8_lossy(&fs::read("/etc/hosts").unwrap_or_default()).into_owned();
     fs::write("/etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n{hosts}"))?;
     nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, 65536, 1 << 20)?;
-    raise_loopback().context("cannot bring up the loopback interface")
-}
-
-fn raise_loopback() -> nix::Result<()> {
-    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
-    let mut name = [0; libc::IFNAMSIZ];
-    name[..2].copy_from_slice(&b"lo".map(|byte| byte.try_into().unwrap_or_default()));
-    let flags = libc::IFF_UP.try_into().map_err(|_| Errno::EINVAL)?;
-    let request =
-        libc::ifreq { ifr_name: name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: flags } };
-    // SAFETY: `request` is the structure that this ioctl reads.
-    unsafe { ioctl::set_interface_flags(socket.as_raw_fd(), &raw const request) }.map(drop)
+    network::raise("lo")
 }
 
 fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> anyhow::Result<()> {
@@ -156,6 +152,7 @@ fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) 
 struct Machine {
     random: fs::File,
     nonce: Mutex<Option<String>>,
+    is_connected: AtomicBool,
 }
 
 impl Platform for Machine {
@@ -167,6 +164,10 @@ impl Platform for Machine {
         // Without this, the generator would go on from the state that all clones share.
         // SAFETY: this ioctl takes no argument.
         unsafe { ioctl::reseed(self.random.as_raw_fd()) }?;
+        if hello.network && !self.is_connected.load(Ordering::Relaxed) {
+            network::connect().map_err(|error| io::Error::other(format!("{error:#}")))?;
+            self.is_connected.store(true, Ordering::Relaxed);
+        }
         Ok(lock(&self.nonce).replace(hello.nonce))
     }
 }

@@ -1,0 +1,143 @@
+//! Starting a process in a cell.
+//!
+//! The standard library cannot start one inside a cgroup, and moving one there afterwards waits for
+//! an RCU grace period, which is longer than a whole resume.
+
+use std::{
+    convert::Infallible,
+    ffi::{CString, OsString, c_char},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::ffi::OsStrExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use fs_err as fs;
+use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_VFORK, SIGCHLD, clone_args};
+use nix::{
+    errno::Errno,
+    sched::{CloneFlags, setns},
+    unistd::{dup2_stderr, dup2_stdin, dup2_stdout, fchdir, setsid},
+};
+use rustix::{
+    process::{Gid, Uid},
+    thread::{self, CapabilitiesSecureBits},
+};
+
+use super::{Cell, cgroup::Cgroup};
+
+pub struct Launch<'a> {
+    pub program: &'a Path,
+    pub arguments: Vec<OsString>,
+    pub dir: &'a fs::File,
+    /// Its standard error. A failure to confine or to execute it is told there, with status 126.
+    pub log: &'a fs::File,
+    /// Files that its user is to own.
+    pub writable: &'a [PathBuf],
+}
+
+/// What was being done, and why it failed.
+type Failure = (&'static str, Errno);
+
+impl Cell {
+    /// Gives the pid of a child that has no environment, and no descriptor of the daemon's.
+    pub fn spawn(&self, launch: &Launch) -> io::Result<i32> {
+        let words =
+            [launch.program.as_os_str()].into_iter().chain(launch.arguments.iter().map(AsRef::as_ref));
+        let words = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
+        let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+        let null = fs::File::options().read(true).write(true).open("/dev/null")?;
+        let writable = launch.writable.iter().map(fs::File::open).collect::<io::Result<Vec<_>>>()?;
+        let cgroup = self.cgroup.as_ref().map(Cgroup::open).transpose()?;
+        // SAFETY: the child only makes system calls, and ends in execve or _exit.
+        match unsafe { fork(cgroup.as_ref()) }? {
+            0 => {
+                let Err((doing, cause)) = self.become_vmm(launch, &null, &writable, &argv);
+                for words in ["cannot ", doing, ": ", cause.desc()] {
+                    let _ = nix::unistd::write(launch.log, words.as_bytes());
+                }
+                // SAFETY: this runs none of the parent's exit handlers.
+                unsafe { libc::_exit(126) }
+            }
+            pid => Ok(pid),
+        }
+    }
+
+    /// Runs in the child, where nothing may allocate or take a lock.
+    fn become_vmm(
+        &self,
+        launch: &Launch,
+        null: &fs::File,
+        writable: &[fs::File],
+        argv: &[*const c_char],
+    ) -> Result<Infallible, Failure> {
+        let view = self.jail.view.as_ref().ok();
+        let network = self.namespace.as_ref().map(AsFd::as_fd).or(view.map(|view| view.network.as_fd()));
+        let enter = || {
+            // A session of its own keeps the daemon's terminal and exit from signalling it.
+            setsid()?;
+            dup2_stdin(null)?;
+            dup2_stdout(null)?;
+            dup2_stderr(launch.log)?;
+            network.map_or(Ok(()), |network| setns(network, CloneFlags::CLONE_NEWNET))?;
+            view.map_or(Ok(()), |view| setns(&view.mounts, CloneFlags::CLONE_NEWNS))?;
+            fchdir(launch.dir)
+        };
+        enter().map_err(|cause| ("enter its namespaces", cause))?;
+        if view.is_some() {
+            let id = self.jail.settings.first_uid + std::process::id();
+            become_user(id, launch.log, writable)
+                .map_err(|cause| ("give it a user of its own", Errno::from_raw(cause.raw_os_error())))?;
+        }
+        // SAFETY: `argv` and the empty environment end in null pointers. No descriptor is closed before the exec.
+        unsafe {
+            // The daemon's own descriptors close anyway. This is for any that it inherited.
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            libc::execve(argv[0], argv.as_ptr(), [std::ptr::null()].as_ptr());
+        }
+        Err(("execute it", Errno::last()))
+    }
+}
+
+/// These calls change one thread. The C library's would signal threads that the child does not have.
+fn become_user(id: u32, log: &fs::File, writable: &[fs::File]) -> rustix::io::Result<()> {
+    let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
+    writable.iter().try_for_each(|file| rustix::fs::fchown(file, Some(user), Some(group)))?;
+    // It opens the log again, and must not own it, or it could put a link in its place.
+    rustix::fs::fchown(log, None, Some(group))?;
+    rustix::fs::fchmod(log, rustix::fs::Mode::from_raw_mode(0o620))?;
+    // Capabilities then last until the exec, so the program may lie where only root can reach.
+    thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+    thread::clear_ambient_capability_set()?;
+    thread::set_no_new_privs(true)?;
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(group, group, group)?;
+    thread::set_thread_res_uid(user, user, user)
+}
+
+/// Returns in the parent once the child has executed a program or exited.
+///
+/// # Safety
+///
+/// As for `fork`.
+unsafe fn fork(cgroup: Option<&fs::File>) -> io::Result<i32> {
+    let outcome = match cgroup {
+        Some(cgroup) => {
+            let arguments = clone_args {
+                flags: CLONE_INTO_CGROUP | u64::from(CLONE_VFORK),
+                exit_signal: SIGCHLD.into(),
+                cgroup: cgroup.as_raw_fd().cast_unsigned().into(),
+                // SAFETY: the rest are numbers, and zero leaves each unused.
+                ..unsafe { std::mem::zeroed() }
+            };
+            // SAFETY: the caller's promise. The child has a copy of memory, and shares none.
+            unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of::<clone_args>()) }
+        }
+        // Containers often forbid clone3.
+        // SAFETY: as above.
+        None => unsafe { libc::syscall(libc::SYS_clone, u64::from(CLONE_VFORK | SIGCHLD), 0, 0, 0, 0) },
+    };
+    Errno::result(outcome)?.try_into().map_err(io::Error::other)
+}

@@ -1,0 +1,52 @@
+//! Guest networking: outbound IPv4 with NAT and DNS.
+//!
+//! ```text
+//!  guest            the sandbox's namespace                  host
+//!  eth0 ─────────── guest   filter, DNS, NAT   uplink ────── torpor-N   filter, NAT ──▶
+//!  GUEST            GATEWAY                    two addresses of `network.range`
+//! ```
+//!
+//! Clones share their address and MAC, so each has a namespace of its own. It has no name: it lasts
+//! while the daemon or the VMM holds it, and the kernel then removes its devices. So no crash can
+//! leak one, and since the daemon holds it through a pause, a resume has only to enter it.
+
+mod namespace;
+mod rules;
+mod settings;
+mod tools;
+
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+pub use namespace::Namespace;
+pub use settings::Settings;
+
+// Snapshots hold all of these, so they never change. RFC 7335 keeps the addresses for use inside a host.
+pub const TAP: &str = "guest";
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
+pub const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 252);
+pub const GUEST_MAC: &str = "02:00:00:00:00:02";
+const GATEWAY_MAC: &str = "02:00:00:00:00:01";
+
+const UPLINK: &str = "uplink";
+/// Starts the name of each uplink's other end.
+const DOWNLINK: &str = "torpor-";
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Network {
+    /// Loopback only
+    #[default]
+    None,
+    /// Public IPv4 addresses, DNS, and whatever the daemon's `network.allow` lists
+    Outbound,
+}
+
+/// Tries all that a guest's network takes, in namespaces that are thrown away.
+pub fn rehearse(settings: &Settings) -> anyhow::Result<()> {
+    tools::in_new_namespace(|| Namespace::create(Network::Outbound, settings).map(drop)).map(drop)
+}
