@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,14 +56,15 @@ class Guest(ABC):
 
 
 class Daemon:
-    def __init__(self, setup: Setup, vmm: str, state: Path | None = None) -> None:
+    def __init__(self, setup: Setup, vmm: str, state: Path | None = None, under: Sequence[str] = ()) -> None:
         self.dir = state or setup.scratch()
         self.socket = self.dir / "torpor.sock"
         self.kernel = setup.probe
         # Guests here touch a sixth of their RAM, and none may be paused behind the benchmark's back.
         (self.dir / "torpor.toml").write_text('log = "error"\nadmission.memory_budget = "1T"\n')
         arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
-        self.process = subprocess.Popen([setup.torpor, "serve", "--vmm", vmm, *arguments], cwd=self.dir)
+        command = [*under, str(setup.torpor), "serve", "--vmm", vmm, *arguments]
+        self.process = subprocess.Popen(command, cwd=self.dir)
         self.api = Api(self.socket)
         self.health = self.api.call("GET", "/v1/health")
         if self.health["status"] != "ok":
@@ -88,9 +90,9 @@ class Daemon:
 
 
 class TorporGuest(Guest):
-    def __init__(self, daemon: Daemon, template: str) -> None:
+    def __init__(self, daemon: Daemon, template: str, network: str = "none") -> None:
         self.api = Api(daemon.socket)
-        view = self.api.call("POST", "/v1/sandboxes", {"template": template})
+        view = self.api.call("POST", "/v1/sandboxes", {"template": template, "network": network})
         self.route = f"/v1/sandboxes/{view['id']}"
         self.dir = daemon.dir / "state" / "sandboxes" / view["id"]
         self.attach(Probe(Path(view["console_socket"])))

@@ -1,5 +1,6 @@
 """The measurements. Flows take turns within each, so that a noisy moment harms them alike."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -101,6 +102,22 @@ class Bench:
         with self.filled(flows) as loads:
             return self.compare(loads, Workload.cycle)
 
+    def network(self) -> Result:
+        """Needs root. The daemon gets a network namespace, so that the host's rules stay as they are."""
+        if os.geteuid() != 0:
+            return {}
+        daemon = Daemon(self.setup, self.setup.vmm, under=["unshare", "--net"])
+        try:
+            template = daemon.build(2 * GIB)
+            flows: dict[str, Callable[[], Guest]] = {
+                "none": lambda: TorporGuest(daemon, template),
+                "outbound": lambda: TorporGuest(daemon, template, "outbound"),
+            }
+            with self.filled(flows) as loads:
+                return self.compare(loads, Workload.cycle)
+        finally:
+            daemon.close()
+
     def concurrent(self) -> Result:
         """Twenty guests each run three cycles at once. The probe spins while it waits for a command."""
         result = {}
@@ -181,6 +198,7 @@ PARTS = [
     Bench.cold,
     Bench.aging,
     Bench.large,
+    Bench.network,
     Bench.concurrent,
     Bench.exec_overhead,
     Bench.paused_fleet,

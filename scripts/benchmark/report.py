@@ -14,6 +14,7 @@ RATIOS = [
     ("cube_cycle_ratio", "cycle/cube/cycle_ms", "cycle/torpor/cycle_ms", ">= 1.3"),
     ("aging_ratio", "aging/late/cycle_ms", "aging/early/cycle_ms", "<= 1.2"),
     ("size_ratio", "large/8 GiB/cycle_ms", "large/2 GiB/cycle_ms", "<= 1.5"),
+    ("network_ratio", "network/outbound/resume_ms", "network/none/resume_ms", "<= 1.2"),
     ("cold_ratio", "cold/stock/cycle_ms", "cold/torpor/cycle_ms", ""),
     ("concurrent_ratio", "concurrent/torpor/cycles_per_s", "concurrent/stock/cycles_per_s", ""),
     ("written_ratio", "cycle/stock/written_bytes", "cycle/torpor/written_bytes", ""),
@@ -39,7 +40,7 @@ def table(report: dict[str, Any]) -> str:
     for part, flows in report["parts"].items():
         for flow, figures in flows.items():
             if isinstance(figures, dict):
-                lines.append(f"{part:<15}{flow:<8}" + "".join(cell(*figure) for figure in figures.items()))
+                lines.append(f"{part:<15}{flow:<9}" + "".join(cell(*figure) for figure in figures.items()))
     lines.append("")
     for key, _, _, target in RATIOS:
         if key in report:

@@ -52,7 +52,7 @@ long_mode:
         movl $stack_end, %esp
         pushq $USER_DATA
         pushq $stack_end - 8
-        pushq $0x2               /* RFLAGS, interrupts off */
+        pushq $0x3002            /* RFLAGS: interrupts off, IOPL 3. QEMU ignores a restored port bitmap. */
         pushq $USER_CODE
         pushq $probe_main
         iretq

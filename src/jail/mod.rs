@@ -1,6 +1,7 @@
 //! Confining VMMs, for the day that a guest breaks into one.
 //!
-//! A VMM's user id is `first_uid` plus its pid, so no two that run share one. It holds no capability,
+//! A VMM's user id is `first_uid` plus its pid, so no two that run share one. All are in the group
+//! `first_uid`, which owns taps and nothing else. A VMM holds no capability,
 //! and sees a read-only host with no network. Its working directory is its only way into the state
 //! directory, since that is closed to it from above: it can reach its own sandbox's files, and of
 //! those it can write only the disk.
@@ -143,7 +144,9 @@ impl Cell {
     pub async fn wire(&mut self, network: Network) -> anyhow::Result<()> {
         if self.namespace.is_none() {
             let jail = self.jail.clone();
-            let made = blocking(move || Namespace::create(network, &jail.network)).await;
+            let group =
+                if jail.view.is_ok() { jail.settings.first_uid } else { nix::unistd::getegid().as_raw() };
+            let made = blocking(move || Namespace::create(network, group, &jail.network)).await;
             self.namespace = Some(made.context(Code::VmmUnavailable.with("cannot set up its network"))?);
         }
         Ok(())

@@ -87,8 +87,7 @@ impl Cell {
         };
         enter().map_err(|cause| ("enter its namespaces", cause))?;
         if view.is_some() {
-            let id = self.jail.settings.first_uid + std::process::id();
-            become_user(id, launch.log, writable)
+            become_user(self.jail.settings.first_uid, launch.log, writable)
                 .map_err(|cause| ("give it a user of its own", Errno::from_raw(cause.raw_os_error())))?;
         }
         // SAFETY: `argv` and the empty environment end in null pointers. No descriptor is closed before the exec.
@@ -102,7 +101,8 @@ impl Cell {
 }
 
 /// These calls change one thread. The C library's would signal threads that the child does not have.
-fn become_user(id: u32, log: &fs::File, writable: &[fs::File]) -> rustix::io::Result<()> {
+fn become_user(first: u32, log: &fs::File, writable: &[fs::File]) -> rustix::io::Result<()> {
+    let id = first + std::process::id();
     let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
     writable.iter().try_for_each(|file| rustix::fs::fchown(file, Some(user), Some(group)))?;
     // It opens the log again, and must not own it, or it could put a link in its place.
@@ -112,7 +112,7 @@ fn become_user(id: u32, log: &fs::File, writable: &[fs::File]) -> rustix::io::Re
     thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
     thread::clear_ambient_capability_set()?;
     thread::set_no_new_privs(true)?;
-    thread::set_thread_groups(&[])?;
+    thread::set_thread_groups(&[Gid::from_raw(first)])?;
     thread::set_thread_res_gid(group, group, group)?;
     thread::set_thread_res_uid(user, user, user)
 }

@@ -48,5 +48,5 @@ pub enum Network {
 
 /// Tries all that a guest's network takes, in namespaces that are thrown away.
 pub fn rehearse(settings: &Settings) -> anyhow::Result<()> {
-    tools::in_new_namespace(|| Namespace::create(Network::Outbound, settings).map(drop)).map(drop)
+    tools::in_new_namespace(|| Namespace::create(Network::Outbound, 0, settings).map(drop)).map(drop)
 }

@@ -21,13 +21,13 @@ const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 pub struct Namespace(fs::File);
 
 impl Namespace {
-    /// With [`Network::None`] the tap leads nowhere.
-    pub fn create(network: Network, settings: &Settings) -> anyhow::Result<Self> {
+    /// With [`Network::None`] the tap leads nowhere. Members of `group` can open it.
+    pub fn create(network: Network, group: u32, settings: &Settings) -> anyhow::Result<Self> {
         let namespace = Self(in_new_namespace(|| {
             fs::write(FORWARDING, "1")?;
             ip(&format!(
                 "link set lo up
-                tuntap add {TAP} mode tap vnet_hdr
+                tuntap add {TAP} mode tap vnet_hdr group {group}
                 address add {GATEWAY}/{NETMASK} dev {TAP}
                 link set {TAP} address {GATEWAY_MAC} up"
             ))

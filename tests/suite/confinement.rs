@@ -46,7 +46,7 @@ fn a_vmm_has_its_own_user_and_reaches_only_its_own_files(tier: Tier) {
     assert!(status.euid > 65535 && [status.ruid, status.suid, status.egid] == [status.euid; 3]);
     assert_ne!(status.euid, Process::new(other.pid()).unwrap().status().unwrap().euid);
     assert_eq!((status.capprm, status.capamb, status.nonewprivs), (0, Some(0), Some(1)));
-    assert!(status.groups.is_empty());
+    assert_eq!(status.groups, [0x7000_0000]);
     let mut threads = process.tasks().unwrap().flatten().map(|thread| thread.status().unwrap());
     assert_eq!(threads.find(|thread| thread.name == "vcpu0").unwrap().seccomp, Some(2));
 

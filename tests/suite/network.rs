@@ -11,6 +11,7 @@ use crate::fixture::{
 tiers!(stand_in, real, real_cube: [
     a_network_survives_pauses_forks_rollbacks_and_restarts,
     only_the_public_and_the_allowed_are_reached,
+    a_template_passes_its_network_on,
 ]);
 
 const PORT: u16 = PORTS[0];
@@ -160,12 +161,15 @@ fn a_full_range_is_named_and_a_kill_makes_room() {
     });
 }
 
-#[test]
-fn a_template_passes_its_network_on() {
+fn a_template_passes_its_network_on(tier: Tier) {
     on_own_network(|| {
-        let host = Host::configured(&config(""));
-        let build = "template build wired --kernel torpor.toml --memory 32M --boot-wait 0 --network outbound";
-        stdout(host.cli(&build.split(' ').collect::<Vec<_>>()));
+        let host = Host::probing(tier, &config(""), "32M");
+        let plugged = online(&host);
+        plugged.pause();
+        plugged.resume();
+        plugged.kill();
+        let build = ["template", "build", "wired", "--memory", "32M", "--network", "outbound", "--kernel"];
+        stdout(host.command(&build).arg(host.probe_kernel()).output().unwrap());
         assert_eq!(host.get("/v1/templates/wired")["network"], "outbound");
         until("the build's link is gone", || links() == 0);
         stdout(host.cli(&["create", "wired", "--network", "none"]));
