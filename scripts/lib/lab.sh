@@ -84,23 +84,38 @@ SCRATCH
     } >"$1/run"
 }
 
-# Runs the job in $1 on the emulated host, which sees the checkout read-only at the same path.
-run_nested() {
-    local job=$1 shares=() index=0 dir
+# Sets the array `qemu` to a command that runs the job in $1 on the emulated host, which sees the
+# checkout read-only at the same path. With `systemd` for $2, that is PID 1 and the job is lab.service.
+host_command() {
+    local job=$1 init=init=/sbin/lab-init shares=() index=0 dir
     for dir in "$PWD" "$target" "$lab"; do
         shares+=(-virtfs "local,path=${dir//,/,,},mount_tag=share$index,security_model=none,readonly=on")
         echo "mkdir -p ${dir@Q} && mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose share$((index++)) ${dir@Q}"
     done >"$job/mounts"
-    qemu-system-x86_64 -accel tcg -cpu max -smp "${TORPOR_LAB_CPUS:-1}" -m 6G -nodefaults -no-reboot -display none \
-        -kernel "$lab/host/vmlinuz" -initrd "$lab/host/initrd" \
-        -append 'root=/dev/vda rw init=/sbin/lab-init console=ttyS0 quiet mitigations=off cryptomgr.notests panic=-1' \
-        -drive "file=${lab//,/,,}/host/disk,format=raw,if=virtio,snapshot=on" \
-        -virtfs "local,path=${job//,/,,},mount_tag=job,security_model=none" "${shares[@]}" \
-        -serial "file:$job/console" \
-        -device virtio-serial -chardev file,id=out,path=/dev/stdout,append=on -device virtserialport,chardev=out \
-        -device virtio-rng </dev/null
-    [[ -s $job/status ]] || die "the emulated host stopped early: $(tail -n 20 "$job/console")"
-    return "$(<"$job/status")"
+    if [[ ${2:-} == systemd ]]; then
+        # The boot would not finish while systemd.run's own unit lasted, so that one only starts another.
+        init='systemd.run="systemd-run --unit=lab /sbin/lab-init" systemd.run_success_action=none'
+        init+=' systemd.unit=multi-user.target systemd.wants=kernel-command-line.service systemd.firstboot=off'
+        init+=' systemd.mask=serial-getty@ttyS0.service'
+        echo 'systemctl is-system-running --wait --quiet || systemctl --failed --no-pager' >>"$job/mounts"
+    fi
+    # shellcheck disable=SC2054 # The commas are QEMU's.
+    qemu=(qemu-system-x86_64 -accel tcg -cpu max -smp "${TORPOR_LAB_CPUS:-1}" -m 6G -nodefaults -no-reboot -display none
+        -kernel "$lab/host/vmlinuz" -initrd "$lab/host/initrd"
+        -append "root=/dev/vda rw $init console=ttyS0 quiet mitigations=off cryptomgr.notests panic=-1"
+        -drive "file=${lab//,/,,}/host/disk,format=raw,if=virtio,snapshot=on"
+        -virtfs "local,path=${job//,/,,},mount_tag=job,security_model=none" "${shares[@]}"
+        -serial "file:$job/console"
+        -device virtio-serial -chardev file,id=out,path=/dev/stdout,append=on -device virtserialport,chardev=out
+        -device virtio-rng)
+}
+
+# Takes host_command's arguments, and returns the job's status.
+run_nested() {
+    host_command "$@"
+    "${qemu[@]}" </dev/null
+    [[ -s $1/status ]] || die "the emulated host stopped early: $(tail -n 20 "$1/console")"
+    return "$(<"$1/status")"
 }
 
 # Leaves one small container image in $lab/images, as an OCI layout and as `docker save` writes it.
