@@ -108,17 +108,21 @@ impl Owner {
     async fn serve(&mut self) {
         while !self.handle.doomed.is_cancelled() {
             let (duty, due) = self.next_duty().unzip();
+            let duty = async {
+                tokio::time::sleep_until(due?).await;
+                duty
+            };
             tokio::select! {
-                           biased;
-                           () = self.service.stopping.cancelled() => return,
-                           reason = self.machine.stopped() => match self.is_lingering() {
-            true => self.handle.doomed.cancel(),
-            false => Box::pin(self.fail(reason)).await,
-            },
-                           Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await,
-                           () = self.handle.activity.changed.notified() => continue,
-                           Some(duty) = async { tokio::time::sleep_until(due?).await; duty } => Box::pin(self.attend(duty)).await,
-                       }
+                biased;
+                () = self.service.stopping.cancelled() => return,
+                reason = self.machine.stopped() => match self.is_lingering() {
+                    true => self.handle.doomed.cancel(),
+                    false => Box::pin(self.fail(reason)).await,
+                },
+                Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await,
+                () = self.handle.activity.changed.notified() => continue,
+                Some(duty) = duty => Box::pin(self.attend(duty)).await,
+            }
             Box::pin(self.tidy()).await;
         }
     }
