@@ -40,7 +40,9 @@ class File:
         return f"dd if={self.path} bs={self.size}{self.direct * ' iflag=direct'} | md5sum"
 
     def digest(self, seed: int) -> str:
-        return hashlib.md5((self.line(seed) + "\n").encode() * (self.size // 128) if seed else b"").hexdigest()
+        return hashlib.md5(
+            (self.line(seed) + "\n").encode() * (self.size // 128) if seed else b""
+        ).hexdigest()
 
 
 @cache

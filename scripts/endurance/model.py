@@ -15,7 +15,7 @@ Fate = tuple[str, Content]
 """A state, or `gone`, and what the guest then holds."""
 
 SETTLING = 120  # seconds
-DEBRIS = re.compile(r"^scratch/|/(record\.tentative|vm\.next|merge\.draft)$")
+DEBRIS = re.compile(r"^scratch/|\.(tentative|next|draft)$")
 
 
 class Host(Protocol):
@@ -122,8 +122,8 @@ class Model:
 
         def leak() -> str | None:
             views, templates = api.call("GET", "/v1/sandboxes"), api.call("GET", "/v1/templates")
-            paths = host.shell("find . -maxdepth 4 -printf '%P\\n'").split()
-            working = host.shell("find /proc/[0-9]*/cwd -maxdepth 0 -lname \"$PWD/*\"").split()
+            paths = host.shell("find . -maxdepth 5 -printf '%P\\n'").split()
+            working = host.shell('find /proc/[0-9]*/cwd -maxdepth 0 -lname "$PWD/*"').split()
             found = {path for path in paths if re.fullmatch(r"(sandboxes|templates)/\w+(/vm/run)?", path)}
             found |= {*working, *filter(DEBRIS.search, paths)}
             expected = {f"templates/{template['id']}" for template in templates}

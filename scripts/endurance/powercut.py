@@ -17,8 +17,17 @@ from .guests import LINUX, Breach
 from .model import Model
 from .workload import Aim, Workload
 
-SANDBOXES, WORKERS = 3, 2
-PLAN = ["in pause", "after pause", "in merge", "in pause", "in snapshot", "after pause", "in resume", "after kill"]
+SANDBOXES, WORKERS = 4, 2
+PLAN = [
+    "in pause",
+    "after pause",
+    "in merge",
+    "in pause",
+    "in snapshot",
+    "after pause",
+    "in resume",
+    "after kill",
+]
 PLAN += ["in pause", "in rollback", "after snapshot", "in fork", "after pause", "in kill", "in create"]
 PLAN += ["in pause", "after rollback"]
 CONFIG = """
@@ -89,7 +98,7 @@ def cut_repeatedly(machine: Machine, load: Workload, cuts: int, recipe: dict[str
     empty = machine.shell(survey)
     plan = [PLAN[index % len(PLAN)].split() for index in range(cuts + 1)]
     for index, (when, kind) in enumerate(plan[:cuts]):
-        load.run(random.randint(4, 8), Aim(kind, random.random() if when == "in" else None, machine.cut))
+        load.run(random.randint(8, 14), Aim(kind, random.random() if when == "in" else None, machine.cut))
         # Most pauses are followed by a merge. In the other boots, diffs are carried.
         machine.boot("0" if plan[index + 1][1] == "merge" else random.choice(["0", "0", "32M"]))
         with load.alone() as worker:
@@ -123,11 +132,16 @@ def main() -> None:
         try:
             cut_repeatedly(machine, load, options.cuts, dict(recipe))
         except (Breach, RuntimeError, OSError, HTTPException) as error:
-            sys.exit(f"powercut: FAILED after cut {len(machine.dropped)}: {error}\nThe ledger and logs are in {job}")
+            sys.exit(
+                f"powercut: FAILED after cut {len(machine.dropped)}: {error}\nThe ledger and logs are in {job}"
+            )
         finally:
             dropped = [size for size in machine.dropped if size]
             print(load.figures())
-            print(f"{len(machine.dropped)} cuts with seed {options.seed}. Each lost the page cache, and", end=" ")
+            print(
+                f"{len(machine.dropped)} cuts with seed {options.seed}. Each lost the page cache, and",
+                end=" ",
+            )
             print(f"{len(dropped)} lost unflushed writes on the disk too, {sum(dropped) >> 10} KiB in all.")
             machine.cut()
     shutil.rmtree(job)

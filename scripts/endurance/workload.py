@@ -72,7 +72,9 @@ class Workload:
                 return
             self.over = self.crashed = True
             aim.crash()
-            places = {f"inside {kind}" for kind in self.open.values()} | ({f"after {after}"} if after else set())
+            places = {f"inside {kind}" for kind in self.open.values()} | (
+                {f"after {after}"} if after else set()
+            )
             self.landings.update(places)
             self.note(crash=sorted(places))
             self.open.clear()
@@ -140,7 +142,9 @@ class Worker:
         else:
             time.sleep(0.001)
 
-    def plan(self, kind: str, sandbox: Sandbox | None, snapshot: Snapshot | None) -> Callable[[], object] | None:
+    def plan(
+        self, kind: str, sandbox: Sandbox | None, snapshot: Snapshot | None
+    ) -> Callable[[], object] | None:
         """Gives the operation, if it is possible now, and reserves room for what it makes."""
         load, model = self.load, self.model
         room = load.size - len(model.sandboxes) - len(model.births)
@@ -161,7 +165,9 @@ class Worker:
             return lambda: self.snapshot(sandbox, new)
         if kind == "rollback" and snapshot:
             return lambda: self.rollback(sandbox, snapshot)
-        if kind in ("write", "read", "pause", "merge", "resume") or (kind == "kill" and room <= load.size // 10):
+        if kind in ("write", "read", "pause", "merge", "resume") or (
+            kind == "kill" and room <= load.size // 10
+        ):
             return lambda: getattr(self, kind)(sandbox)
         return None
 
@@ -202,7 +208,9 @@ class Worker:
     def born(self, view: dict[str, str], content: Content) -> Sandbox:
         with self.load.lock:
             self.model.births.remove(content)
-            sandbox = self.model.sandboxes[view["id"]] = Sandbox(view["id"], self.expect(view, "running"), content)
+            sandbox = self.model.sandboxes[view["id"]] = Sandbox(
+                view["id"], self.expect(view, "running"), content
+            )
         return sandbox
 
     def create(self, snapshot: Snapshot | None) -> Sandbox:
@@ -250,7 +258,9 @@ class Worker:
             self.load.taken.discard(snapshot)
 
     def rollback(self, sandbox: Sandbox, snapshot: Snapshot) -> None:
-        with self.asking("rollback", sandbox, ("paused", snapshot.content), (sandbox.state, snapshot.content)):
+        with self.asking(
+            "rollback", sandbox, ("paused", snapshot.content), (sandbox.state, snapshot.content)
+        ):
             view = self.api.call("POST", sandbox.route + "/rollback", {"snapshot": snapshot.name})
             self.expect(view, sandbox.state)
             sandbox.content, sandbox.shares_base = snapshot.content, True
@@ -290,4 +300,6 @@ class Worker:
 def suits(sandbox: Sandbox, kind: str) -> bool:
     if kind == "merge" and not sandbox.shares_base:
         return False
-    return sandbox.state == {"pause": "running", "merge": "running", "resume": "paused"}.get(kind, sandbox.state)
+    return sandbox.state == {"pause": "running", "merge": "running", "resume": "paused"}.get(
+        kind, sandbox.state
+    )

@@ -1,4 +1,4 @@
-//! The quickstart's download, against a server on loopback.
+//! The quickstart's download, against a server on loopback, and the soak.
 
 use std::{
     io::{BufRead, BufReader, Write},
@@ -43,4 +43,15 @@ fn a_download_with_the_right_hash_is_kept_and_runs() {
         download "$TORPOR_VMM_URL" "$(printf %s "$PROGRAM" | sha256sum | cut -c-64)" "$target/vmm"
         "$target/vmm""#;
     assert_eq!(stdout(with_server(target.path(), script)), "downloaded\n");
+}
+
+#[test]
+fn a_small_soak_loses_nothing() {
+    let target = tempfile::tempdir().unwrap();
+    let mut soak = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/soak"));
+    soak.args(["--sandboxes", "4", "--operations", "80", "--kills", "4", "--seed", "1"]);
+    soak.env("TORPOR", env!("CARGO_BIN_EXE_torpor")).env("CARGO_TARGET_DIR", target.path());
+    let report = stdout(soak.output().unwrap());
+    assert!(report.contains("nothing grew, through 4 kills"), "{report}");
+    assert_eq!(names(target.path()), [""; 0]);
 }
