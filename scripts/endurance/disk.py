@@ -57,7 +57,7 @@ class Disk:
         return b""
 
     def cut(self, random: Random, kept: float) -> int:
-        """Drops the writes since the last flush, but for each block with the chance `kept`. Gives the bytes."""
+        """Undoes the unflushed writes, sparing each block with the chance `kept`. Gives the bytes lost."""
         dropped = 0
         with self.lock:
             self.powered = False

@@ -13,7 +13,7 @@ make_initramfs() (
             [[ $verb != insmod || -e ${module##*/} ]] || { cp "$module" . && echo "/busybox insmod /${module##*/}"; }
         done
         echo '/busybox mount -t devtmpfs dev /dev && /busybox mount -t ext4 /dev/vda /root'
-        echo 'for kind in devtmpfs:dev proc:proc sysfs:sys; do /busybox mount -t ${kind%:*} none /root/${kind#*:}; done'
+        printf '/busybox mount -t %s none /root/%s\n' devtmpfs dev proc proc sysfs sys
         echo 'exec /busybox switch_root /root /sbin/lab-init'
     } >init
     chmod +x init && find . | ./busybox cpio -o -H newc >/job/initrd

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from benchmark.wire import Api
@@ -16,6 +17,13 @@ Fate = tuple[str, Content]
 
 SETTLING = 120  # seconds
 DEBRIS = re.compile(r"^scratch/|\.(tentative|next|draft)$")
+
+
+class Client(Api):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        # Once closed, it would otherwise try TCP.
+        self.http.auto_open = 0
 
 
 class Host(Protocol):

@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from benchmark.wire import Api, connect
 
 from .disk import Disk
 from .guests import LINUX, Breach
-from .model import Model
+from .model import Client, Model
 from .workload import Aim, Workload
 
 SANDBOXES, WORKERS = 4, 2
@@ -36,7 +37,7 @@ timeouts = { vmm_call = "5m", vmm_snapshot = "9m", guest = "5m", boot = "9m" }
 """
 
 
-class Line(Api):
+class Line(Client):
     """A connection through a serial port, which cannot be opened a second time in one boot."""
 
     def close(self) -> None:
@@ -125,6 +126,7 @@ def main() -> None:
     options = parser.parse_args()
     job = options.job
     os.chdir(job)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     recipe = {"kernel": str(options.kernel), "root": str(job / "root"), "memory": "128M", "disk": "64M"}
     machine = Machine(job, options.qemu, Random(options.seed))
     with Path("ledger.jsonl").open("w") as ledger:
@@ -132,9 +134,7 @@ def main() -> None:
         try:
             cut_repeatedly(machine, load, options.cuts, dict(recipe))
         except (Breach, RuntimeError, OSError, HTTPException) as error:
-            sys.exit(
-                f"powercut: FAILED after cut {len(machine.dropped)}: {error}\nThe ledger and logs are in {job}"
-            )
+            sys.exit(f"powercut: FAILED after cut {len(machine.dropped)}: {error}\nThe logs are in {job}")
         finally:
             dropped = [size for size in machine.dropped if size]
             print(load.figures())

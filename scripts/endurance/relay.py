@@ -14,7 +14,7 @@ def relay(port: int) -> None:
             daemon.connect(sys.argv[1])
             daemon.sendall(request)
             while True:
-                if daemon not in select.select([port, daemon], [], [])[0]:
+                if select.select([port, daemon.fileno()], [], [])[0] == [port]:
                     daemon.sendall(os.read(port, 32768))
                 elif reply := daemon.recv(32768):
                     while reply:

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmark.wire import Api
 
 from .guests import LINUX, PROBE, STAND_IN, Breach
-from .model import Model, eventually
+from .model import Client, Model, eventually
 from .workload import WEIGHTS, Aim, Workload
 
 CONFIG = 'log = "warn"\nadmission.memory_budget = "1T"\nsnapshots.merge_threshold = "256K"\n'
@@ -48,7 +48,7 @@ class Daemon:
         self.process.wait()
 
     def connect(self, worker: int) -> Api:
-        return Api(self.home / "torpor.sock")
+        return Client(self.home / "torpor.sock")
 
     def shell(self, command: str) -> str:
         return subprocess.run(["bash", "-c", command], cwd=self.state, capture_output=True, text=True).stdout
@@ -156,8 +156,8 @@ def parse() -> argparse.Namespace:
     for name, default in numbers.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    if min(options.sandboxes, options.threads) < 1 or min(options.operations, options.kills) < 0:
-        parser.error("--sandboxes and --threads must be at least 1, and --operations and --kills at least 0")
+    if options.sandboxes < 2 or options.threads < 1 or min(options.operations, options.kills) < 0:
+        parser.error("--sandboxes must be at least 2, --threads 1, and --operations and --kills 0")
     if len({not options.kernel, not options.root}) > 1 or (options.kernel and options.vmm == "sim"):
         parser.error("a Linux guest takes --kernel, --root and a real --vmm")
     if options.vmm != "sim":
@@ -195,9 +195,8 @@ def main() -> None:
             daemon.stop()
             print(f"{load.figures()}\n{soak.table()}")
     shutil.rmtree(home)
-    print(
-        f"\nNo state was lost and nothing grew, through {options.kills} kills in {time.monotonic() - start:.0f} s."
-    )
+    took = time.monotonic() - start
+    print(f"\nNo state was lost and nothing grew, through {options.kills} kills in {took:.0f} s.")
 
 
 main()

@@ -58,6 +58,8 @@ class Workload:
         """Starts that many operations. With an aim, goes on until one of its kind can be crashed."""
         self.left, self.aim, self.aiming, self.over = operations, aim, None, False
         self.taken.clear()
+        for worker in self.workers:
+            worker.api = self.host.connect(worker.index)
         with ThreadPoolExecutor(len(self.workers)) as pool:
             try:
                 for work in [pool.submit(worker.work) for worker in self.workers]:
@@ -107,7 +109,7 @@ class Worker:
     def work(self) -> None:
         load = self.load
         try:
-            with closing(load.host.connect(self.index)) as self.api:
+            with closing(self.api):
                 while not load.over and (load.left > 0 or load.aim):
                     self.step()
         except (OSError, HTTPException) as error:
