@@ -13,7 +13,7 @@ from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 
-from benchmark.wire import Api
+from benchmark.wire import Api, connect
 
 from .guests import LINUX, PROBE, STAND_IN, Breach
 from .model import Client, Model, eventually
@@ -36,6 +36,12 @@ class Daemon:
         (home / "torpor.toml").write_text(f'guest_agent = "{torpor.with_name("torpor-guest")}"\n{CONFIG}')
 
     def start(self) -> None:
+        # A VMM that the last daemon had forked holds its socket and its lock until it executes.
+        with suppress(FileNotFoundError, ConnectionRefusedError):
+            while True:
+                connect(self.home / "torpor.sock").close()
+                print("soak: waiting for a child of the last daemon to let go", file=sys.stderr)
+                time.sleep(0.1)
         arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
         with (self.home / "daemon.log").open("a") as log:
             command = [self.torpor, "serve", "--vmm", self.vmm, *arguments]

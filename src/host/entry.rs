@@ -61,9 +61,7 @@ impl Entry {
 
     /// Makes the record, committed or not, survive a power cut.
     pub fn sync(&self) -> io::Result<()> {
-        let record = self.dir.join(if self.is_rubbish() { TENTATIVE } else { RECORD });
-        durable::sync_all(&[record, self.dir.clone()])?;
-        durable::sync_parent(&self.dir)
+        sync(&self.dir)
     }
 
     pub fn is_rubbish(&self) -> bool {
@@ -98,4 +96,11 @@ impl Entry {
         }
         durable::remove(&self.dir)
     }
+}
+
+/// Makes the entry in `dir` and its record, committed or not, survive a power cut.
+pub fn sync(dir: &Path) -> io::Result<()> {
+    let records = [RECORD, TENTATIVE].map(|name| dir.join(name)).into_iter().filter(|path| path.exists());
+    durable::sync_all(&records.chain([dir.to_owned()]).collect::<Vec<_>>())?;
+    durable::sync_parent(dir)
 }

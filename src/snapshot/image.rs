@@ -24,7 +24,7 @@ use fs_err as fs;
 
 use super::{Sizes, outbox, sparse};
 use crate::{
-    host::durable,
+    host::{durable, entry},
     vmm::{self, CONFIG_FILE, MEMORY_FILE, STATE_FILE},
 };
 
@@ -130,7 +130,8 @@ impl Image {
 
     /// Removes what only a VMM or a merge uses. Neither may be at work.
     pub fn sweep(&self) -> io::Result<()> {
-        [self.run_dir(), self.merge_draft()].iter().try_for_each(|path| durable::remove(path))
+        let leftovers = [self.run_dir(), self.merge_draft(), self.manifest().with_extension("draft")];
+        leftovers.iter().try_for_each(|path| durable::remove(path))
     }
 
     pub(super) fn merge_draft(&self) -> PathBuf {
@@ -152,12 +153,12 @@ impl Image {
         durable::sync_all(&files.chain([Ok(self.snapshot_dir())]).collect::<io::Result<Vec<_>>>()?)
     }
 
-    /// Makes the rest durable, which is needed once in an image's life.
+    /// Makes the rest durable, with the entry that holds the image. That is needed once in an image's life.
     pub fn sync_surroundings(&self) -> io::Result<()> {
         let paths: Vec<_> =
             [self.root(), self.dir.clone()].into_iter().filter(|path| path.exists()).collect();
         durable::sync_all(&paths)?;
-        durable::sync_parent(&self.dir)
+        entry::sync(self.dir.parent().unwrap_or(&self.dir))
     }
 
     pub fn sizes(&self) -> io::Result<Sizes> {

@@ -146,7 +146,6 @@ impl Store {
     /// Gives a draft, whose snapshot directory is durable already, its name.
     pub fn publish(&self, Draft(template): Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
         template.image().sync_surroundings()?;
-        template.entry.sync()?;
         fault::step("template.synced")?;
         let _naming = lock(&self.naming);
         if !replace {

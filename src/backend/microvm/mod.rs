@@ -133,6 +133,7 @@ impl MicroVm {
     /// Removes what a crash left beside the image. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
+        durable::remove(&Record::path(&self.image).with_extension("draft"))?;
         if self.phase == Phase::Paused {
             self.image.sweep()?;
         }

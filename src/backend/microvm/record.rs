@@ -48,7 +48,7 @@ impl Stored for Record {
 }
 
 impl Record {
-    fn path(image: &Image) -> PathBuf {
+    pub fn path(image: &Image) -> PathBuf {
         image.dir().join("machine.json")
     }
 
