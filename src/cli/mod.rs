@@ -4,6 +4,7 @@ mod copy;
 mod demo;
 mod doctor;
 mod exec;
+mod fsck;
 mod lifecycle;
 mod observe;
 pub mod output;
@@ -78,6 +79,8 @@ enum Command {
     Replay(crate::replay::Replay),
     /// Check that this host can run sandboxes
     Doctor(serve::Settings),
+    /// Check the state directory in full, and report or remove orphans
+    Fsck(fsck::Fsck),
     /// Create, pause and resume a few sandboxes, and show what that cost
     Demo(demo::Demo),
     /// Print a completion script for a shell
@@ -130,6 +133,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Resume(selection) => return lifecycle::transition(context, selection, "resume").await,
         Command::Kill(selection) => return lifecycle::kill(context, selection).await,
         Command::Doctor(settings) => return doctor::run(settings, socket, json).await,
+        Command::Fsck(fsck) => return fsck.run(socket, json).await,
         Command::Observe(observe) => return observe.run(context).await,
         Command::Serve(serve) => serve.run(socket).await?,
         Command::Create(create) => create.run(context).await?,

@@ -1,18 +1,30 @@
 //! Versioned JSON files, and making files survive a power cut.
 
 use std::{
-    io::{self, Write},
+    io::{self, BufReader, Read, Seek, Write},
     os::fd::{AsFd, AsRawFd},
     path::{Path, PathBuf},
 };
 
 use fs_err as fs;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{
+    Deserialize, Serialize,
+    de::{DeserializeOwned, Error, IgnoredAny},
+};
+
+/// Only the manifest of a large, scattered diff is longer than this.
+const USUAL_LENGTH: u64 = 1 << 20;
 
 /// A type that is stored as a JSON object, with its version in the key `format`.
-pub trait Stored: Serialize + DeserializeOwned {
+pub trait Stored: Serialize + DeserializeOwned + Plausible {
     /// Raised whenever an older torpor could misread the file.
     const FORMAT: u32;
+}
+
+/// Damage can leave a file that still parses.
+pub trait Plausible {
+    /// Refuses what torpor would never have written, and could not safely act on.
+    fn check(&self) -> anyhow::Result<()>;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -30,13 +42,27 @@ pub fn load<T: Stored>(path: &Path) -> Result<T, LoadError> {
     struct Header {
         format: u32,
     }
-    let bytes = fs::read(path)?;
     let damaged = |cause| LoadError::Damaged(path.to_owned(), cause);
-    let Header { format } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    let found = fs::metadata(path)?;
+    if !found.is_file() {
+        return Err(damaged(Error::custom("it is not a regular file")));
+    }
+    let (mut file, mut bytes) = (fs::File::open(path)?, Vec::new());
+    // Gigabytes of junk are refused without being held in memory.
+    if found.len() > USUAL_LENGTH {
+        serde_json::from_reader::<_, IgnoredAny>(BufReader::new(&mut file)).map_err(damaged)?;
+        file.rewind()?;
+    }
+    file.read_to_end(&mut bytes)?;
+    // An editor may have added this to a record that was mended by hand.
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
     if format > T::FORMAT {
         return Err(LoadError::Newer { path: path.to_owned(), found: format, known: T::FORMAT });
     }
-    serde_json::from_slice(&bytes).map_err(damaged)
+    let value: T = serde_json::from_slice(bytes).map_err(damaged)?;
+    value.check().map_err(|flaw| damaged(Error::custom(flaw)))?;
+    Ok(value)
 }
 
 /// Writes a file that does not exist yet. It is not durable until it and its directory are synced.
@@ -52,9 +78,14 @@ pub fn create<T: Stored>(path: &Path, value: &T) -> io::Result<fs::File> {
     Ok(file)
 }
 
+/// Where [`replace`] writes first, and so what a crash may leave.
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_extension("draft")
+}
+
 /// Replaces a file atomically and durably. After a failure it holds either the old value or the new.
 pub fn replace<T: Stored>(path: &Path, value: &T) -> io::Result<()> {
-    let draft = path.with_extension("draft");
+    let draft = draft_of(path);
     remove(&draft)?;
     let written = create(&draft, value).and_then(|file| file.sync_data());
     if let Err(error) = written.and_then(|()| fs::rename(&draft, path)) {

@@ -61,9 +61,13 @@ impl Entry {
 
     /// Makes the record, committed or not, survive a power cut.
     pub fn sync(&self) -> io::Result<()> {
-        let record = self.dir.join(if self.is_rubbish() { TENTATIVE } else { RECORD });
-        durable::sync_all(&[record, self.dir.clone()])?;
+        durable::sync_all(&[self.record(), self.dir.clone()])?;
         durable::sync_parent(&self.dir)
+    }
+
+    /// Where the record is, committed or not.
+    pub fn record(&self) -> PathBuf {
+        self.dir.join(if self.is_rubbish() { TENTATIVE } else { RECORD })
     }
 
     pub fn is_rubbish(&self) -> bool {
@@ -76,6 +80,11 @@ impl Entry {
         durable::load(&self.dir.join(RECORD))
     }
 
+    /// Loads the record, committed or not.
+    pub fn load_any<T: Stored>(&self) -> Result<T, LoadError> {
+        durable::load(&self.record())
+    }
+
     pub fn rewrite(&self, record: &impl Stored) -> io::Result<()> {
         durable::replace(&self.dir.join(RECORD), record)
     }
@@ -86,6 +95,11 @@ impl Entry {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             renamed => renamed.and_then(|()| durable::sync_parent(&self.dir.join(TENTATIVE))),
         }
+    }
+
+    /// Deletes an entry, whether or not it is rubbish yet.
+    pub fn discard(&self) -> io::Result<()> {
+        self.condemn().and_then(|()| self.remove())
     }
 
     /// Deletes an entry that is rubbish, the mark last.

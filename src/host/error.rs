@@ -3,7 +3,7 @@
 //! Lower layers have small error enums of their own. Where a failure needs a particular code, a
 //! [`Coded`] is put in its chain of causes, and the API finds it there.
 
-use std::io;
+use std::{io, path::Path};
 
 use serde::{Deserialize, Serialize};
 
@@ -66,11 +66,28 @@ impl From<&anyhow::Error> for Coded {
             .chain()
             .filter_map(|cause| cause.downcast_ref::<io::Error>())
             .any(|cause| matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded));
-        let code = match error.downcast_ref::<Coded>() {
+        let message = format!("{error:#}");
+        // A VMM has only words to say it with. A guest's words are about another disk.
+        let says_full =
+            ["No space left on device", "Disk quota exceeded"].iter().any(|words| message.contains(words));
+        let code = match error.downcast_ref::<Coded>().map(|coded| coded.code) {
             _ if disk_full => Code::NoDiskSpace,
-            Some(coded) => coded.code,
-            None => Code::Internal,
+            Some(Code::VmmFailed | Code::VmmUnavailable) | None if says_full => Code::NoDiskSpace,
+            code => code.unwrap_or(Code::Internal),
         };
-        code.with(format!("{error:#}"))
+        code.with(message)
+    }
+}
+
+/// Puts a failure down to the disk that holds `path`, if that is full now. A program that writes
+/// through a mapping, or through a library, may fail for want of room and not say so.
+pub fn blame_full_disk(error: anyhow::Error, path: &Path) -> anyhow::Error {
+    /// A file system may refuse a large write while it has a little left.
+    const DREGS: u64 = 4 << 20;
+    match rustix::fs::statvfs(path) {
+        Ok(disk) if disk.f_bavail * disk.f_frsize < DREGS => {
+            error.context(Code::NoDiskSpace.with("the host's disk is full"))
+        }
+        _ => error,
     }
 }

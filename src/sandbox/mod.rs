@@ -18,6 +18,7 @@
 
 mod activity;
 mod admission;
+pub mod audit;
 mod events;
 mod handle;
 mod lease;

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{anyhow, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
@@ -19,7 +19,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::{Image, ranges::Ranges, sparse};
 use crate::{
     host::{
-        durable::{self, Stored},
+        durable::{self, LoadError, Plausible, Stored},
         error::Code,
     },
     vmm::{CONFIG_FILE, Release, STATE_FILE},
@@ -37,10 +37,33 @@ pub struct Manifest {
     files: BTreeMap<PathBuf, Expected>,
     /// What the guest agent may answer at its next handshake.
     pub nonces: Vec<String>,
+    /// Of `vmm` and `nonces`, which no file bears out. A wrong nonce would fail the sandbox for good.
+    own_hash: Option<String>,
 }
 
 impl Stored for Manifest {
     const FORMAT: u32 = 1;
+}
+
+impl Plausible for Manifest {
+    fn check(&self) -> anyhow::Result<()> {
+        let (hashed, stamped) = (Self::hashed(), Self::stamped());
+        for (name, expected) in &self.files {
+            let allowed = if matches!(expected, Expected::Hash(_)) { &hashed[..] } else { &stamped[..] };
+            ensure!(allowed.contains(name), "it has a wrong entry for {name:?}");
+        }
+        let base = self.files.get(&Image::at("").base());
+        ensure!(
+            matches!(base, Some(Expected::Stamp { bytes, .. }) if *bytes == self.memory_bytes),
+            "its memory and its base differ in length"
+        );
+        ensure!(self.diff.fit(self.memory_bytes), "its diff is out of order, or outside its memory");
+        ensure!(
+            self.own_hash.as_ref().is_none_or(|hash| *hash == own_hash(&self.vmm, &self.nonces)),
+            "its VMM or its nonces have been altered"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,42 +74,73 @@ enum Expected {
 }
 
 impl Manifest {
+    fn hashed() -> [PathBuf; 2] {
+        [CONFIG_FILE, STATE_FILE].map(|name| Image::at("").file(name))
+    }
+
+    /// The large files, by path from an image's directory. Only the base is in every image.
+    pub fn stamped() -> [PathBuf; 3] {
+        let image = Image::at("");
+        [image.base(), image.disk(), image.root()]
+    }
+
     /// Describes a finished snapshot, and writes the description into it. Nothing is synced.
     pub fn seal(image: &Image, vmm: Release, diff: Ranges, nonces: Vec<String>) -> io::Result<()> {
-        let relative = Image::at("");
         let mut files = BTreeMap::new();
-        for name in [CONFIG_FILE, STATE_FILE] {
-            files.insert(relative.file(name), Expected::Hash(hash_file(&image.file(name))?));
+        for name in Self::hashed() {
+            let hash = hash_file(&image.dir().join(&name))?;
+            files.insert(name, Expected::Hash(hash));
         }
-        for name in [relative.base(), relative.disk(), relative.root()] {
+        for name in Self::stamped() {
             let path = image.dir().join(&name);
             if path.exists() {
                 files.insert(name, stamp(&path)?);
             }
         }
         let memory_bytes = fs::metadata(image.base())?.len();
-        let diff_hash = hash_ranges(&image.diff(), &diff)?;
-        durable::create(&image.manifest(), &Self { vmm, memory_bytes, diff, diff_hash, files, nonces })
-            .map(drop)
+        let (diff_hash, own_hash) = (hash_ranges(&image.diff(), &diff)?, Some(own_hash(&vmm, &nonces)));
+        let manifest = Self { vmm, memory_bytes, diff, diff_hash, files, nonces, own_hash };
+        durable::create(&image.manifest(), &manifest).map(drop)
     }
 
     /// Loads a snapshot's manifest and holds every file to it.
     pub fn verify(image: &Image) -> anyhow::Result<Self> {
-        let checked = || {
-            let manifest: Self = durable::load(&image.manifest())?;
-            for (name, expected) in &manifest.files {
-                expected.check(&image.dir().join(name))?;
+        let refusal = |code: Code| code.with("the snapshot cannot be used");
+        let manifest: Self = durable::load(&image.manifest()).map_err(|error| {
+            let is_newer = matches!(error, LoadError::Newer { .. });
+            let code = if is_newer { Code::SnapshotIncompatible } else { Code::SnapshotDamaged };
+            anyhow::Error::from(error).context(refusal(code))
+        })?;
+        match manifest.flaws(image).into_iter().next() {
+            Some((_, flaw)) => Err(flaw.context(refusal(Code::SnapshotDamaged))),
+            None => Ok(manifest),
+        }
+    }
+
+    /// Each file that is not what it should be, and why.
+    pub fn flaws(&self, image: &Image) -> Vec<(PathBuf, anyhow::Error)> {
+        let (hashed, stamped) = (Self::hashed(), Self::stamped());
+        let files = hashed.iter().map(|name| (name, true)).chain(stamped.iter().map(|name| (name, false)));
+        let files = files.map(|(name, is_needed)| {
+            let path = image.dir().join(name);
+            match self.files.get(name) {
+                Some(expected) => (path.clone(), expected.check(&path)),
+                None if is_needed || path.exists() => {
+                    let manifest = image.manifest();
+                    let flaw = anyhow!("{} has no entry for {}", manifest.display(), name.display());
+                    (manifest, Err(flaw))
+                }
+                None => (path, Ok(())),
             }
-            let diff = image.diff();
-            check_length(&diff, manifest.memory_bytes)?;
-            ensure!(
-                hash_ranges(&diff, &manifest.diff)? == manifest.diff_hash,
-                "{} has been altered",
-                diff.display()
-            );
-            Ok(manifest)
-        };
-        checked().context(Code::SnapshotDamaged.with("the snapshot cannot be used"))
+        });
+        let checked = files.chain([(image.diff(), self.check_diff(&image.diff()))]);
+        checked.filter_map(|(path, outcome)| Some((path, outcome.err()?))).collect()
+    }
+
+    fn check_diff(&self, path: &Path) -> anyhow::Result<()> {
+        check_length(path, self.memory_bytes)?;
+        ensure!(hash_ranges(path, &self.diff)? == self.diff_hash, "{} has been altered", path.display());
+        Ok(())
     }
 
     /// Records, durably, that the base now holds the diff too.
@@ -114,6 +168,11 @@ impl Expected {
     }
 }
 
+fn own_hash(vmm: &Release, nonces: &[String]) -> String {
+    let text = [&vmm.name, vmm.dialect.name(), &vmm.version, &nonces.join("\n")].join("\n");
+    format!("{:016x}", xxh3_64(text.as_bytes()))
+}
+
 fn check_length(path: &Path, expected: u64) -> anyhow::Result<()> {
     let found = fs::metadata(path)?.len();
     ensure!(found == expected, "{} has {found} bytes, not {expected}", path.display());
@@ -139,7 +198,12 @@ pub fn backdate(path: &Path) -> io::Result<()> {
 }
 
 fn hash_file(path: &Path) -> io::Result<String> {
-    Ok(format!("{:016x}", xxh3_64(&fs::read(path)?)))
+    let (whole, mut hasher) = (Ranges::whole(fs::metadata(path)?.len()), Xxh3::new());
+    sparse::read(&fs::File::open(path)?, &whole, |bytes, _| {
+        hasher.update(bytes);
+        Ok(())
+    })?;
+    Ok(format!("{:016x}", hasher.digest()))
 }
 
 fn hash_ranges(path: &Path, ranges: &Ranges) -> io::Result<String> {

@@ -13,6 +13,7 @@
 //! Sharing is counted by the file system. Every user of a base holds a hard link to it for as long
 //! as its VMM may map it, and only a link's holder makes more, so a count of one cannot race.
 
+pub mod audit;
 mod base;
 mod capture;
 pub mod extents;

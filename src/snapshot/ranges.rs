@@ -29,6 +29,13 @@ impl Ranges {
         self.0.is_empty()
     }
 
+    /// Whether these are in order and inside a file of `len` bytes, which stored ones may not be.
+    pub fn fit(&self, len: u64) -> bool {
+        let bounds = self.0.iter().flat_map(|&(start, end)| [start, end]);
+        bounds.is_sorted_by(|earlier, later| earlier < later)
+            && self.0.last().is_none_or(|(_, end)| *end <= len)
+    }
+
     pub fn bytes(&self) -> u64 {
         self.0.iter().map(|(start, end)| end.saturating_sub(*start)).sum()
     }
@@ -65,6 +72,7 @@ mod tests {
         fn chunks_cover_exactly_the_pages_pushed(pages in prop::collection::btree_set(0..1500u64, 0..1200)) {
             let ranges: Ranges = pages.iter().map(|page| page << 12..(page + 1) << 12).collect();
             let covered: BTreeSet<_> = ranges.chunks().flat_map(|chunk| chunk.start >> 12..chunk.end >> 12).collect();
+            prop_assert!(ranges.fit(1500 << 12));
             prop_assert_eq!(&covered, &pages);
             prop_assert_eq!(ranges.bytes(), (pages.len() as u64) << 12);
             prop_assert!(ranges.chunks().all(|chunk| chunk.start / CHUNK == (chunk.end - 1) / CHUNK));

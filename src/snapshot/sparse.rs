@@ -4,6 +4,7 @@ use std::{io, path::Path};
 
 use fs_err::{self as fs, os::unix::fs::FileExt};
 use rustix::{fs::SeekFrom, io::Errno};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::ranges::{CHUNK, Ranges};
 use crate::host::{durable, size::in_memory};
@@ -43,6 +44,25 @@ pub fn read(
         file.read_exact_at(bytes, chunk.start)?;
         visit(bytes, chunk.start)
     })
+}
+
+/// Hashes a file without reading its holes. Zeros count the same whether or not they are one.
+pub fn digest(path: &Path) -> io::Result<String> {
+    const BLOCK: usize = 4096;
+    let (file, mut hasher) = (fs::File::open(path)?, Xxh3::new());
+    let (len, block) = (file.metadata()?.len(), BLOCK as u64);
+    let data = data_ranges(&file)?;
+    let blocks = data.chunks().map(|run| run.start / block * block..run.end.next_multiple_of(block).min(len));
+    read(&file, &blocks.collect(), |bytes, offset| {
+        for (bytes, at) in bytes.chunks(BLOCK).zip((offset..).step_by(BLOCK)) {
+            if *bytes != [0; BLOCK][..bytes.len()] {
+                hasher.update(&at.to_le_bytes());
+                hasher.update(bytes);
+            }
+        }
+        Ok(())
+    })?;
+    Ok(format!("{:016x}", hasher.digest()))
 }
 
 /// Copies `ranges` to the same offsets. `copy_file_range` would leave small folios in the page

@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow};
 use fs_err as fs;
 
 use super::{
@@ -14,7 +14,11 @@ use super::{
     tree::{Archive, Tree},
 };
 use crate::{
-    host::{durable, error::Code, size::Size},
+    host::{
+        durable,
+        error::{Code, blame_full_disk},
+        size::Size,
+    },
     snapshot::Image,
 };
 
@@ -99,6 +103,9 @@ fn mke2fs(image: &Path, size: Size, arguments: &[&OsStr]) -> anyhow::Result<()> 
         .arg(image)
         .stdin(Stdio::null())
         .output()?;
-    ensure!(output.status.success(), "mke2fs failed: {}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(())
+    if output.status.success() {
+        return Ok(());
+    }
+    let failure = anyhow!("mke2fs failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Err(blame_full_disk(failure, image))
 }

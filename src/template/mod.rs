@@ -1,5 +1,6 @@
 //! Templates: snapshots that sandboxes start from. A named snapshot of a sandbox is one too.
 
+pub mod audit;
 mod boot;
 mod container;
 mod disks;

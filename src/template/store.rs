@@ -15,9 +15,10 @@ use std::{
 
 use anyhow::Context;
 
-use super::{Defaults, Record};
+use super::{Defaults, Record, audit};
 use crate::{
     host::{
+        durable::LoadError,
         entry::Entry,
         error::{Code, Coded},
         fault,
@@ -42,8 +43,14 @@ pub struct Draft(pub Arc<Template>);
 pub struct Store {
     dir: PathBuf,
     by_name: Mutex<BTreeMap<String, Arc<Template>>>,
+    /// Those whose records are damaged, so that their names are lost, and what is wrong with each.
+    nameless: Mutex<BTreeMap<Id, (Entry, String)>>,
     /// Held across the disk writes that change which names exist.
     naming: Mutex<()>,
+}
+
+pub(super) fn image_of(entry: &Entry) -> Image {
+    Image::at(entry.dir.join("vm"))
 }
 
 impl Template {
@@ -52,7 +59,7 @@ impl Template {
     }
 
     pub fn image(&self) -> Image {
-        Image::at(self.entry.dir.join("vm"))
+        image_of(&self.entry)
     }
 
     fn condemn(&self) -> io::Result<()> {
@@ -74,8 +81,7 @@ impl Draft {
 impl Drop for Template {
     fn drop(&mut self) {
         if !*self.kept.get_mut()
-            && let Err(error) =
-                tokio::task::block_in_place(|| self.entry.condemn().and_then(|()| self.entry.remove()))
+            && let Err(error) = tokio::task::block_in_place(|| self.entry.discard())
         {
             tracing::warn!("cannot remove a template's files until the next start: {error}");
         }
@@ -85,16 +91,23 @@ impl Drop for Template {
 impl Store {
     /// Loads every template, and sweeps up what a crash left half made or half replaced.
     pub fn open(dir: PathBuf) -> anyhow::Result<Self> {
-        let mut found = Vec::new();
-        for entry in Entry::list(&dir)? {
-            if entry.is_rubbish() {
-                entry.remove()?;
-                continue;
-            }
+        let (rubbish, entries): (Vec<_>, Vec<_>) =
+            Entry::list(&dir)?.into_iter().partition(Entry::is_rubbish);
+        let (mut found, mut nameless) = (Vec::new(), BTreeMap::new());
+        for entry in entries {
             match entry.load() {
                 Ok(record) => found.push(Arc::new(Template { entry, record, kept: true.into() })),
-                Err(error) => tracing::error!("skipping a template: {:#}", anyhow::Error::from(error)),
+                // Its name would pass for vacant, and whatever took the name would replace it.
+                Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
+                Err(damage) => {
+                    let damage = format!("{:#}", anyhow::Error::from(damage));
+                    tracing::error!("skipping a template: {damage}");
+                    nameless.insert(entry.id.clone(), (entry, damage));
+                }
             }
+        }
+        for error in rubbish.iter().filter_map(|entry| entry.remove().err()) {
+            tracing::warn!("cannot tidy up: {error}");
         }
         found.sort_by(|a, b| a.record.created_at.cmp(&b.record.created_at));
         let mut by_name = BTreeMap::new();
@@ -103,7 +116,7 @@ impl Store {
                 replaced.condemn()?;
             }
         }
-        Ok(Self { dir, by_name: by_name.into(), naming: Mutex::default() })
+        Ok(Self { dir, by_name: by_name.into(), nameless: nameless.into(), naming: Mutex::default() })
     }
 
     pub fn list(&self) -> Vec<Arc<Template>> {
@@ -116,10 +129,15 @@ impl Store {
         let found =
             by_name.get(name).or_else(|| by_name.values().find(|template| template.id().as_str() == name));
         found.cloned().ok_or_else(|| {
-            Code::TemplateNotFound.with(format!(
-                "there is no template or snapshot {name:.140?}; see `torpor template ls`, or make one with \
-                 `torpor template build`"
-            ))
+            let nameless = lock(&self.nameless);
+            if let Some((_, damage)) = nameless.get(name) {
+                return Code::SnapshotDamaged.with(format!("the template cannot be used: {damage}"));
+            }
+            let advice = match nameless.values().next() {
+                Some((_, damage)) => format!("it may be one whose name is lost: {damage}; see `torpor fsck`"),
+                None => "see `torpor template ls`, or make one with `torpor template build`".into(),
+            };
+            Code::TemplateNotFound.with(format!("there is no template or snapshot {name:.140?}; {advice}"))
         })
     }
 
@@ -145,6 +163,10 @@ impl Store {
 
     /// Gives a draft, whose snapshot directory is durable already, its name.
     pub fn publish(&self, Draft(template): Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
+        // A build can spare the time to read its files again. A snapshot cannot.
+        if template.record.sandbox.is_none() {
+            audit::take_digests(&template.entry)?;
+        }
         template.image().sync_surroundings()?;
         template.entry.sync()?;
         fault::step("template.synced")?;
@@ -165,6 +187,12 @@ impl Store {
 
     pub fn remove(&self, name: &str) -> anyhow::Result<()> {
         let _naming = lock(&self.naming);
+        let nameless = lock(&self.nameless).get(name).cloned();
+        if let Some((entry, _)) = nameless {
+            entry.discard()?;
+            lock(&self.nameless).remove(name);
+            return Ok(());
+        }
         let template = self.get(name)?;
         template.condemn()?;
         lock(&self.by_name).remove(&template.record.name);

@@ -3,20 +3,37 @@
 use std::{
     fs,
     io::Write,
-    os::unix::{fs::FileExt, net::UnixStream},
+    os::unix::{
+        fs::FileExt,
+        net::{UnixListener, UnixStream},
+    },
     process::Command,
 };
 
 use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use serde_json::json;
 
-use crate::fixture::{Host, Tier, signal, stdout, until};
+use crate::{
+    fixture::{Host, TORPOR, Tier, expected_hash, names, request, signal, stdout, until},
+    fsck::rot,
+};
 
 tiers!([
     a_killed_vmm_fails_its_sandbox_and_a_rollback_revives_it,
     a_damaged_snapshot_is_refused_by_name_and_works_once_mended,
     a_hung_vmm_delays_no_other_and_can_be_killed,
 ]);
+
+/// Tests that run on the probe guest, and so need no Linux.
+mod bare {
+    use super::*;
+
+    tiers!(stand_in, real: [
+        a_vmm_starts_where_a_killed_one_left_its_sockets,
+        a_vmm_that_shuts_down_is_judged_by_its_exit,
+        a_vmm_may_be_upgraded_under_a_running_daemon,
+    ]);
+}
 
 fn a_killed_vmm_fails_its_sandbox_and_a_rollback_revives_it(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
@@ -82,6 +99,150 @@ fn a_hung_vmm_delays_no_other_and_can_be_killed(tier: Tier) {
     assert_eq!(late.run("echo back"), "back");
 }
 
+fn a_vmm_starts_where_a_killed_one_left_its_sockets(tier: Tier) {
+    let host = Host::probing(tier, "", "64M");
+    let (sandbox, pages) = (host.create(), 4096..4160);
+    sandbox.probe().write(pages.clone(), 5);
+    sandbox.pause_and_settle();
+    host.inject("crash", "start.recorded");
+    request(&host.socket, "POST", &sandbox.route("/resume"), "").unwrap_err();
+    host.stop(SIGKILL);
+    host.processes().into_iter().for_each(|pid| signal(pid, SIGKILL));
+    until("the VMM is gone", || host.processes().is_empty());
+    let (run, stale) = (sandbox.dir().join("vm/run"), host.path("stale"));
+    assert!(run.join("api.sock").exists() && run.join("console.sock").exists());
+    stdout(Command::new("cp").arg("-a").args([&run, &stale]).output().unwrap());
+
+    host.start();
+    sandbox.becomes("paused");
+    // A start sweeps them away, and they must do no harm even if it could not.
+    fs::rename(stale, run).unwrap();
+    assert_eq!(sandbox.probe().hash(pages.clone()), expected_hash(pages, |_| 5));
+}
+
+fn a_vmm_that_shuts_down_is_judged_by_its_exit(tier: Tier) {
+    let host = Host::probing(tier, "", "64M");
+    let sandbox = host.create();
+    // The VMM may well exit before it replies.
+    let _ = request(&sandbox.dir().join("vm/run/api.sock"), "PUT", "/api/v1/vmm.shutdown", "");
+    sandbox.becomes("failed");
+    sandbox.post("/resume", json!({})).refused(409, "sandbox_failed", "told to shut down");
+    host.assert_no_leaks();
+}
+
+fn a_vmm_may_be_upgraded_under_a_running_daemon(tier: Tier) {
+    let mut host = Host::stopped(tier.clone(), "");
+    let vmm = host.path("vmm");
+    // As a package manager does it: a new file, renamed over the old.
+    let install = |script: &str, from: &std::ffi::OsStr| {
+        let script = format!(r#"{script} && chmod +x "$0.new" && mv "$0.new" "$0""#);
+        stdout(Command::new("sh").args(["-c", &script]).arg(&vmm).arg(from).output().unwrap());
+    };
+    let install_stand_in = |dialect: &str| {
+        let script =
+            format!(r#"printf '#!/bin/sh\nexec "%s" sim --dialect {dialect} "$@"\n' "$1" >"$0.new""#);
+        install(&script, TORPOR.as_ref());
+    };
+    let install_same = || match tier.is_real {
+        true => install(r#"cp "$1" "$0.new""#, tier.vmm.as_ref()),
+        false => install_stand_in("cloud-hypervisor"),
+    };
+    install_same();
+    host.tier.vmm = vmm.clone();
+    host.start();
+    host.build_probe("64M");
+    let ([running, paused], pages) = ([(); 2].map(|()| host.create()), 4096..4160);
+    [&running, &paused].iter().for_each(|sandbox| sandbox.probe().write(pages.clone(), 5));
+    paused.pause();
+    let pid = running.pid();
+
+    install_same();
+    paused.resume();
+    paused.pause();
+    assert_eq!(host.log().matches("serving with").count(), 2, "a new binary is proved afresh");
+    fs::remove_file(&vmm).unwrap();
+    paused.post("/resume", json!({})).refused(503, "vmm_unavailable", "cannot find the VMM");
+    install_stand_in("cube-hypervisor");
+    paused.post("/resume", json!({})).refused(409, "snapshot_incompatible", "made by cloud-hypervisor");
+    host.post("/v1/sandboxes", json!({})).refused(409, "snapshot_incompatible", "rebuild the template");
+    host.crash_and_restart();
+    running.becomes("running");
+    assert_eq!(running.pid(), pid);
+    running.pause_and_settle();
+
+    install_same();
+    for sandbox in [running, paused] {
+        assert_eq!(sandbox.probe().hash(pages.clone()), expected_hash(pages.clone(), |_| 5));
+    }
+}
+
+#[test]
+fn a_handshake_that_stalls_after_its_client_has_left_blocks_no_resume_or_kill() {
+    for (patience, is_killed) in [("2s", false), ("1h", true)] {
+        let host = Host::configured(&format!("timeouts.guest = '{patience}'"));
+        let sandbox = host.create();
+        sandbox.run("echo kept >file");
+        sandbox.pause_and_settle();
+        let order = host.inject("hold", "start.resumed");
+        host.steps();
+        let mut client = UnixStream::connect(&host.socket).unwrap();
+        let path = sandbox.route("/resume");
+        write!(client, "POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: 0\r\n\r\n").unwrap();
+        let seen = || fs::read_to_string(host.path("faults/seen")).unwrap_or_default();
+        until("the vCPUs run", || seen().contains("start.resumed"));
+        // The VMM answers still, and whoever calls its guest hears nothing.
+        let vsock = sandbox.dir().join("vm/run/vsock.sock");
+        fs::remove_file(&vsock).unwrap();
+        let silent = UnixListener::bind(vsock).unwrap();
+        fs::remove_file(order).unwrap();
+        let _handshake = silent.accept().unwrap();
+        drop(client);
+        if is_killed {
+            sandbox.kill();
+        } else {
+            sandbox.becomes("paused");
+            assert_eq!(sandbox.run("cat file"), "kept");
+        }
+    }
+}
+
+#[test]
+fn a_damaged_template_is_refused_by_name_and_can_be_removed() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    sandbox.run("echo kept >file");
+    let id = sandbox.post("/snapshots", json!({ "name": "warm" })).expect(201)["id"].clone();
+    let (dir, hidden) = (host.template_dir("warm"), host.path("hidden"));
+    sandbox.run("echo newer >file");
+    for name in names(&dir.join("vm/snapshot")) {
+        let path = dir.join("vm/snapshot").join(&name);
+        fs::rename(&path, &hidden).unwrap();
+        for is_missing in [true, false] {
+            if !is_missing {
+                fs::write(&path, "cut").unwrap();
+            }
+            // A missing file stops the clone, before the manifest is looked at.
+            let code = if is_missing && name != "disk.img" { "internal" } else { "snapshot_damaged" };
+            host.post("/v1/sandboxes", json!({ "template": "warm" })).refused(500, code, &name);
+            sandbox.post("/rollback", json!({ "snapshot": "warm" })).refused(500, code, &name);
+            assert_eq!(host.fsck(&[]), (4, vec![host.finding("damaged", &path)]));
+        }
+        fs::rename(&hidden, &path).unwrap();
+    }
+    host.assert_no_leaks();
+    assert_eq!(sandbox.run("cat file"), "newer");
+    assert_eq!(host.create_with(json!({ "template": "warm" })).run("cat file"), "kept");
+
+    fs::write(dir.join("record.json"), "").unwrap();
+    host.crash_and_restart();
+    let words = "record.json is damaged";
+    host.post("/v1/sandboxes", json!({ "template": "warm" })).refused(404, "template_not_found", words);
+    host.post("/v1/sandboxes", json!({ "template": id })).refused(500, "snapshot_damaged", words);
+    host.create();
+    stdout(host.cli(&["template", "rm", id.as_str().unwrap()]));
+    assert!(!dir.exists());
+}
+
 #[test]
 fn a_pause_that_times_out_leaves_a_sandbox_that_answers() {
     let host = Host::configured("timeouts.vmm_call = '1s'");
@@ -107,12 +268,10 @@ fn one_flipped_byte_in_a_diff_is_noticed() {
 
 #[test]
 fn a_guest_that_has_lost_its_memory_is_failed() {
-    let host = Host::plain();
+    let host = Host::configured("snapshots.merge_threshold = 0");
     let sandbox = host.create();
-    let path = sandbox.pause_and_settle().join("manifest.json");
-    let mut manifest: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    manifest["nonces"] = json!(["another"]);
-    fs::write(path, manifest.to_string()).unwrap();
+    // The stand-in keeps its nonce in the second page.
+    rot(&sandbox.pause_and_settle().join("base.mem"), 4096, &[0; 4096]);
     sandbox.post("/resume", json!({})).refused(409, "sandbox_failed", "does not remember");
     assert_eq!(sandbox.state(), "failed");
 }
@@ -173,30 +332,61 @@ fn one_corrupt_record_harms_no_other_sandbox() {
 
 #[test]
 fn a_state_directory_may_be_moved_or_copied() {
-    let mut host = Host::plain();
-    let (running, paused) = (host.create().id, host.create().id);
-    let get = |host: &Host, id: &str, command: &str| host.sandbox(&json!({ "id": id })).run(command);
-    for (index, how) in ["mv", "cp -a", "cp -a --sparse=never", "tar"].into_iter().enumerate() {
-        for id in [&running, &paused] {
-            get(&host, id, "echo >>lines");
-        }
-        for id in [&paused].into_iter().chain((how != "mv").then_some(&running)) {
-            host.sandbox(&json!({ "id": id })).pause_and_settle();
+    let mut host = Host::configured("snapshots.merge_threshold = '512K'");
+    let (origin, pages) = (host.create(), 4096..4352);
+    origin.probe().write(pages.clone(), 7);
+    origin.post("/snapshots", json!({ "name": "warm" })).expect(201);
+    let [running, paused] = [origin.get(""), host.create_with(json!({ "template": "warm" })).get("")];
+    // Zeros over a base that has data are what a copy is likeliest to lose.
+    let zeroed = 4100..4120;
+    let expected = expected_hash(pages.clone(), |page| if zeroed.contains(&page) { 0 } else { 7 });
+    let scripts = [
+        r#"mv "$0" "$1""#,
+        r#"cp -a "$0" "$1""#,
+        r#"cp -a --sparse=always "$0" "$1""#,
+        r#"rsync -aHS "$0/" "$1""#,
+        r#"mkdir "$1" && tar -C "$0" -cS . | tar -C "$1" -x"#,
+        r#"rsync -a "$0/" "$1""#,
+    ];
+    for (index, script) in scripts.into_iter().enumerate() {
+        let fresh = host.create_with(json!({ "template": "warm" })).get("");
+        for view in [&running, &paused, &fresh] {
+            let sandbox = host.sandbox(view);
+            sandbox.run("echo >>lines");
+            sandbox.probe().write(zeroed.clone(), 0);
+            if index > 0 || *view != running {
+                sandbox.pause_and_settle();
+            }
         }
         host.stop(SIGTERM);
         let to = host.path(&format!("state {index}"));
-        let script = if how == "tar" {
-            r#"mkdir "$1" && tar -C "$0" -cS . | tar -C "$1" -x"#.into()
-        } else {
-            format!(r#"{how} "$0" "$1""#)
-        };
-        stdout(Command::new("sh").args(["-c", &script]).args([&host.state, &to]).output().unwrap());
-        host.state = to;
+        stdout(Command::new("sh").args(["-c", script]).args([&host.state, &to]).output().unwrap());
+        let _ = fs::remove_dir_all(std::mem::replace(&mut host.state, to));
+        assert_eq!(host.fsck(&[]), (0, vec![]), "after {script}");
         host.start();
-        for id in [&running, &paused] {
-            assert_eq!(get(&host, id, "wc -l <lines"), (index + 1).to_string(), "after {how}");
+        for (view, lines) in [(&running, index + 1), (&paused, index + 1), (&fresh, 1)] {
+            let sandbox = host.sandbox(view);
+            let found = (sandbox.run("wc -l <lines"), sandbox.probe().hash(pages.clone()));
+            assert_eq!(found, (lines.to_string(), expected), "after {script}");
         }
+        host.sandbox(&fresh).kill();
     }
+}
+
+#[test]
+fn a_copy_leaves_the_original_its_vmms_and_one_without_times_says_so() {
+    let original = Host::plain();
+    let (running, paused) = (original.create(), original.create());
+    paused.pause_and_settle();
+    let copy = Host::stopped(Tier::stand_in().unwrap(), "");
+    stdout(Command::new("cp").arg("-r").args([&original.state, &copy.state]).output().unwrap());
+    copy.fsck(&["--remove-orphans"]);
+    copy.start();
+    copy.sandbox(&running.get("")).becomes("failed");
+    let resumed = copy.sandbox(&paused.get("")).post("/resume", json!({}));
+    resumed.refused(500, "snapshot_damaged", "copied without its modification time");
+    drop(copy);
+    assert_eq!(running.run("echo alive"), "alive");
 }
 
 #[test]
@@ -216,10 +406,11 @@ fn failed_creates_leave_nothing() {
     let host = Host::plain();
     let descriptors = || fs::read_dir(format!("/proc/{}/fd", host.pid())).unwrap().count();
     let before = descriptors();
-    for step in ["create.cloned", "start.spawned", "start.recorded", "start.greeted"].repeat(10) {
+    for step in ["create.cloned", "start.spawned", "start.recorded", "start.greeted"].repeat(50) {
         host.inject("fail", step);
         host.post("/v1/sandboxes", json!({})).refused(500, "internal", step);
     }
     assert!(host.sandboxes().is_empty());
+    host.assert_no_leaks();
     until("the descriptors are closed", || descriptors() <= before);
 }

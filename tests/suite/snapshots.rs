@@ -1,8 +1,10 @@
 //! Named snapshots, rollbacks and forks.
 
-use serde_json::json;
+use std::{fs, io::Write, os::unix::fs::MetadataExt, process::Command};
 
-use crate::fixture::{Host, Tier, names};
+use serde_json::{Value, json};
+
+use crate::fixture::{Host, Tier, names, skip, stdout};
 
 tiers!([a_snapshot_is_a_template_that_outlives_its_sandbox, a_rollback_restores_the_disk, forks_diverge]);
 
@@ -99,4 +101,76 @@ fn a_rollback_to_another_shape_is_refused() {
         "different kind of VM",
     );
     assert_eq!(sandbox.run("echo unharmed"), "unharmed");
+}
+
+mod bare {
+    use super::*;
+
+    tiers!(stand_in, real: [a_fork_leaves_its_parents_log_and_sockets_alone]);
+}
+
+fn a_fork_leaves_its_parents_log_and_sockets_alone(tier: Tier) {
+    let host = Host::probing(tier, "", "64M");
+    let parent = host.create();
+    let (mut console, run) = (parent.probe(), parent.dir().join("vm/run"));
+    let inodes = || -> Vec<_> {
+        names(&run).into_iter().map(|name| (run.join(&name).metadata().unwrap().ino(), name)).collect()
+    };
+    writeln!(fs::File::options().append(true).open(run.join("vmm.log")).unwrap(), "before the fork").unwrap();
+    let (before, hash) = (inodes(), console.hash(4096..4100));
+    for fork in parent.fork(2) {
+        fork.probe().write(4096..4100, 9);
+        fork.kill();
+    }
+    assert_eq!((inodes(), console.hash(4096..4100)), (before, hash));
+    assert!(fs::read_to_string(run.join("vmm.log")).unwrap().contains("before the fork"));
+}
+
+#[test]
+fn the_sizes_of_ten_forks_on_xfs_agree_with_the_drop_in_free_space() {
+    struct Unmount(std::path::PathBuf);
+    impl Drop for Unmount {
+        fn drop(&mut self) {
+            let _ = nix::mount::umount2(&self.0, nix::mount::MntFlags::MNT_DETACH);
+        }
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let shell = |script| Command::new("sh").args(["-c", script]).current_dir(&dir).output().unwrap();
+    let mounted = shell(
+        "truncate -s 2G image && mkfs.xfs -q -m reflink=1 image && mkdir xfs && mount -o loop image xfs",
+    );
+    if !mounted.status.success() {
+        return skip("cannot mount XFS").unwrap_or_default();
+    }
+    let xfs = Unmount(dir.path().join("xfs"));
+    // Freezing has XFS finish freeing what was deleted.
+    let free = || {
+        stdout(shell("fsfreeze --freeze xfs && fsfreeze --unfreeze xfs"));
+        let found = rustix::fs::statvfs(&xfs.0).unwrap();
+        found.f_bfree * found.f_frsize
+    };
+    let mut host = Host::stopped(Tier::stand_in().unwrap(), "snapshots.merge_threshold = '1M'");
+    host.state = xfs.0.join("state");
+    host.start();
+    host.build_probe("64M");
+    let parent = host.create();
+    parent.probe().write(4096..8192, 1);
+    parent.pause_and_settle();
+
+    let allocated = || {
+        let report = stdout(host.cli(&["du", "--json", host.state.to_str().unwrap()]));
+        let report: Value = serde_json::from_str(&report).unwrap();
+        ["exclusive_bytes", "shared_bytes"].map(|key| report[key].as_u64().unwrap()).iter().sum::<u64>()
+    };
+    let (before, stored) = (free(), allocated());
+    let sizes = parent.fork(10).into_iter().map(|fork| {
+        fork.probe().write(4096..4608, 2);
+        fork.pause_and_settle();
+        fork.get("/snapshot-sizes")["exclusive_bytes"].as_u64().unwrap()
+    });
+    let (claimed, dropped) = (sizes.sum::<u64>(), before - free());
+    // Each has a base of 18 MiB, of which 2 are its own. XFS's records of them take a little.
+    for total in [claimed, allocated() - stored] {
+        assert!(total >= 20 << 20 && total.abs_diff(dropped) < 1 << 20, "{total} against {dropped}");
+    }
 }

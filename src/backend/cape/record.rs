@@ -2,10 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 
-use super::cli::RequestId;
-use crate::{guest::Secret, host::durable::Stored};
+use super::{Cape, cli::RequestId};
+use crate::{
+    guest::Secret,
+    host::{
+        durable::{self, Plausible, Stored},
+        entry::Entry,
+        id::Id,
+    },
+    snapshot::audit::Findings,
+};
 
 /// What a client asks of CAPE. Whatever is unset is the pool's to choose.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,6 +48,29 @@ pub struct Record {
 
 impl Stored for Record {
     const FORMAT: u32 = 1;
+}
+
+impl Plausible for Record {
+    fn check(&self) -> anyhow::Result<()> {
+        // A release removes both, and each is named after the sandbox.
+        let [meta, workspace] =
+            [&self.meta_dir, &self.workspace].map(|dir| dir.file_name()?.to_str()?.parse::<Id>().ok());
+        let is_blank = self.meta_dir.as_os_str().is_empty() && self.workspace.as_os_str().is_empty();
+        ensure!(is_blank || meta.is_some() && meta == workspace, "its directories are not a sandbox's own");
+        let id = self.request.as_ref().map(ToString::to_string);
+        ensure!(id.is_none_or(|id| id.starts_with("req-")), "its request's id is not one");
+        Ok(())
+    }
+}
+
+impl Cape {
+    /// Checks the record in a sandbox's directory, and gives the paths there that are CAPE's.
+    pub fn audit(entry: &Entry, findings: &mut Findings) -> Vec<PathBuf> {
+        let path = Record::path(&entry.dir);
+        findings.loaded(&path, durable::load::<Record>(&path));
+        findings.unfinished(&durable::draft_of(&path));
+        vec![durable::draft_of(&path), path.with_extension("receipt"), path]
+    }
 }
 
 impl Record {

@@ -1,5 +1,6 @@
 //! A sandbox as a Cloud Hypervisor VM that has a process only while it runs.
 
+pub mod audit;
 mod record;
 mod save;
 mod start;

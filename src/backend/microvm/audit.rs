@@ -1,0 +1,57 @@
+//! Checking a stored microVM.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::ensure;
+
+use super::record::{Claim, Record};
+use crate::{
+    host::{
+        durable::{self, Plausible},
+        process::Identity,
+    },
+    metrics::Meter,
+    snapshot::{
+        Image,
+        audit::{self, Findings, Kind},
+    },
+};
+
+impl Plausible for Record {
+    /// Both counts are added to, and must have room for that.
+    fn check(&self) -> anyhow::Result<()> {
+        const MOST: u64 = 1 << 48;
+        ensure!(self.sizes.as_ref().is_none_or(|sizes| sizes.pause_seq < MOST), "pause_seq is too large");
+        ensure!(
+            Meter::new(self.totals.clone()).cpu() < Duration::from_secs(MOST),
+            "its CPU time is too large"
+        );
+        Ok(())
+    }
+}
+
+/// Checks the machine in a sandbox's directory. Gives the paths there that are the machine's, and
+/// the VMM that it claims.
+pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Identity>) {
+    let image = Image::at(dir.join("vm"));
+    let (path, spare) = (image.dir().join("machine.json"), image.dir().with_extension("next"));
+    let mut vmm = None;
+    match findings.loaded(&path, Record::load(&image)).map(|record| record.claim) {
+        Some(Claim::Paused) => audit::at_rest(&image, findings),
+        Some(Claim::Running(run)) => {
+            audit::in_use(&image, findings);
+            vmm = Some(run.vmm);
+        }
+        // What is left of a failed machine is kept for whoever asks why it failed.
+        Some(Claim::Failed(_)) | None => {}
+    }
+    if !findings.has(Kind::Newer) {
+        let draft = durable::draft_of(&path);
+        [&draft, &spare].into_iter().for_each(|path| findings.unfinished(path));
+        audit::survey(&image, &[path, draft], findings);
+    }
+    (vec![image.dir().into(), spare], vmm)
+}

@@ -1,0 +1,176 @@
+//! What a check of the store can find, and checking an image. Nothing here changes a file.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+};
+
+use fs_err as fs;
+use serde::{Deserialize, Serialize};
+
+use super::{Image, manifest::Manifest, sparse};
+use crate::{
+    host::{
+        durable::{self, LoadError, Plausible, Stored},
+        entry::Entry,
+        process::Process,
+    },
+    vmm::{CONFIG_FILE, STATE_FILE},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Damaged,
+    /// Written by a later torpor.
+    Newer,
+    /// Left by an operation that never finished, and of no use to any sandbox or template.
+    Orphan,
+    /// Not torpor's.
+    Unknown,
+}
+
+/// What removing an orphan takes.
+pub enum Remedy {
+    Delete,
+    Discard(Entry),
+    End(Process),
+}
+
+pub struct Finding {
+    pub kind: Kind,
+    pub path: PathBuf,
+    pub detail: String,
+    pub remedy: Option<Remedy>,
+}
+
+#[derive(Default)]
+pub struct Findings(pub Vec<Finding>);
+
+impl Findings {
+    pub fn add(&mut self, kind: Kind, path: &Path, detail: impl Into<String>) {
+        self.0.push(Finding { kind, path: path.into(), detail: detail.into(), remedy: None });
+    }
+
+    pub fn damaged(&mut self, path: &Path, error: impl Into<anyhow::Error>) {
+        self.add(Kind::Damaged, path, format!("{:#}", error.into()));
+    }
+
+    pub fn orphan(&mut self, path: &Path, detail: impl Into<String>, remedy: Remedy) {
+        self.0.push(Finding {
+            kind: Kind::Orphan,
+            path: path.into(),
+            detail: detail.into(),
+            remedy: Some(remedy),
+        });
+    }
+
+    /// Notes a file or directory that only an operation in progress has a use for, if it is there.
+    pub fn unfinished(&mut self, path: &Path) {
+        if path.symlink_metadata().is_ok() {
+            self.orphan(path, "an operation that was cut short left it", Remedy::Delete);
+        }
+    }
+
+    pub fn loaded<T>(&mut self, path: &Path, loaded: Result<T, LoadError>) -> Option<T> {
+        match loaded {
+            Ok(value) => return Some(value),
+            Err(newer @ LoadError::Newer { .. }) => self.add(Kind::Newer, path, newer.to_string()),
+            Err(damage) => self.damaged(path, damage),
+        }
+        None
+    }
+
+    /// Notes whatever is in `dir` and not among `known`.
+    pub fn survey(&mut self, dir: &Path, known: impl Fn(&PathBuf) -> bool) {
+        let paths = fs::read_dir(dir).and_then(|found| found.map(|found| Ok(found?.path())).collect());
+        let paths: Vec<_> = match paths {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return,
+            Err(error) => return self.damaged(dir, error),
+            Ok(paths) => paths,
+        };
+        for path in paths.iter().filter(|path| !known(path)) {
+            self.add(Kind::Unknown, path, "torpor does not keep such a file");
+        }
+    }
+
+    pub fn has(&self, kind: Kind) -> bool {
+        self.0.iter().any(|finding| finding.kind == kind)
+    }
+
+    pub fn is_sound(&self) -> bool {
+        !self.has(Kind::Damaged) && !self.has(Kind::Newer)
+    }
+}
+
+/// Checks an image that no VM runs from: a template's, or a paused sandbox's.
+pub fn at_rest(image: &Image, findings: &mut Findings) {
+    let path = image.manifest();
+    if let Some(manifest) = findings.loaded(&path, durable::load::<Manifest>(&path)) {
+        manifest.flaws(image).into_iter().for_each(|(path, flaw)| findings.damaged(&path, flaw));
+    }
+    [image.run_dir(), image.merge_draft()].iter().for_each(|path| findings.unfinished(path));
+}
+
+/// Checks an image that a VM runs from, which has no snapshot. Its next pause needs the base.
+pub fn in_use(image: &Image, findings: &mut Findings) {
+    if let Err(error) = fs::metadata(image.base()) {
+        findings.damaged(&image.base(), error);
+    }
+}
+
+/// Looks for files that are neither the image's own nor among `guests`.
+pub fn survey(image: &Image, guests: &[PathBuf], findings: &mut Findings) {
+    let draft = durable::draft_of(&image.manifest());
+    findings.unfinished(&draft);
+    let outer = [image.root(), image.snapshot_dir(), image.run_dir(), image.merge_draft()];
+    findings.survey(image.dir(), |path| outer.contains(path) || guests.contains(path));
+    let [config, state] = [CONFIG_FILE, STATE_FILE].map(|name| image.file(name));
+    let inner = [config, state, image.base(), image.diff(), image.disk(), image.manifest(), draft];
+    findings.survey(&image.snapshot_dir(), |path| inner.contains(path));
+}
+
+/// Hashes of the files that a manifest only stamps, for an image that will never change.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Digests {
+    /// By path from the image's directory.
+    files: BTreeMap<PathBuf, String>,
+}
+
+impl Stored for Digests {
+    const FORMAT: u32 = 1;
+}
+
+impl Plausible for Digests {
+    fn check(&self) -> anyhow::Result<()> {
+        let stranger = self.files.keys().find(|name| !Manifest::stamped().contains(name));
+        stranger.map_or(Ok(()), |name| Err(anyhow::anyhow!("it has a wrong entry for {name:?}")))
+    }
+}
+
+impl Digests {
+    pub fn take(image: &Image) -> io::Result<Self> {
+        let present = Manifest::stamped().into_iter().filter(|name| image.dir().join(name).exists());
+        let files = present.map(|name| sparse::digest(&image.dir().join(&name)).map(|digest| (name, digest)));
+        Ok(Self { files: files.collect::<io::Result<_>>()? })
+    }
+
+    pub fn audit(&self, image: &Image, findings: &mut Findings) {
+        for (name, expected) in &self.files {
+            let path = image.dir().join(name);
+            if findings.0.iter().any(|finding| finding.path == path) {
+                continue;
+            }
+            match sparse::digest(&path) {
+                Ok(found) if found == *expected => {}
+                Ok(_) => {
+                    let detail =
+                        "it is not as it was built, and nor is any sandbox's or snapshot's link to it";
+                    findings.add(Kind::Damaged, &path, detail);
+                }
+                Err(error) => findings.damaged(&path, error),
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Checking a stored template.
+
+use std::{io, path::PathBuf};
+
+use anyhow::{Context, ensure};
+
+use super::{Record, Traits, check_name, store::image_of};
+use crate::{
+    host::{
+        durable::{self, Plausible},
+        entry::Entry,
+        size::Size,
+    },
+    snapshot::audit::{self, Digests, Findings},
+};
+
+impl Plausible for Traits {
+    fn check(&self) -> anyhow::Result<()> {
+        let memory = self.shape.memory;
+        ensure!((Size::mib(1)..=Size::gib(4096)).contains(&memory), "no guest has {memory} of memory");
+        Ok(())
+    }
+}
+
+impl Plausible for Record {
+    fn check(&self) -> anyhow::Result<()> {
+        check_name(&self.name)?;
+        humantime::parse_rfc3339(&self.created_at).context("created_at is not a time")?;
+        self.traits.check()
+    }
+}
+
+fn digests(entry: &Entry) -> PathBuf {
+    entry.dir.join("digests.json")
+}
+
+/// Records what a finished template's large files hold. The entry's directory is not synced.
+pub(super) fn take_digests(entry: &Entry) -> io::Result<()> {
+    durable::create(&digests(entry), &Digests::take(&image_of(entry))?)?.sync_data()
+}
+
+/// Checks a committed template, and gives its record if that can be read.
+pub fn check(entry: &Entry, findings: &mut Findings) -> Option<Record> {
+    let (image, path, digests) = (image_of(entry), entry.record(), digests(entry));
+    let record = findings.loaded(&path, entry.load::<Record>());
+    if findings.has(audit::Kind::Newer) {
+        return None;
+    }
+    audit::at_rest(&image, findings);
+    if digests.exists()
+        && let Some(digests) = findings.loaded(&digests, durable::load::<Digests>(&digests))
+    {
+        digests.audit(&image, findings);
+    }
+    audit::survey(&image, &[], findings);
+    let known = [path, digests, image.dir().into()];
+    findings.survey(&entry.dir, |path| known.contains(path));
+    record
+}
