@@ -54,7 +54,12 @@ impl Findings {
     }
 
     pub fn damaged(&mut self, path: &Path, error: impl Into<anyhow::Error>) {
-        self.add(Kind::Damaged, path, format!("{:#}", error.into()));
+        let is_missing = path.try_exists().is_ok_and(|exists| !exists);
+        self.add(
+            Kind::Damaged,
+            path,
+            if is_missing { "it is missing".into() } else { format!("{:#}", error.into()) },
+        );
     }
 
     pub fn orphan(&mut self, path: &Path, detail: impl Into<String>, remedy: Remedy) {

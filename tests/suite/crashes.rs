@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use nix::sys::signal::SIGKILL;
 use serde_json::{Value, json};
 
 use crate::fixture::{Host, Sandbox, Tier, request, until};
@@ -57,7 +58,7 @@ impl Trial {
             .ok();
         until("the step is reached", || order.as_ref().is_none_or(|order| !order.exists()));
         match fault {
-            Some(("crash", _)) => host.crash_and_restart(),
+            Some(("crash", _)) => restart_undamaged(host),
             // This waits for whatever the owner does after replying.
             _ => drop(host.send("PUT", &sandbox.route("/idle"), r#"{"idle_ttl_s":0}"#)),
         }
@@ -114,6 +115,17 @@ impl Trial {
     }
 }
 
+/// A crash may leave orphans, and nothing worse.
+fn restart_undamaged(host: &Host) {
+    host.stop(SIGKILL);
+    // Hashing a Linux root at every step would take too long under emulation.
+    if !host.tier.is_real {
+        let (_, found) = host.fsck(&[]);
+        assert!(found.iter().all(|found| found.starts_with("orphan")), "{found:?}");
+    }
+    host.start();
+}
+
 const EITHER: &[&str] = &["running", "paused"];
 
 fn create(tier: Tier) {
@@ -155,7 +167,7 @@ fn a_template_build_is_whole_or_gone() {
             host.inject(verb, &step);
             match request(&host.socket, "POST", "/v1/templates", recipe.to_string()) {
                 Ok(reply) => reply.refused(500, "internal", "injected"),
-                Err(_) => host.crash_and_restart(),
+                Err(_) => restart_undamaged(&host),
             }
             host.assert_no_leaks();
             host.create_with(json!({ "template": "probe" })).kill();

@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use crate::fixture::{Host, Mount, Reply, Sandbox, Tier, expected_hash, until};
 
 tiers!(stand_in, real: [create, pause_and_merge, resume, snapshot, fork, rollback, kill, build]);
+// Its diffs must be merged before they can be restored.
+tiers!(stand_in_cube: [pause_and_merge, resume]);
 
-const PAGES: Range<u64> = 4096..4128;
 const ROOMY: &str = "size=1g,nr_inodes=10000";
 
 /// What is left on the disk.
@@ -30,6 +31,8 @@ struct Trial {
     /// `@` stands for the sandbox's own route.
     path: &'static str,
     body: Value,
+    /// Whether the sandbox has a base of its own, which a pause writes straight into.
+    owns_base: bool,
 }
 
 impl Trial {
@@ -46,7 +49,7 @@ impl Trial {
         mark(&origin, 1);
         origin.post("/snapshots", json!({ "name": "old" })).expect(201);
         origin.kill();
-        Some(Self { host, disk, method: "POST", path, body })
+        Some(Self { host, disk, method: "POST", path, body, owns_base: false })
     }
 
     fn limit(&self, options: impl Fn(u64, u64) -> String) {
@@ -62,12 +65,10 @@ impl Trial {
         self.limit(|_, _| ROOMY.into());
         for state in states {
             let steps = self.once(state, None).1;
-            // One at a time at first, and then in strides through the large files.
-            let sweep = |room: &dyn Fn(u64) -> Room<'static>| {
-                (0..).find(|free| self.once(state, Some(room(*free))).0)
-            };
-            sweep(&Room::Inodes);
+            (0..).find(|free| self.once(state, Some(Room::Inodes(*free))).0);
+            // A pause is never refused in advance.
             let first = steps.first().map(String::as_str).filter(|_| !self.path.ends_with("pause"));
+            // One block at a time at first, and then in strides through the large files.
             let mut amounts =
                 std::iter::successors(Some(0), |free| Some(if *free < 8 { free + 1 } else { free * 3 / 2 }));
             amounts.find(|free| self.once(state, Some(Room::Blocks(*free, first))).0);
@@ -120,6 +121,9 @@ impl Trial {
         // This waits for whatever the owner does after replying, and writes nothing.
         let settle =
             |state: &str| drop(sandbox.post(if state == "paused" { "/pause" } else { "/resume" }, json!({})));
+        if self.owns_base {
+            sandbox.pause_and_settle();
+        }
         mark(&sandbox, 2);
         settle(state);
         settle(state);
@@ -133,7 +137,6 @@ impl Trial {
         self.limit(|_, _| ROOMY.into());
         if !succeeded {
             assert!(room.is_some() && self.method != "DELETE", "{}", reply.text());
-            eprintln!("  {}", reply.text());
             reply.refused(507, "no_disk_space", "");
             // A rollback whose resume fails has still happened.
             let is_rolled_back = is_rollback && steps.iter().any(|step| step == "rollback.swapped");
@@ -171,9 +174,16 @@ impl Trial {
     }
 }
 
-/// Writes to RAM, and to the disk where the guest has one.
+/// The second mark covers the first, and as much again that needs new blocks.
+fn pages(seed: u64) -> Range<u64> {
+    4096..4096 + 16 * seed
+}
+
+/// Writes to RAM where the guest has a console, and to its disk where it has one.
 fn mark(sandbox: &Sandbox, seed: u64) {
-    sandbox.probe().write(PAGES, seed);
+    if !sandbox.host.tier.is_cube {
+        sandbox.probe().write(pages(seed), seed);
+    }
     if !sandbox.host.tier.is_real {
         sandbox.run(&format!("yes {seed} | head -c 6000 >mark"));
     }
@@ -181,7 +191,10 @@ fn mark(sandbox: &Sandbox, seed: u64) {
 
 #[track_caller]
 fn assert_marked(sandbox: &Sandbox, seed: u64) {
-    assert_eq!(sandbox.probe().hash(PAGES), expected_hash(PAGES, |_| seed));
+    if !sandbox.host.tier.is_cube {
+        let expected = expected_hash(pages(2), |page| if pages(seed).contains(&page) { seed } else { 0 });
+        assert_eq!(sandbox.probe().hash(pages(2)), expected);
+    }
     if !sandbox.host.tier.is_real {
         assert_eq!(sandbox.run("cat mark"), format!("{seed}\n").repeat(3000).trim_end());
     }
@@ -194,7 +207,9 @@ fn create(tier: Tier) {
 }
 
 fn pause_and_merge(tier: Tier) {
-    Trial::new(tier, "@/pause", json!({})).inspect(|trial| trial.run(&["running"]));
+    let Some(trial) = Trial::new(tier, "@/pause", json!({})) else { return };
+    trial.run(&["running"]);
+    Trial { owns_base: true, ..trial }.run(&["running"]);
 }
 
 fn resume(tier: Tier) {

@@ -9,6 +9,7 @@ use crate::fixture::{Host, Sandbox, Tier, expected_hash, stdout};
 tiers!(stand_in, real: [
     ram_follows_the_model,
     ram_follows_the_model_on_both_sides_of_the_hole_at_3_gib,
+    ram_is_unchanged_by_cycles_with_no_delay,
     a_pause_writes_what_changed_and_disk_use_stays_bounded,
     a_zeroed_page_stays_zero_when_a_copy_turns_it_into_a_hole,
     a_bare_kernel_has_metrics_but_no_exec,
@@ -96,6 +97,17 @@ fn ram_follows_the_model(tier: Tier) {
 fn ram_follows_the_model_on_both_sides_of_the_hole_at_3_gib(tier: Tier) {
     const GIB: u64 = 1 << 18;
     run_model(tier, "4G", &[4096..4300, 3 * GIB - 200..3 * GIB + 200, 4 * GIB - 200..4 * GIB]);
+}
+
+fn ram_is_unchanged_by_cycles_with_no_delay(tier: Tier) {
+    let host = Host::probing(tier, "snapshots.merge_threshold = '4M'", "32M");
+    let (sandbox, pages) = (host.create(), 4096..8192);
+    sandbox.probe().write(pages.clone(), 3);
+    for _ in 0..40 {
+        sandbox.pause();
+        sandbox.resume();
+    }
+    assert_eq!(sandbox.probe().hash(pages.clone()), expected_hash(pages, |_| 3));
 }
 
 fn a_pause_writes_what_changed_and_disk_use_stays_bounded(tier: Tier) {
