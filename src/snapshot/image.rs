@@ -90,9 +90,11 @@ impl Image {
     }
 
     /// Makes `copy`, which does not exist yet, a clone of this snapshot. Nothing is synced.
-    pub fn clone_to(&self, copy: &Self) -> io::Result<()> {
-        self.share_storage(copy)?;
-        self.moment().iter().zip(copy.moment()).try_for_each(|(from, to)| fs::hard_link(from, to))
+    pub fn clone_to(&self, copy: &Self) -> anyhow::Result<()> {
+        let link =
+            |()| self.moment().iter().zip(copy.moment()).try_for_each(|(from, to)| fs::hard_link(from, to));
+        // Where a file is missing, the manifest says so better.
+        self.share_storage(copy).and_then(link).or_else(|error| super::verify(self).and(Err(error.into())))
     }
 
     /// Gives `copy` this image's base, root and disk.

@@ -9,7 +9,12 @@ use tokio::{io::AsyncReadExt, net::UnixStream};
 use super::{Defaults, Progress, Shape, setup};
 use crate::{
     guest::Endpoint,
-    host::{blocking, error::Code, fault, id::Id},
+    host::{
+        blocking,
+        error::{Code, blame_full_disk},
+        fault,
+        id::Id,
+    },
     snapshot::{self, Image, Launcher},
     vmm::{Blueprint, CONSOLE_SOCKET, Vmm},
 };
@@ -80,7 +85,9 @@ pub async fn boot(
     };
     let saved = stopping.run_until_cancelled(saved).await;
     vmm.stop().await;
-    saved.unwrap_or_else(|| Err(Code::Busy.error("temporarily unavailable: the daemon is stopping")))
+    let saved = saved.context(Code::Busy.with("temporarily unavailable: the daemon is stopping"))?;
+    // While it boots, the guest's RAM is a file.
+    saved.map_err(|error| blame_full_disk(error, image.dir()))
 }
 
 /// Gives the nonces that the guest was left with.

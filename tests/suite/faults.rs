@@ -221,10 +221,8 @@ fn a_damaged_template_is_refused_by_name_and_can_be_removed() {
             if !is_missing {
                 fs::write(&path, "cut").unwrap();
             }
-            // A missing file stops the clone, before the manifest is looked at.
-            let code = if is_missing && name != "disk.img" { "internal" } else { "snapshot_damaged" };
-            host.post("/v1/sandboxes", json!({ "template": "warm" })).refused(500, code, &name);
-            sandbox.post("/rollback", json!({ "snapshot": "warm" })).refused(500, code, &name);
+            host.post("/v1/sandboxes", json!({ "template": "warm" })).refused(500, "snapshot_damaged", &name);
+            sandbox.post("/rollback", json!({ "snapshot": "warm" })).refused(500, "snapshot_damaged", &name);
             assert_eq!(host.fsck(&[]), (4, vec![host.finding("damaged", &path)]));
         }
         fs::rename(&hidden, &path).unwrap();
