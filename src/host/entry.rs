@@ -64,6 +64,11 @@ impl Entry {
         sync(&self.dir)
     }
 
+    /// Where the record is, committed or not.
+    pub fn record(&self) -> PathBuf {
+        self.dir.join(if self.is_rubbish() { TENTATIVE } else { RECORD })
+    }
+
     pub fn is_rubbish(&self) -> bool {
         !self.dir.join(RECORD).exists()
             && (self.dir.join(TENTATIVE).exists()
@@ -72,6 +77,11 @@ impl Entry {
 
     pub fn load<T: Stored>(&self) -> Result<T, LoadError> {
         durable::load(&self.dir.join(RECORD))
+    }
+
+    /// Loads the record, committed or not.
+    pub fn load_any<T: Stored>(&self) -> Result<T, LoadError> {
+        durable::load(&self.record())
     }
 
     pub fn rewrite(&self, record: &impl Stored) -> io::Result<()> {
@@ -84,6 +94,11 @@ impl Entry {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             renamed => renamed.and_then(|()| durable::sync_parent(&self.dir.join(TENTATIVE))),
         }
+    }
+
+    /// Deletes an entry, whether or not it is rubbish yet.
+    pub fn discard(&self) -> io::Result<()> {
+        self.condemn().and_then(|()| self.remove())
     }
 
     /// Deletes an entry that is rubbish, the mark last.
