@@ -15,10 +15,6 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use axum::{
-    extract::State,
-    http::{StatusCode, header},
-};
 use fs_err as fs;
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
@@ -30,7 +26,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{api, config::Config, metrics, sandbox::Sandboxes, vmm::Program};
+use crate::{api, config::Config, sandbox::Sandboxes, vmm::Program};
 
 /// How long operations in flight get at a stop. One that is cut off is mended at the next start.
 const GRACE: Duration = Duration::from_secs(10);
@@ -84,7 +80,7 @@ impl Daemon {
         let server = tokio::spawn(api::serve(self.listener.try_into()?, sandboxes.clone()));
         if let Some(listener) = self.metrics_listener {
             tracing::info!("serving http://{}/metrics", listener.local_addr()?);
-            tokio::spawn(axum::serve(listener, only_metrics(sandboxes.clone())).into_future());
+            tokio::spawn(api::serve_metrics(listener, sandboxes.clone()));
         }
         tracing::info!("listening on {}", sandboxes.config.socket.display());
         sd_notify::notify(&[NotifyState::Ready])?;
@@ -103,15 +99,6 @@ impl Daemon {
         let _ = tokio::time::timeout(GRACE, async { tokio::join!(sandboxes.stopped(), server) }).await;
         Ok(())
     }
-}
-
-/// The TCP listener has no authentication, so it has none of the API's routes either.
-fn only_metrics(sandboxes: Arc<Sandboxes>) -> axum::Router {
-    let scrape = async |State(sandboxes): State<Arc<Sandboxes>>| match sandboxes.scrape().await {
-        Ok(text) => Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
-        Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
-    };
-    axum::Router::new().route("/metrics", axum::routing::get(scrape)).with_state(sandboxes)
 }
 
 /// Each beat passes through the registry and admission, so a deadlock there is noticed too.

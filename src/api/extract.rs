@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use axum::{
+    body::HttpBody,
     extract::{FromRequest, FromRequestParts, Path, Request},
     http::request::Parts,
 };
+use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 
-use super::{error::Failure, wire::LARGEST_JSON};
+use super::{error::Failure, listen::PROMPTLY, wire::LARGEST_JSON};
 use crate::{
     host::error::{Code, Coded},
     sandbox::{Handle, Sandboxes},
@@ -31,6 +33,26 @@ pub fn too_large() -> Coded {
     Code::TooLarge.with("the request's JSON is larger than the limit of 1 MiB")
 }
 
+/// Gives up on a client that is slow to send its JSON.
+pub async fn promptly<T>(read: impl Future<Output = T>) -> Result<T, Coded> {
+    tokio::time::timeout(PROMPTLY, read).await.map_err(|_| {
+        Code::BadRequest.with(format!("the request's JSON did not arrive within {} s", PROMPTLY.as_secs()))
+    })
+}
+
+/// Reads a body that holds JSON, and `framing` bytes besides.
+pub async fn collect(body: axum::body::Body, framing: usize) -> Result<Bytes, Coded> {
+    let most = LARGEST_JSON + framing;
+    if body.size_hint().lower() > most as u64 {
+        return Err(too_large());
+    }
+    match promptly(Limited::new(body, most).collect()).await? {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(cause) if cause.is::<LengthLimitError>() => Err(too_large()),
+        Err(cause) => Err(Code::BadRequest.with(format!("cannot read the request: {cause}"))),
+    }
+}
+
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Coded> {
     let refuse = |cause: &dyn std::fmt::Display| {
         Code::BadRequest.with(format!("cannot use the request's JSON: {:.400}", cause.to_string()))
@@ -47,11 +69,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
-        match Limited::new(request.into_body(), LARGEST_JSON).collect().await {
-            Ok(body) => Ok(Self(parse(&body.to_bytes())?)),
-            Err(cause) if cause.is::<LengthLimitError>() => Err(too_large().into()),
-            Err(cause) => Err(Code::BadRequest.with(format!("cannot read the request: {cause}")).into()),
-        }
+        Ok(Self(parse(&collect(request.into_body(), 0).await?)?))
     }
 }
 

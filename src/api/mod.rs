@@ -1,44 +1,38 @@
 //! The `/v1` API on the Unix socket: its routes, its wire types and its client.
 
+mod audit;
 mod client;
 pub mod e2b;
 mod error;
 mod extract;
 mod linger;
+mod listen;
 mod routes;
 pub mod wire;
 
 use std::sync::Arc;
 
 use axum::{
-    extract::connect_info::Connected,
-    http::{Method, Uri},
+    extract::State,
+    http::{Method, StatusCode, Uri, header},
+    middleware::from_fn,
     routing::get,
-    serve::IncomingStream,
 };
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
 use utoipa::openapi::{InfoBuilder, OpenApi};
 
 pub use client::{Answer, Client};
+pub use routes::{ForwardLine, check_forwards};
 
-use self::error::Failure;
-use crate::{host::error::Code, sandbox::Sandboxes};
+use self::{error::Failure, listen::Caller};
+use crate::{host::error::Code, metrics, sandbox::Sandboxes};
 
-/// Who is on the other end of a connection, according to the kernel.
-#[derive(Clone, Copy, Debug)]
-struct Caller {
-    uid: Option<u32>,
-}
-
-impl Connected<IncomingStream<'_, UnixListener>> for Caller {
-    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
-        Self { uid: stream.io().peer_cred().ok().map(|peer| peer.uid()) }
-    }
-}
+/// Each scrape measures every VMM, and a host has few scrapers.
+const MOST_SCRAPERS: usize = 64;
 
 /// Serves until the daemon stops, and the requests in flight have their replies.
-pub async fn serve(listener: UnixListener, sandboxes: Arc<Sandboxes>) -> std::io::Result<()> {
-    let stopping = sandboxes.stopping.clone().cancelled_owned();
+pub async fn serve(listener: UnixListener, sandboxes: Arc<Sandboxes>) {
+    let stopping = sandboxes.stopping.clone();
     let app = axum::Router::from(routes::all())
         .route("/openapi.json", get(async || axum::Json(description())))
         .fallback(async |uri: Uri| {
@@ -49,11 +43,21 @@ pub async fn serve(listener: UnixListener, sandboxes: Arc<Sandboxes>) -> std::io
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             Failure::from(Code::MethodNotAllowed.with(format!("{:.200} does not take {method}", uri.path())))
         })
-        .layer(axum::middleware::map_request(async |request| linger::wrap(request)))
+        .layer(from_fn(|request, next| audit::record("socket", None, request, next)))
+        .layer(from_fn(listen::screen))
         .with_state(sandboxes);
-    axum::serve(listener, app.into_make_service_with_connect_info::<Caller>())
-        .with_graceful_shutdown(stopping)
-        .await
+    listen::serve(listener, app, listen::MOST_CONNECTIONS, stopping).await;
+}
+
+/// This listener has no authentication, so it has none of the API's routes either.
+pub async fn serve_metrics(listener: TcpListener, sandboxes: Arc<Sandboxes>) {
+    let stopping = sandboxes.stopping.clone();
+    let scrape = async |State(sandboxes): State<Arc<Sandboxes>>| match sandboxes.scrape().await {
+        Ok(text) => Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
+        Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
+    };
+    let app = axum::Router::new().route("/metrics", get(scrape)).layer(from_fn(listen::screen));
+    listen::serve(listener, app.with_state(sandboxes), MOST_SCRAPERS, stopping).await;
 }
 
 fn description() -> OpenApi {

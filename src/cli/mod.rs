@@ -4,6 +4,7 @@ mod copy;
 mod demo;
 mod doctor;
 mod exec;
+mod forward;
 mod lifecycle;
 mod observe;
 pub mod output;
@@ -50,6 +51,8 @@ enum Command {
     Exec(exec::Exec),
     /// Copy a file or a directory into or out of a sandbox
     Cp(copy::Cp),
+    /// Forward ports on this host to ports in a sandbox
+    PortForward(forward::PortForward),
     /// Save sandboxes to disk, and end their VMMs
     Pause(select::Selection),
     /// Restore paused sandboxes
@@ -136,6 +139,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Ls(ls) => ls.run(context).await?,
         Command::Inspect { id } => report::inspect(context, &id).await?,
         Command::Cp(copy) => copy.run(context).await?,
+        Command::PortForward(forward) => forward.run(context).await?,
         Command::Snapshot(snapshot) => snapshot.run(context).await?,
         Command::Rollback(rollback) => rollback.run(context).await?,
         Command::Fork(fork) => fork.run(context).await?,

@@ -13,7 +13,7 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite},
     net::{TcpStream, UnixStream},
     time::{Instant, timeout, timeout_at},
 };
@@ -26,8 +26,9 @@ use super::{
     Secret,
     protocol::{
         Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Refusal, Reply,
-        Request, VERSION, VSOCK_PORT,
+        Request, VERSION,
     },
+    vsock,
 };
 use crate::{
     host::random,
@@ -36,6 +37,8 @@ use crate::{
 
 /// The most that a directory listing may hold in memory.
 const LISTING_BYTES: usize = 32 << 20;
+/// Of each end of a refusal's message. Its subject comes first, and its cause last.
+const QUOTED_BYTES: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -63,6 +66,16 @@ pub enum Output {
     Exited(Exit),
 }
 
+/// What comes back through a forwarded connection.
+#[derive(Debug)]
+pub enum Flow {
+    Data(Bytes),
+    /// The guest's end will send no more.
+    End,
+    /// Both ends have finished.
+    Closed,
+}
+
 /// Bytes on their way into the guest.
 pub type Upload = BoxStream<'static, io::Result<Bytes>>;
 
@@ -77,6 +90,9 @@ pub struct Endpoint {
 enum Route {
     Vsock(Arc<Vmm>),
     Tcp(String, Secret),
+    /// An agent that says this, whatever it is asked.
+    #[cfg(test)]
+    Recorded(Bytes),
 }
 
 type Reader = Box<dyn AsyncRead + Send + Sync + Unpin>;
@@ -99,6 +115,11 @@ impl Endpoint {
         Self { route: Route::Tcp(address, secret), patience }
     }
 
+    #[cfg(test)]
+    pub(super) fn recorded(replies: Bytes) -> Self {
+        Self { route: Route::Recorded(replies), patience: crate::host::LONGEST_WAIT }
+    }
+
     /// Reseeds the guest, sets its clock and leaves `nonce` with it. Gives the nonce that it had,
     /// which is `nonce` itself if an earlier try got through.
     pub async fn handshake(&self, nonce: &str, network: bool) -> Result<Option<String>, Error> {
@@ -110,7 +131,7 @@ impl Endpoint {
         let (mut requests, mut replies) = self.connect().await?;
         let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let hello = Hello { entropy: random(), unix_time, nonce: nonce.into(), network };
-        send(&mut requests, Operation::Hello(hello)).await?;
+        send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {
             Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),
             Frame::Message(Reply::Welcome { nonce, .. }) => Ok(nonce),
@@ -135,7 +156,7 @@ impl Endpoint {
         let deadline = limit.map(|limit| Instant::now() + limit + self.patience);
         let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some(input) = input {
-                let _ = upload(&mut requests, input).await;
+                let _ = upload(&mut requests, input, None).await;
             }
             // Closing this half would read as hanging up.
             std::future::pending::<()>().await;
@@ -153,6 +174,34 @@ impl Endpoint {
             Ok(Some((output, open)))
         });
         Ok(stream::once(std::future::ready(Ok(Output::Started { pid }))).chain(rest))
+    }
+
+    /// Connects to a port on the guest's loopback, and sends `input` there. The stream ends after
+    /// [`Flow::Closed`] or an error, and dropping it sooner resets the connection.
+    pub async fn forward(
+        &self,
+        port: u16,
+        input: Upload,
+    ) -> Result<impl Stream<Item = Result<Flow, Error>> + use<>, Error> {
+        let (mut requests, mut replies) = self.open(Operation::Forward { port }).await?;
+        let Frame::Message(Reply::Connected) = replies.next_promptly().await? else {
+            return Err(Error::Confused);
+        };
+        let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
+            // Closing this half reads as hanging up, which is right only if the input broke off.
+            if upload(&mut requests, input, None).await.is_ok() {
+                std::future::pending::<()>().await;
+            }
+        }));
+        Ok(stream::try_unfold(Some((replies, feeder, false)), |open| async move {
+            let Some((mut replies, feeder, has_ended)) = open else { return Ok(None) };
+            Ok(Some(match (replies.next_news().await?, has_ended) {
+                (Frame::Data(bytes), false) => (Flow::Data(bytes), Some((replies, feeder, false))),
+                (Frame::End, false) => (Flow::End, Some((replies, feeder, true))),
+                (Frame::Message(Reply::Done), true) => (Flow::Closed, None),
+                _ => return Err(Error::Confused),
+            }))
+        }))
     }
 
     /// Carries out a read, and gives the file's entry and contents.
@@ -185,7 +234,7 @@ impl Endpoint {
             let Frame::Message(Reply::Alive) = replies.next_promptly().await? else {
                 return Err(Error::Confused);
             };
-            upload(&mut requests, contents).await?;
+            upload(&mut requests, contents, Some(self.patience)).await?;
         }
         let (mut entries, mut bytes) = (Vec::new(), 0);
         while bytes <= LISTING_BYTES {
@@ -205,9 +254,7 @@ impl Endpoint {
 
     async fn open(&self, operation: Operation) -> Result<(Requests, Replies), Error> {
         let (mut requests, replies) = self.persist(|| self.connect()).await?;
-        timeout(self.patience, send(&mut requests, operation))
-            .await
-            .map_err(|_| Error::Silent(self.patience))??;
+        send(&mut requests, request(operation), self.patience).await?;
         Ok((requests, replies))
     }
 
@@ -229,7 +276,7 @@ impl Endpoint {
         let exited = async {
             match &self.route {
                 Route::Vsock(vmm) => vmm.exited().await,
-                Route::Tcp(..) => std::future::pending().await,
+                _ => std::future::pending().await,
             }
         };
         tokio::select! {
@@ -241,14 +288,21 @@ impl Endpoint {
     async fn connect(&self) -> Result<(Requests, Replies), Error> {
         let (from, to): (Reader, Writer) = match &self.route {
             Route::Vsock(vmm) => {
-                let (from, to) = connect_vsock(vmm).await?.into_split();
+                let mut stream = UnixStream::connect(vmm.path(VSOCK_SOCKET)).await?;
+                vsock::dial(&mut stream).await?;
+                let (from, to) = stream.into_split();
                 (Box::new(from), Box::new(to))
             }
             Route::Tcp(address, secret) => {
                 let mut stream = TcpStream::connect(address.as_str()).await?;
+                stream.set_nodelay(true)?;
                 secret.present(&mut stream).await?;
                 let (from, to) = stream.into_split();
                 (Box::new(from), Box::new(to))
+            }
+            #[cfg(test)]
+            Route::Recorded(replies) => {
+                (Box::new(io::Cursor::new(replies.clone())), Box::new(tokio::io::sink()))
             }
         };
         let replies = Replies { frames: FramedRead::new(from, Codec::default()), patience: self.patience };
@@ -258,9 +312,15 @@ impl Endpoint {
 
 impl Replies {
     async fn next(&mut self) -> Result<Frame<Reply>, Error> {
-        match self.frames.next().await.unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()))? {
-            Frame::Message(Reply::Refused { reason, message }) => Err(Error::Refused { reason, message }),
-            frame => Ok(frame),
+        // One read can bring thousands of frames, and a flood of them must not keep the thread.
+        tokio::task::coop::consume_budget().await;
+        match self.frames.next().await.unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into())) {
+            Ok(Frame::Message(Reply::Refused { reason, message })) => {
+                Err(Error::Refused { reason, message: quote(&message) })
+            }
+            // The parser's own message would repeat the guest's text, at any length.
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(Error::Confused),
+            frame => Ok(frame?),
         }
     }
 
@@ -269,42 +329,57 @@ impl Replies {
         timeout(patience, self.next()).await.map_err(|_| Error::Silent(patience))?
     }
 
-    async fn output(&mut self) -> Result<Output, Error> {
+    /// The next frame that is not a heartbeat.
+    async fn next_news(&mut self) -> Result<Frame<Reply>, Error> {
         loop {
-            return match self.next().await? {
-                Frame::Data(bytes) => Ok(Output::Stdout(bytes)),
-                Frame::Stderr(bytes) => Ok(Output::Stderr(bytes)),
-                Frame::Message(Reply::Exited(exit)) => Ok(Output::Exited(exit)),
-                Frame::Message(Reply::Alive) => continue,
-                _ => Err(Error::Confused),
-            };
+            match self.next().await? {
+                Frame::Message(Reply::Alive) => {}
+                frame => return Ok(frame),
+            }
+        }
+    }
+
+    async fn output(&mut self) -> Result<Output, Error> {
+        match self.next_news().await? {
+            Frame::Data(bytes) => Ok(Output::Stdout(bytes)),
+            Frame::Stderr(bytes) => Ok(Output::Stderr(bytes)),
+            Frame::Message(Reply::Exited(exit)) => Ok(Output::Exited(exit)),
+            _ => Err(Error::Confused),
         }
     }
 }
 
-async fn connect_vsock(vmm: &Vmm) -> io::Result<UnixStream> {
-    let mut stream = UnixStream::connect(vmm.path(VSOCK_SOCKET)).await?;
-    stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
-    // The agent never speaks first, so this cannot swallow anything but the VMM's `OK <port>`.
-    let mut line = Vec::new();
-    while !line.ends_with(b"\n") {
-        if line.len() > 64 || stream.read_buf(&mut line).await? == 0 {
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
-    }
-    Ok(stream)
+/// Makes a guest's words fit for the log and for the backlog of events: short, and on one line.
+fn quote(message: &str) -> String {
+    let head = message.floor_char_boundary(QUOTED_BYTES);
+    let tail = message.ceil_char_boundary(message.len().saturating_sub(QUOTED_BYTES));
+    let short = if head < tail { &format!("{}...{}", &message[..head], &message[tail..]) } else { message };
+    short
+        .chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
 }
 
-async fn send(requests: &mut Requests, operation: Operation) -> io::Result<()> {
-    requests.send(Frame::Message(Request { version: VERSION, operation })).await
+async fn send(requests: &mut Requests, frame: Frame<Request>, patience: Duration) -> Result<(), Error> {
+    Ok(timeout(patience, requests.send(frame)).await.map_err(|_| Error::Silent(patience))??)
 }
 
-async fn upload(requests: &mut Requests, mut contents: Upload) -> Result<(), Error> {
+fn request(operation: Operation) -> Frame<Request> {
+    Frame::Message(Request { version: VERSION, operation })
+}
+
+/// `patience` is for the guest to take each piece. A command or a server may leave its input for any time.
+async fn upload(
+    requests: &mut Requests,
+    mut contents: Upload,
+    patience: Option<Duration>,
+) -> Result<(), Error> {
+    let patience = patience.unwrap_or(Duration::MAX);
     while let Some(bytes) = contents.next().await {
         let bytes = bytes.map_err(Error::Upload)?;
         for piece in bytes.chunks(DATA_BYTES) {
-            requests.send(Frame::<Request>::Data(bytes.slice_ref(piece))).await?;
+            send(requests, Frame::Data(bytes.slice_ref(piece)), patience).await?;
         }
     }
-    Ok(requests.send(Frame::<Request>::End).await?)
+    send(requests, Frame::End, patience).await
 }

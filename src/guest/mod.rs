@@ -1,11 +1,16 @@
 //! The guest agent, the protocol that it speaks, and the daemon's client for it.
 
 mod client;
+#[cfg(test)]
+mod fuzz;
 pub mod init;
+#[cfg(test)]
+pub mod mutation;
 pub mod node;
 pub mod protocol;
 mod secret;
 pub mod server;
+mod vsock;
 
-pub use client::{Endpoint, Error, Output, Upload};
+pub use client::{Endpoint, Error, Flow, Output, Upload};
 pub use secret::Secret;

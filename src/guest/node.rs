@@ -70,7 +70,7 @@ async fn accept(listener: TcpListener, secret: Arc<Secret>, server: Arc<Server>)
         };
         let (secret, server) = (secret.clone(), server.clone());
         tokio::spawn(async move {
-            if secret.demand(&mut stream).await.is_ok() {
+            if stream.set_nodelay(true).is_ok() && secret.demand(&mut stream).await.is_ok() {
                 server.serve(stream).await;
             }
         });

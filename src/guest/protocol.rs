@@ -1,8 +1,9 @@
 //! What the daemon and the guest agent say to each other.
 //!
 //! A connection carries one request. A frame is a four-byte big-endian length, a kind byte and a
-//! payload. The host sends a [`Request`], and for an exec or a write, data and an end mark. The
-//! guest sends data and [`Reply`] messages. The host closes, and closing early kills a command.
+//! payload. The host sends a [`Request`], and for an exec, a write or a forward, data and an end mark.
+//! The guest sends data and [`Reply`] messages, and for a forward an end mark too, since not every
+//! VMM's vsock carries a half-close. The host closes, and closing early kills a command or resets a connection.
 //!
 //! An agent lives on in every template built with it, so fields and operations are only added.
 
@@ -33,6 +34,10 @@ pub enum Operation {
     Hello(Hello),
     Exec(Exec),
     File(FileRequest),
+    /// Connects to a TCP port on the guest's loopback.
+    Forward {
+        port: u16,
+    },
 }
 
 /// Sent after every restore, before any command.
@@ -92,6 +97,7 @@ pub enum Reply {
     Started {
         pid: u32,
     },
+    Connected,
     /// Sent while input is open, since only a write notices a host that left behind unread input.
     Alive,
     Exited(Exit),
@@ -120,6 +126,8 @@ pub enum Refusal {
     NotFound,
     Exists,
     Unsupported,
+    /// A forwarded connection could not be made, or broke.
+    Unreachable,
     #[serde(other)]
     Invalid,
 }
@@ -151,7 +159,7 @@ pub enum FileKind {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Frame<M> {
     Message(M),
-    /// Standard input or output, or a file's contents.
+    /// Standard input or output, a file's contents, or a connection's bytes.
     Data(Bytes),
     Stderr(Bytes),
     End,

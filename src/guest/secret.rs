@@ -7,10 +7,7 @@ use std::{fmt, io, path::Path, time::Duration};
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::host::random;
 
@@ -38,8 +35,7 @@ impl Secret {
         self.0.as_bytes()
     }
 
-    pub(super) async fn present(&self, stream: &mut TcpStream) -> io::Result<()> {
-        stream.set_nodelay(true)?;
+    pub(super) async fn present(&self, stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Result<()> {
         stream.write_all(self.as_bytes()).await?;
         let mut answer = [0; WELCOME.len()];
         match stream.read_exact(&mut answer).await {
@@ -48,13 +44,12 @@ impl Secret {
         }
     }
 
-    pub(super) async fn demand(&self, stream: &mut TcpStream) -> io::Result<()> {
+    pub(super) async fn demand(&self, stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Result<()> {
         let mut offered = [0; LENGTH];
         tokio::time::timeout(PATIENCE, stream.read_exact(&mut offered)).await??;
         if !bool::from(offered.as_slice().ct_eq(self.as_bytes())) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        stream.set_nodelay(true)?;
         stream.write_all(&WELCOME).await
     }
 }

@@ -9,7 +9,7 @@ use super::activity::InUse;
 use crate::{
     backend::Guest,
     guest::{
-        Error, Output, Upload,
+        Error, Flow, Output, Upload,
         protocol::{Exec, FileAction, FileEntry, FileRequest, Refusal},
     },
     host::error::Code,
@@ -39,6 +39,16 @@ impl Lease {
         let exec = Exec { env, user: exec.user.or(user), cwd: exec.cwd.or(cwd), ..exec };
         let outputs = self.explain(self.guest.endpoint.exec(exec, input)).await?;
         Ok(self.explain_each(outputs))
+    }
+
+    /// Dropping the stream before [`Flow::Closed`] resets the connection.
+    pub async fn forward(
+        self,
+        port: u16,
+        input: Upload,
+    ) -> anyhow::Result<impl Stream<Item = anyhow::Result<Flow>> + Send + use<>> {
+        let flow = self.explain(self.guest.endpoint.forward(port, input)).await?;
+        Ok(self.explain_each(flow))
     }
 
     pub async fn read(
@@ -104,6 +114,7 @@ impl Lease {
             Error::Refused { reason: Refusal::Exists, .. } => Code::Conflict,
             Error::Refused { reason: Refusal::Unsupported, .. } => Code::NotSupported,
             Error::Refused { reason: Refusal::Invalid, .. } | Error::Upload(_) => Code::BadRequest,
+            Error::Refused { reason: Refusal::Unreachable, .. } => Code::GuestFailed,
             Error::TooMany => Code::TooLarge,
             Error::Silent(_) | Error::Lost(_) | Error::Confused | Error::Newer(_) => Code::GuestFailed,
         };

@@ -16,7 +16,6 @@ use axum::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -33,7 +32,7 @@ use crate::{
     api::{
         error::Reply,
         extract::{self, Body},
-        wire::{ExecRequest, LARGEST_JSON},
+        wire::ExecRequest,
     },
     guest::{
         Output,
@@ -134,11 +133,7 @@ async fn start(
     if caller::text(&headers, "content-type").is_some_and(|kind| kind.ends_with("proto")) {
         return Err(not_supported("binary protobuf").into());
     }
-    let body = match Limited::new(body, frames::HEADER + LARGEST_JSON).collect().await {
-        Ok(body) => body.to_bytes(),
-        Err(cause) if cause.is::<LengthLimitError>() => return Err(extract::too_large().into()),
-        Err(cause) => return Err(Code::BadRequest.with(format!("cannot read the request: {cause}")).into()),
-    };
+    let body = extract::collect(body, frames::HEADER).await?;
     let exec =
         extract::parse::<Start>(frames::only_message(&body)?)?.into_exec(user, timeout_s(&headers)?)?;
     // cubesandbox also gives up after a silence as long as the timeout, and would race the guest to it.
@@ -242,5 +237,33 @@ impl Relay {
 
     async fn event(&self, event: Value) {
         let _ = self.client.send(frames::event(event)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::guest::mutation::{config, mutated};
+
+    const STARTS: [&str; 2] = [
+        r#"{"process":{"cmd":"/bin/bash","args":["-l","-c","echo $A"],"envs":{"A":"b"},"cwd":"/"},"stdin":false}"#,
+        r#"{"process":{"cmd":"printf","args":["%s and more","it's $(quoted)",""]},"tag":null}"#,
+    ];
+
+    proptest! {
+        #![proptest_config(config())]
+
+        #[test]
+        fn fuzz_a_connect_frames_command(json in mutated(&STARTS)) {
+            let Ok(start) = extract::parse::<Start>(&json) else { return Ok(()) };
+            let words = [&["exec".into(), start.process.cmd.clone()], &start.process.args[..]].concat();
+            let Ok(exec) = start.into_exec(None, None) else { return Ok(()) };
+            match &words[1..] {
+                [shell @ .., text] if shell == ["/bin/bash", "-l", "-c"] => prop_assert_eq!(&exec.command, text),
+                _ => prop_assert_eq!(shlex::split(&exec.command), Some(words)),
+            }
+        }
     }
 }

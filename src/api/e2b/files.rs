@@ -4,7 +4,7 @@ use std::io;
 
 use axum::{
     Json,
-    extract::{DefaultBodyLimit, FromRequest, Multipart, Request, multipart::Field},
+    extract::{DefaultBodyLimit, Request},
     http::header,
     response::IntoResponse,
     routing::{get, post},
@@ -18,6 +18,7 @@ use tokio::sync::mpsc;
 use super::{
     Routes,
     caller::{self, Sdk, Target, User},
+    form::{Form, Part},
     not_supported,
 };
 use crate::{
@@ -36,11 +37,16 @@ use crate::{
 /// The most that a listing may hold in memory, at any depth.
 const LISTING_BYTES: usize = 32 << 20;
 
+const STAT: &str = "/filesystem.Filesystem/Stat";
+const LIST: &str = "/filesystem.Filesystem/ListDir";
+/// Connect has these sent by POST, though they change nothing.
+pub const ONLY_READ: [&str; 2] = [STAT, LIST];
+
 pub fn routes() -> Routes {
     Routes::new()
         .route("/files", get(read).post(write).layer(DefaultBodyLimit::disable()))
-        .route("/filesystem.Filesystem/Stat", post(stat))
-        .route("/filesystem.Filesystem/ListDir", post(list))
+        .route(STAT, post(stat))
+        .route(LIST, post(list))
         .route("/filesystem.Filesystem/MakeDir", post(make_dir))
         .route("/filesystem.Filesystem/Move", post(rename))
         .route("/filesystem.Filesystem/Remove", post(remove))
@@ -108,12 +114,11 @@ impl Files {
     }
 
     /// A part borrows its request, and an upload must own its bytes, so they pass through a channel.
-    async fn write_part(&self, path: &str, mut part: Field<'_>) -> Result<Value, Coded> {
+    async fn write_part(&self, path: &str, mut part: Part<'_>) -> Result<Value, Coded> {
         let (sender, mut chunks) = mpsc::channel(1);
         let feed = async move {
             while let Some(chunk) = part.next().await {
                 let failed = chunk.is_err();
-                let chunk = chunk.map_err(|cause| io::Error::other(cause.body_text()));
                 if sender.send(chunk).await.is_err() || failed {
                     break;
                 }
@@ -175,20 +180,24 @@ async fn write(
         let contents = request.into_body().into_data_stream().map_err(io::Error::other).boxed();
         return Ok(Json(vec![files.write(&path.unwrap_or_default(), contents).await?]));
     }
-    let unreadable = |cause: String| Code::BadRequest.with(format!("cannot read the form: {cause}"));
-    let mut form =
-        Multipart::from_request(request, &()).await.map_err(|cause| unreadable(cause.body_text()))?;
-    let mut written = Vec::new();
-    while let Some(part) = form.next_field().await.map_err(|cause| unreadable(cause.body_text()))? {
+    let (mut form, mut written, mut bytes) = (Form::open(request).await?, Vec::new(), 0);
+    while let Some(part) = form.next().await? {
+        if bytes > LISTING_BYTES {
+            let message =
+                "the list of the files written is larger than the limit of 32 MiB; send fewer at once";
+            return Err(Code::TooLarge.with(message).into());
+        }
         let path = path.take().map_or_else(|| part_path(&part), Ok)?;
-        written.push(files.write_part(&path, part).await?);
+        let entry = files.write_part(&path, part).await?;
+        bytes += entry.to_string().len();
+        written.push(entry);
     }
     Ok(Json(written))
 }
 
 /// httpx escapes quotes, backslashes and control characters in a part's name, but not `%` itself,
 /// so the name that was meant cannot be told.
-fn part_path(part: &Field) -> Result<String, Coded> {
+fn part_path(part: &Part) -> Result<String, Coded> {
     let name =
         part.file_name().ok_or_else(|| Code::BadRequest.with("a part of the form has no file name"))?;
     let escaped = |byte| name.contains(&format!("%{byte:02X}"));

@@ -74,9 +74,10 @@ impl WholeCharacters {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
+    use proptest::{prelude::*, sample::Index};
 
     use super::*;
+    use crate::guest::mutation::{config, mutated};
 
     /// Text with stray bytes in it.
     fn output() -> impl Strategy<Value = Vec<u8>> {
@@ -86,7 +87,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(config())]
 
         #[test]
         fn a_frame_is_read_whole_or_not_at_all(
@@ -100,6 +101,13 @@ mod tests {
             prop_assert!(only_message(&wire[..cut.index(wire.len())]).is_err());
             prop_assert!(only_message(&[&wire[..], &extra].concat()).is_err());
             prop_assert!(only_message(&frame(flags, &message)).is_err());
+        }
+
+        #[test]
+        fn fuzz_connect_frames(body in mutated(&[event(json!({ "start": { "pid": 7 } })), end()])) {
+            let length = body.len().checked_sub(HEADER).map(|length| u32::try_from(length).unwrap().to_be_bytes());
+            let fits = length.is_some_and(|length| body[0] == MESSAGE && body[1..HEADER] == length);
+            prop_assert_eq!(only_message(&body).ok(), fits.then(|| &body[HEADER..]));
         }
 
         /// Small bytes, so that some of them make a header that fits.

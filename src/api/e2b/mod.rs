@@ -8,6 +8,7 @@ mod caller;
 mod commands;
 mod errors;
 mod files;
+mod form;
 mod frames;
 mod listing;
 mod options;
@@ -20,16 +21,17 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Context;
 use axum::{
     Extension, Router,
+    extract::Request,
     http::{Method, Uri},
-    middleware::{from_fn, map_request, map_response},
-    serve::ListenerExt,
+    middleware::{Next, from_fn, map_response},
+    response::Response,
 };
 use tokio::net::TcpListener;
 
 pub use settings::Settings;
 
 use self::settings::Key;
-use super::{error::Failure, linger};
+use super::{audit, error::Failure, listen};
 use crate::{
     host::error::{Code, Coded},
     sandbox::Sandboxes,
@@ -74,18 +76,24 @@ impl Adapter {
             .method_not_allowed_fallback(refuse)
             .layer(from_fn(caller::admit))
             .layer(Extension(self.key))
+            .layer(from_fn(listen::screen))
             .layer(map_response(errors::translate))
-            .layer(map_request(async |request| linger::wrap(request)))
+            .layer(from_fn(record))
             .with_state(sandboxes);
         tracing::info!("serving the E2B API on http://{}", self.listener.local_addr()?);
-        // A command's frames are small, and each would wait for the last one's delayed ACK.
-        let listener = self.listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let server = axum::serve(listener, app).with_graceful_shutdown(stopping.clone().cancelled_owned());
         tokio::select! {
-            served = server => Ok(served?),
+            () = listen::serve(self.listener, app, listen::MOST_CONNECTIONS, stopping.clone()) => Ok(()),
             () = async { stopping.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
         }
     }
+}
+
+async fn record(request: Request, next: Next) -> Response {
+    if files::ONLY_READ.contains(&request.uri().path()) {
+        return next.run(request).await;
+    }
+    let sandbox = caller::destination(request.headers()).and_then(|(_, id)| id.parse().ok());
+    audit::record("e2b", sandbox, request, next).await
 }
 
 fn check_loopback(address: SocketAddr) -> anyhow::Result<()> {

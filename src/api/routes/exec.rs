@@ -63,7 +63,8 @@ async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Re
 async fn exec_stream(Sandbox(sandbox): Sandbox, body: axum::body::Body) -> Reply<Response> {
     let (mut body, mut line) =
         (StreamReader::new(body.into_data_stream().map_err(io::Error::other)), Vec::new());
-    if (&mut body).take(LARGEST_JSON as u64 + 1).read_until(b'\n', &mut line).await? > LARGEST_JSON {
+    let mut start = (&mut body).take(LARGEST_JSON as u64 + 1);
+    if extract::promptly(start.read_until(b'\n', &mut line)).await?? > LARGEST_JSON {
         return Err(extract::too_large().into());
     }
     let exec = Exec::try_from(extract::parse::<ExecRequest>(&line)?)?;

@@ -2,6 +2,7 @@
 
 mod exec;
 mod files;
+mod forward;
 mod host;
 mod observe;
 mod sandboxes;
@@ -17,6 +18,8 @@ use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 use utoipa_axum::router::OpenApiRouter;
 
+pub use forward::{ForwardLine, check_forwards};
+
 use crate::sandbox::Sandboxes;
 
 type Service = axum::extract::State<Arc<Sandboxes>>;
@@ -24,8 +27,15 @@ type Router = OpenApiRouter<Arc<Sandboxes>>;
 
 pub fn all() -> Router {
     let exec = exec::routes().route_layer(axum::middleware::from_fn(observe::time_exec));
-    let groups =
-        [host::routes(), sandboxes::routes(), exec, files::routes(), templates::routes(), observe::routes()];
+    let groups = [
+        host::routes(),
+        sandboxes::routes(),
+        exec,
+        files::routes(),
+        forward::routes(),
+        templates::routes(),
+        observe::routes(),
+    ];
     groups.into_iter().fold(Router::new(), Router::merge)
 }
 

@@ -112,23 +112,7 @@ impl Cli<'_> {
 
     /// Gives nothing if the controller does not know the request.
     pub async fn status(&self, id: &RequestId) -> anyhow::Result<Option<State>> {
-        #[derive(Deserialize)]
-        struct Status {
-            state: String,
-            request_id: String,
-        }
-        let reply = self.call("status", id, &[]).await?;
-        let is_word = |text: &str| {
-            (1..=40).contains(&text.len())
-                && text.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
-        };
-        match (reply.code(), serde_json::from_str(&reply.finished.stdout)) {
-            (Some(0), Ok(Status { state, request_id })) if request_id == id.0 && is_word(&state) => {
-                Ok(Some(State(state)))
-            }
-            _ if reply.http_status() == Some(404) => Ok(None),
-            _ => Err(reply.error("")),
-        }
+        self.call("status", id, &[]).await?.state(id)
     }
 
     /// The end of what the workload printed, which is nothing until it has exited.
@@ -213,6 +197,25 @@ impl Reply<'_> {
         self.finished.status?.code()
     }
 
+    fn state(&self, id: &RequestId) -> anyhow::Result<Option<State>> {
+        #[derive(Deserialize)]
+        struct Status {
+            state: String,
+            request_id: String,
+        }
+        let is_word = |text: &str| {
+            (1..=40).contains(&text.len())
+                && text.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
+        };
+        match (self.code(), serde_json::from_str(&self.finished.stdout)) {
+            (Some(0), Ok(Status { state, request_id })) if request_id == id.0 && is_word(&state) => {
+                Ok(Some(State(state)))
+            }
+            _ if self.http_status() == Some(404) => Ok(None),
+            _ => Err(self.error("")),
+        }
+    }
+
     fn http_status(&self) -> Option<u64> {
         let status = |line| serde_json::from_str::<serde_json::Value>(line).ok()?.get("status")?.as_u64();
         self.finished.stderr.lines().find_map(status).filter(|_| self.code() == Some(1))
@@ -283,7 +286,24 @@ impl fmt::Display for RequestId {
 
 #[cfg(test)]
 mod tests {
+    use std::{io::Write, os::unix::process::ExitStatusExt, process::ExitStatus};
+
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::guest::mutation::{config, mutated};
+
+    const TOKEN: &str = "s3cr3t-t0ken";
+
+    /// Gives `check` the reply of a command that ended so.
+    fn with_reply<T>(code: i32, stdout: &[u8], stderr: &[u8], check: impl FnOnce(Reply) -> T) -> T {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(TOKEN.as_bytes()).unwrap();
+        let settings = &serde_json::from_value(serde_json::json!({ "token_file": file.path() })).unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+        let finished = Finished { status: Some(ExitStatus::from_raw(code << 8)), stdout, stderr };
+        check(Reply { verb: "status", finished, token: Token::read(settings).unwrap(), settings })
+    }
 
     #[test]
     fn an_id_is_one_whole_line() {
@@ -291,6 +311,39 @@ mod tests {
         assert_eq!(id("a warning\r\nreq-1234567\r\n\n").as_deref(), Some("req-1234567"));
         for doubtful in ["req-123456", "req-12345\n", "behind req-123456\n", "req-123456\nreq-123457\n"] {
             assert_eq!(id(doubtful), None, "{doubtful:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(config())]
+
+        #[test]
+        fn fuzz_a_printed_id(output in mutated(&["req-000123\n", "warning: behind req-000122\r\nreq-000123\r\n"])) {
+            let output = String::from_utf8_lossy(&output);
+            let Some(RequestId(id)) = printed_id(&output) else { return Ok(()) };
+            prop_assert!(id.strip_prefix("req-").unwrap().chars().all(|c| c.is_ascii_digit()));
+            let (whole_lines, _) = output.rsplit_once('\n').unwrap();
+            prop_assert_eq!(whole_lines.lines().filter(|line| line.trim() == id).count(), 1);
+        }
+
+        #[test]
+        fn fuzz_a_status(
+            code in 0..3,
+            stdout in mutated(&[r#"{"request_id": "req-000123", "state": "RUNNING"}"#, r#"["LOST", "req-000123"]"#, TOKEN]),
+            stderr in mutated(&[r#"{"status": 404, "error": "unknown"}"#, &format!("Traceback:\n  bad token {TOKEN}\n")]),
+        ) {
+            match with_reply(code, &stdout, &stderr, |reply| reply.state(&RequestId("req-000123".into()))) {
+                Ok(Some(State(state))) => {
+                    let said: serde_json::Value = serde_json::from_str(&String::from_utf8_lossy(&stdout)).unwrap();
+                    prop_assert!(code == 0 && said["request_id"] == "req-000123" && said["state"] == state, "{}", said);
+                }
+                Ok(None) => prop_assert!(code == 1 && String::from_utf8_lossy(&stderr).contains("404")),
+                Err(error) => {
+                    let message = error.to_string();
+                    prop_assert!(!message.contains(TOKEN) && message.len() < 8 * QUOTED_BYTES);
+                    prop_assert!(!message.contains(|c: char| c.is_control() && !"\n\t".contains(c)), "{:?}", message);
+                }
+            }
         }
     }
 }

@@ -126,7 +126,10 @@ pub async fn probe(record: &Record, url: &str) -> anyhow::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::guest::mutation::{config, mutated};
 
     #[test]
     fn no_part_of_a_marker_is_taken_for_the_whole() {
@@ -142,6 +145,22 @@ mod tests {
         assert_eq!(parse_marker("AGENTIX_ENDPOINT ::1 8710\r\n", 8710), Some("::1"));
         for words in ["node 22", "node/path 8710", "me@node 8710", "node:22 8710", "{port} 8710", "8710"] {
             assert_eq!(parse_marker(&format!("AGENTIX_ENDPOINT {words}\n"), 8710), None, "{words}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(config())]
+
+        #[test]
+        fn fuzz_markers(
+            marker in mutated(&["node-7.example", "10.0.0.7", "fd00::7"].map(|host| format!("AGENTIX_ENDPOINT {host} 8710\n"))),
+        ) {
+            let marker = String::from_utf8_lossy(&marker[..marker.len().min(512)]);
+            let Some(host) = parse_marker(&marker, 8710) else { return Ok(()) };
+            prop_assert_eq!(marker.trim_end().lines().count(), 1, "{:?}", marker);
+            let url: Uri = Settings::default().url_template.fill(host, 8710).parse().unwrap();
+            let found = url.host().map(|found| found.trim_matches(['[', ']']));
+            prop_assert_eq!((found, url.port_u16(), url.path()), (Some(host), Some(8710), "/"));
         }
     }
 }

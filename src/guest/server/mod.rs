@@ -4,6 +4,7 @@ mod accounts;
 mod children;
 mod exec;
 mod files;
+mod forward;
 
 use std::{io, path::PathBuf, sync::Arc};
 
@@ -53,6 +54,7 @@ impl Server {
                 io::ErrorKind::NotFound => Refusal::NotFound,
                 io::ErrorKind::AlreadyExists => Refusal::Exists,
                 io::ErrorKind::Unsupported => Refusal::Unsupported,
+                io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => Refusal::Unreachable,
                 _ => Refusal::Invalid,
             };
             Reply::Refused { reason, message: error.to_string() }
@@ -77,6 +79,7 @@ impl Server {
             Operation::File(request) => {
                 files::carry_out(self, request, incoming, outgoing).await.map(|()| Reply::Done)
             }
+            Operation::Forward { port } => forward::run(port, incoming, outgoing).await.map(|()| Reply::Done),
         }
     }
 }
