@@ -48,7 +48,7 @@ pub const MOST_CONNECTIONS: usize = 16_384;
 /// For a connection's first head, and for any request's JSON.
 pub const PROMPTLY: Duration = Duration::from_secs(10);
 /// Longer than client libraries keep an idle connection, so that none is closed under a new request.
-const IDLE: Duration = Duration::from_secs(600);
+const IDLE: Duration = Duration::from_secs(3600);
 /// Room for two of the longest paths, with every byte escaped.
 const LARGEST_HEAD: usize = 32 << 10;
 /// Of each direction of a connection. hyper itself refuses a head that does not fit.

@@ -207,8 +207,12 @@ impl Reply<'_> {
             (1..=40).contains(&text.len())
                 && text.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
         };
+        // serde would take an array for a struct's fields in order.
+        let is_object = self.finished.stdout.trim_start().starts_with('{');
         match (self.code(), serde_json::from_str(&self.finished.stdout)) {
-            (Some(0), Ok(Status { state, request_id })) if request_id == id.0 && is_word(&state) => {
+            (Some(0), Ok(Status { state, request_id }))
+                if is_object && request_id == id.0 && is_word(&state) =>
+            {
                 Ok(Some(State(state)))
             }
             _ if self.http_status() == Some(404) => Ok(None),
