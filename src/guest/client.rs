@@ -353,9 +353,12 @@ impl Replies {
 fn quote(message: &str) -> String {
     let head = message.floor_char_boundary(QUOTED_BYTES);
     let tail = message.ceil_char_boundary(message.len().saturating_sub(QUOTED_BYTES));
-    let short = if head < tail { &format!("{}...{}", &message[..head], &message[tail..]) } else { message };
-    short
-        .chars()
+    if head < tail { tame(&format!("{}...{}", &message[..head], &message[tail..])) } else { tame(message) }
+}
+
+/// Spells out the control characters in what a guest or a node said.
+pub fn tame(text: &str) -> String {
+    text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
         .collect()
 }

@@ -12,5 +12,5 @@ mod secret;
 pub mod server;
 mod vsock;
 
-pub use client::{Endpoint, Error, Flow, Output, Upload};
+pub use client::{Endpoint, Error, Flow, Output, Upload, tame};
 pub use secret::Secret;

@@ -18,6 +18,8 @@ use crate::{
 
 /// A dying VMM's connections break a moment before its owner learns why.
 const NEWS_DELAY: Duration = Duration::from_millis(500);
+/// For a stream to pass on what was on its way when the run ended. A node could send for ever.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// Keeps the sandbox from being paused for idleness. A pause that a client asks for still cuts in.
 #[derive(Clone)]
@@ -84,28 +86,29 @@ impl Lease {
         self,
         items: impl Stream<Item = Result<T, Error>> + Send,
     ) -> impl Stream<Item = anyhow::Result<T>> + Send {
-        stream::try_unfold((self, Box::pin(items)), |(lease, mut items)| async move {
-            let item = lease.explain(async { items.next().await.transpose() }).await?;
-            Ok(item.map(|item| (item, (lease, items))))
+        let cut_off = Box::pin(self.ended_for(LAST_WORDS));
+        stream::try_unfold((self, Box::pin(items), cut_off), |(lease, mut items, mut cut_off)| async move {
+            let next = unless(&mut cut_off, async { items.next().await.transpose() });
+            let item = lease.explain(next).await?;
+            Ok(item.map(|item| (item, (lease, items, cut_off))))
         })
+    }
+
+    /// Completes `delay` after it has seen the run end.
+    fn ended_for(&self, delay: Duration) -> impl Future<Output = ()> + use<> {
+        let mut ended = self.guest.ended.clone();
+        async move {
+            if ended.wait_for(Option::is_some).await.is_err() {
+                std::future::pending::<()>().await;
+            }
+            tokio::time::sleep(delay).await;
+        }
     }
 
     /// Names the real cause of a broken connection, and gives the guest's refusals their codes.
     async fn explain<T>(&self, work: impl Future<Output = Result<T, Error>>) -> anyhow::Result<T> {
         // A node that is lost breaks no connection: it only falls silent.
-        let abandoned = async {
-            if self.guest.ended.clone().wait_for(Option::is_some).await.is_err() {
-                std::future::pending::<()>().await;
-            }
-            tokio::time::sleep(NEWS_DELAY).await;
-            Err(Error::Lost(std::io::ErrorKind::TimedOut.into()))
-        };
-        let outcome = tokio::select! {
-            biased;
-            outcome = work => outcome,
-            lost = abandoned => lost,
-        };
-        let error = match outcome {
+        let error = match unless(self.ended_for(NEWS_DELAY), work).await {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
@@ -126,5 +129,17 @@ impl Lease {
             }
         }
         Err(code.error(format!("{:#}", anyhow::Error::from(error))))
+    }
+}
+
+/// `cut_off` is looked at first, since a guest that floods would never leave it a turn.
+async fn unless<T>(
+    cut_off: impl Future<Output = ()>,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    tokio::select! {
+        biased;
+        () = cut_off => Err(Error::Lost(std::io::ErrorKind::TimedOut.into())),
+        outcome = work => outcome,
     }
 }

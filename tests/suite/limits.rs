@@ -7,11 +7,8 @@ use std::{
     time::Duration,
 };
 
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    signal::SIGSTOP,
-};
-use rustix::process::{Pid, Rlimit, prlimit};
+use nix::sys::signal::SIGSTOP;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use serde_json::json;
 
 use crate::fixture::{Host, Reply, Tier, eventually, signal, skip, stdout, until};
@@ -106,8 +103,10 @@ fn fill<S: Read>(count: usize, connect: impl Fn() -> S) -> (Vec<S>, Reply) {
 fn connections_past_the_limit_are_refused_and_others_are_served() {
     let (host, [e2b, metrics]) = listening();
     let (paused, killed) = (host.create(), host.create());
-    let files = Rlimit { current: Some(512), maximum: Some(512) };
-    prlimit(Pid::from_raw(host.pid().cast_signed()), rustix::process::Resource::Nofile, files).unwrap();
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let daemon = Pid::from_raw(host.pid().cast_signed());
+    let allow_files = |current| prlimit(daemon, Resource::Nofile, Rlimit { current, maximum }).unwrap();
+    allow_files(Some(512));
 
     let (held, refusal) = fill(120, || begin(&host, "GET /v1/health", ""));
     assert_eq!(refusal.headers["retry-after"], "1");
@@ -125,6 +124,7 @@ fn connections_past_the_limit_are_refused_and_others_are_served() {
         host.send("GET", "/v1/health", "").status == 200
             && reply(ask(tcp(&e2b), "GET /sandboxes", KEY, "")).status == 200
     });
+    allow_files(maximum);
 }
 
 #[test]
@@ -209,11 +209,11 @@ fn a_form_is_not_kept_in_memory() {
 
 #[test]
 fn a_full_queue_refuses_more_and_a_kill_still_cuts_in() {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    if most < 8192 {
-        return drop(skip::<()>("too few open files are allowed"));
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if maximum.is_some_and(|maximum| maximum < 8192) {
+        return skip("too few open files are allowed").unwrap_or_default();
     }
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let host = Host::configured("[timeouts]\nvmm_call = '10m'");
     let (stuck, other) = (host.create(), host.create());
     signal(stuck.pid(), SIGSTOP);

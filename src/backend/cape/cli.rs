@@ -13,7 +13,7 @@ use super::{
     token::{self, Token},
 };
 use crate::{
-    guest::protocol::Env,
+    guest::{protocol::Env, tame},
     host::{blocking, durable, error::Code, fault},
 };
 
@@ -228,10 +228,9 @@ impl Reply<'_> {
     /// The one way from the command's output into a message.
     fn quote(&self, output: &str) -> String {
         let text = self.token.redact(output.trim());
-        match text.ceil_char_boundary(text.len().saturating_sub(QUOTED_BYTES)) {
-            0 => text,
-            cut => format!("...{}", &text[cut..]),
-        }
+        let cut = text.ceil_char_boundary(text.len().saturating_sub(QUOTED_BYTES));
+        let lines: Vec<_> = text[cut..].lines().map(tame).collect();
+        format!("{}{}", if cut == 0 { "" } else { "..." }, lines.join("\n"))
     }
 
     fn error(&self, addition: &str) -> anyhow::Error {
@@ -318,6 +317,17 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_status_is_an_object() {
+        let id = RequestId("req-000123".into());
+        assert!(with_reply(0, br#"["LOST", "req-000123"]"#, b"", |reply| reply.state(&id)).is_err());
+    }
+
+    #[test]
+    fn quoted_output_keeps_its_lines_and_no_other_control_character() {
+        assert_eq!(with_reply(1, b"", b"", |reply| reply.quote("a\x1b[2J\r\nb\rc")), "a\\u{1b}[2J\nb\\rc");
+    }
+
     proptest! {
         #![proptest_config(config())]
 
@@ -333,7 +343,7 @@ mod tests {
         #[test]
         fn fuzz_a_status(
             code in 0..3,
-            stdout in mutated(&[r#"{"request_id": "req-000123", "state": "RUNNING"}"#, r#"["LOST", "req-000123"]"#, TOKEN]),
+            stdout in mutated(&[r#"{"request_id": "req-000123", "state": "RUNNING"}"#, TOKEN]),
             stderr in mutated(&[r#"{"status": 404, "error": "unknown"}"#, &format!("Traceback:\n  bad token {TOKEN}\n")]),
         ) {
             match with_reply(code, &stdout, &stderr, |reply| reply.state(&RequestId("req-000123".into()))) {
@@ -345,7 +355,7 @@ mod tests {
                 Err(error) => {
                     let message = error.to_string();
                     prop_assert!(!message.contains(TOKEN) && message.len() < 8 * QUOTED_BYTES);
-                    prop_assert!(!message.contains(|c: char| c.is_control() && !"\n\t".contains(c)), "{:?}", message);
+                    prop_assert!(!message.contains(|c: char| c.is_control() && c != '\n'), "{:?}", message);
                 }
             }
         }

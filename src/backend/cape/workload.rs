@@ -95,7 +95,7 @@ pub fn read_marker(record: &Record) -> anyhow::Result<String> {
 
 /// Only the end of the line shows that it is whole.
 fn parse_marker(text: &str, port: u16) -> Option<&str> {
-    let line = text.strip_suffix('\n')?;
+    let line = text.strip_suffix('\n').filter(|line| !line.trim().contains('\n'))?;
     let ["AGENTIX_ENDPOINT", host, found] = line.split_whitespace().collect::<Vec<_>>()[..] else {
         return None;
     };
@@ -148,6 +148,11 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_marker_is_one_line() {
+        assert_eq!(parse_marker("AGENTIX_ENDPOINT\n 10.0.0.7 8710\n", 8710), None);
+    }
+
     proptest! {
         #![proptest_config(config())]
 
@@ -157,7 +162,7 @@ mod tests {
         ) {
             let marker = String::from_utf8_lossy(&marker[..marker.len().min(512)]);
             let Some(host) = parse_marker(&marker, 8710) else { return Ok(()) };
-            prop_assert_eq!(marker.trim_end().lines().count(), 1, "{:?}", marker);
+            prop_assert_eq!(marker.trim().lines().count(), 1, "{:?}", marker);
             let url: Uri = Settings::default().url_template.fill(host, 8710).parse().unwrap();
             let found = url.host().map(|found| found.trim_matches(['[', ']']));
             prop_assert_eq!((found, url.port_u16(), url.path()), (Some(host), Some(8710), "/"));
