@@ -201,6 +201,7 @@ fn a_form_is_not_kept_in_memory() {
         102
     );
     assert_eq!(sandbox.run("cat f0 f30099 f3145728 | wc -c"), (30_099 + (3 << 20)).to_string());
+    assert_eq!(reply(ask(tcp(&e2b), "POST /files", &headers, &(part(1) + "--b--\r\n"))).status, 200);
 
     let mut endless = tcp(&e2b);
     write!(endless, "{}--b\r\nx: {}", head("POST /files", &headers, 1 << 40), "x".repeat(2 << 20)).unwrap();

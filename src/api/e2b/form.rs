@@ -37,7 +37,8 @@ pub struct Part<'a> {
 
 impl Form {
     pub async fn open(request: Request) -> Result<Self, Coded> {
-        let intake = Arc::<AtomicUsize>::default();
+        // It starts dry. At the first boundary it would read on, and not look at what it had read.
+        let intake = Arc::new(AtomicUsize::new(1));
         let request = request.map(|body| ration(body, intake.clone()));
         let parts = Multipart::from_request(request, &()).await;
         Ok(Self { parts: parts.map_err(|cause| unreadable(&cause.body_text()))?, intake })
