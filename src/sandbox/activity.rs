@@ -37,6 +37,10 @@ impl Activity {
         InUse(self.clone())
     }
 
+    pub fn users(&self) -> usize {
+        lock(&self.use_of).users
+    }
+
     pub fn idle_since(&self) -> Option<Instant> {
         let use_of = lock(&self.use_of);
         (use_of.users == 0).then_some(use_of.last)

@@ -24,6 +24,8 @@ use crate::{
 
 /// Requests that may wait for one sandbox's owner.
 pub const QUEUE: usize = 1024;
+/// A VMM carries 1,023 vsock connections, and a handshake must still find one.
+const MOST_LEASES: usize = 1000;
 
 pub type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
 
@@ -136,6 +138,11 @@ impl Handle {
 
     /// Wakes the sandbox if it is paused.
     pub async fn lease(&self) -> anyhow::Result<Lease> {
+        if self.activity.users() >= MOST_LEASES {
+            let message =
+                format!("temporarily unavailable: {MOST_LEASES} requests are using this sandbox already");
+            return Err(Code::Busy.error(message));
+        }
         let (guest, _in_use) = self.ask(Command::Lease).await?;
         Ok(Lease { guest, defaults: self.record().traits.defaults.clone(), _in_use })
     }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     fixture::{Host, Sandbox},
-    limits::{PATIENCE, begin, peak_memory, reply, write_until_blocked},
+    limits::{PATIENCE, allow_many_files, begin, peak_memory, reply, write_until_blocked},
 };
 
 /// Connections to the guest, each past the VMM's handshake and the daemon's request.
@@ -213,4 +213,17 @@ fn floods_are_not_kept_and_others_are_served_meanwhile() {
         reply(client).refused(409, "interrupted", "was paused");
         flood.join().unwrap();
     }
+}
+
+#[test]
+fn a_guest_that_ends_no_command_ties_up_only_so_many_connections() {
+    let Some(()) = allow_many_files() else { return };
+    let host = Host::plain();
+    let sandbox = host.create();
+    let guest = Guest::take_over(&sandbox);
+    let held: Vec<_> = (0..1000).map(|_| (exec(&sandbox), guest.answer(&started()))).collect();
+    reply(exec(&sandbox)).refused(503, "busy", "1000 requests");
+    sandbox.pause();
+    held.iter().for_each(|(client, _)| reply(client).refused(409, "interrupted", "was paused"));
+    assert_contained(&sandbox);
 }

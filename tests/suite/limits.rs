@@ -82,6 +82,16 @@ pub fn peak_memory(host: &Host) -> u64 {
     procfs::process::Process::new(host.pid().cast_signed()).unwrap().status().unwrap().vmhwm.unwrap() << 10
 }
 
+/// For a test that holds thousands of connections.
+pub fn allow_many_files() -> Option<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if maximum.is_some_and(|maximum| maximum < 8192) {
+        return skip("too few open files are allowed");
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    Some(())
+}
+
 /// Opens connections until one is refused, with `count` open. An earlier one may take a moment to be let go.
 #[track_caller]
 fn fill<S: Read>(count: usize, connect: impl Fn() -> S) -> (Vec<S>, Reply) {
@@ -210,11 +220,7 @@ fn a_form_is_not_kept_in_memory() {
 
 #[test]
 fn a_full_queue_refuses_more_and_a_kill_still_cuts_in() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if maximum.is_some_and(|maximum| maximum < 8192) {
-        return skip("too few open files are allowed").unwrap_or_default();
-    }
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let Some(()) = allow_many_files() else { return };
     let host = Host::configured("[timeouts]\nvmm_call = '10m'");
     let (stuck, other) = (host.create(), host.create());
     signal(stuck.pid(), SIGSTOP);

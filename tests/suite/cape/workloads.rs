@@ -34,6 +34,14 @@ fn bundle(pool: &Pool, first: &str) -> String {
 }
 
 #[test]
+fn no_port_of_a_node_is_forwarded() {
+    let pool = Pool::new();
+    let (sandbox, port) = (pool.lease(json!({})), pool.first_port);
+    sandbox.post(&format!("/forward?port={port}"), json!({})).refused(501, "not_supported", "loopback");
+    refused(&pool.cli(&["port-forward", &sandbox.id, &format!("0:{port}")]), 1, "loopback");
+}
+
+#[test]
 fn a_create_is_one_request_that_runs_commands() {
     let pool =
         Pool::with("binds = ['/data sets:/data:ro']\nmax_duration = '1h'\nruntime_adapter = 'local-process'");
