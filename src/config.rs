@@ -1,18 +1,18 @@
 //! The daemon's settings. `systemd/torpor.toml` lists every key with its default.
 
 use std::{
+    net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     host::size::Size,
     jail::{self, Jail},
     net,
-    sandbox::IdleAction,
     snapshot::{Method, Starter},
     vmm::{Deadlines, Program},
 };
@@ -38,7 +38,7 @@ pub struct Config {
     pub idle: Idle,
     pub network: net::Settings,
     pub confinement: jail::Settings,
-    pub e2b: crate::api::e2b::Settings,
+    pub e2b: E2b,
     pub timeouts: Timeouts,
 }
 
@@ -66,6 +66,24 @@ pub struct Idle {
     #[serde(with = "humantime_serde")]
     pub ttl: Option<Duration>,
     pub action: IdleAction,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum IdleAction {
+    #[default]
+    Pause,
+    Kill,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct E2b {
+    /// Unset, the adapter is off.
+    pub listen: Option<SocketAddr>,
+    pub key_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -1,6 +1,7 @@
 //! The daemon's life: claiming its directory and socket, serving, and stopping.
 
 use std::{
+    fs::TryLockError,
     io,
     os::{
         fd::FromRawFd,
@@ -11,25 +12,23 @@ use std::{
     },
     path::Path,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    stat::{Mode, umask},
-};
+use nix::sys::stat::{Mode, umask};
 use sd_notify::NotifyState;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{api, config::Config, sandbox::Sandboxes, vmm::Program};
+use crate::{api, config::Config, host::fault, sandbox::Sandboxes, vmm::Program};
 
 /// How long operations in flight get at a stop. One that is cut off is mended at the next start.
 const GRACE: Duration = Duration::from_secs(10);
+const HANDOVER: Duration = Duration::from_secs(2);
 
 pub struct Daemon {
     pub sandboxes: Arc<Sandboxes>,
@@ -43,8 +42,7 @@ pub struct Daemon {
 impl Daemon {
     /// Changes nothing if another daemon has the socket or the state directory.
     pub async fn start(mut config: Config, program: Program) -> anyhow::Result<Self> {
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        crate::host::allow_many_files()?;
         let inherited = inherited_listener()?;
         let owns_socket = inherited.is_none();
         // Where both are taken, the state directory says more.
@@ -120,10 +118,24 @@ fn inherited_listener() -> io::Result<Option<UnixListener>> {
     Ok(sd_notify::listen_fds()?.next().map(|fd| unsafe { UnixListener::from_raw_fd(fd) }))
 }
 
+/// Repeats a claim for a moment while another process holds the thing. A VMM that a daemon forked just
+/// before it died has that daemon's lock and socket until it executes.
+fn outwait<T>(claim: impl Fn() -> T, is_held: impl Fn(&T) -> bool) -> T {
+    let deadline = Instant::now() + HANDOVER;
+    loop {
+        let outcome = claim();
+        if !is_held(&outcome) || Instant::now() > deadline {
+            return outcome;
+        }
+        let _ = fault::step("daemon.waiting");
+        std::thread::sleep(HANDOVER / 50);
+    }
+}
+
 fn lock_state(dir: &Path) -> anyhow::Result<fs::File> {
     let opened = fs::File::open(dir)?;
-    match opened.file().try_lock() {
-        Err(std::fs::TryLockError::WouldBlock) => {
+    match outwait(|| opened.file().try_lock(), |tried| matches!(tried, Err(TryLockError::WouldBlock))) {
+        Err(TryLockError::WouldBlock) => {
             bail!(
                 "another torpor daemon is using the state directory {}; stop it, or pass --state-dir",
                 dir.display()
@@ -137,7 +149,7 @@ fn bind(socket: &Path) -> anyhow::Result<UnixListener> {
     let bound = || {
         if let Ok(found) = fs::symlink_metadata(socket) {
             ensure!(found.file_type().is_socket(), "it exists, and is not a socket");
-            match UnixStream::connect(socket) {
+            match outwait(|| UnixStream::connect(socket), Result::is_ok) {
                 Ok(_) => bail!("another daemon is listening there; stop it, or pass --socket"),
                 Err(stale) if stale.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(socket)?,
                 Err(error) => return Err(error.into()),

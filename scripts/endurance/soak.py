@@ -9,11 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.client import HTTPException
 from pathlib import Path
 
-from benchmark.wire import Api, connect
+from benchmark.wire import Api
 
 from .guests import LINUX, PROBE, STAND_IN, Breach
 from .model import Client, Model, eventually
@@ -36,18 +36,18 @@ class Daemon:
         (home / "torpor.toml").write_text(f'guest_agent = "{torpor.with_name("torpor-guest")}"\n{CONFIG}')
 
     def start(self) -> None:
-        # A VMM that the last daemon had forked holds its socket and its lock until it executes.
-        with suppress(FileNotFoundError, ConnectionRefusedError):
-            while True:
-                connect(self.home / "torpor.sock").close()
-                print("soak: waiting for a child of the last daemon to let go", file=sys.stderr)
-                time.sleep(0.1)
         arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
         with (self.home / "daemon.log").open("a") as log:
             command = [self.torpor, "serve", "--vmm", self.vmm, *arguments]
             # With an arena for each thread, glibc's spare memory would grow for long and pass for a leak.
             env = os.environ | {"MALLOC_ARENA_MAX": "1"}
             self.process = subprocess.Popen(command, cwd=self.home, stderr=log, env=env)
+        # The last daemon's socket may still take a connection, and reset it.
+        while self.process.poll() is None:
+            with suppress(ConnectionError), closing(self.connect(0)) as api:
+                api.call("GET", "/v1/health")
+                return
+        raise Breach("the daemon did not start")
 
     def kill(self) -> None:
         self.process.kill()

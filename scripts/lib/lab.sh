@@ -40,8 +40,8 @@ make_host() {
     cp "$new"/root/boot/initrd.img-* "$new/initrd"
     cat >"$new/root/sbin/lab-init" <<'INIT'
 #!/bin/bash
-export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
-modprobe -a kvm_amd 9p 9pnet_virtio virtio_console
+export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8 TORPOR_TEST_CGROUP=/sys/fs/cgroup
+modprobe -a kvm_amd tun 9p 9pnet_virtio virtio_console
 ip link set lo up
 mount -t cgroup2 none /sys/fs/cgroup
 mkdir -p /job && mount -t 9p -o trans=virtio,msize=512000 job /job

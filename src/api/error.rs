@@ -37,7 +37,9 @@ pub fn status(code: Code) -> StatusCode {
         }
         Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Code::NotSupported => StatusCode::NOT_IMPLEMENTED,
-        Code::Busy | Code::VmmUnavailable | Code::CapeUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::Busy | Code::VmmUnavailable | Code::NetworkUnavailable | Code::CapeUnavailable => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
         Code::NoMemory | Code::NoDiskSpace => StatusCode::INSUFFICIENT_STORAGE,
         Code::VmmFailed | Code::GuestFailed | Code::CapeFailed => StatusCode::BAD_GATEWAY,
         Code::SnapshotDamaged | Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,

@@ -13,11 +13,11 @@ use hyper::Method;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::{Context, output, select::resolve};
+use super::{Context, select::resolve};
 use crate::{
     api::{Answer, Client, wire::FileQuery},
     guest::protocol::{DATA_BYTES, FileEntry, FileKind},
-    host::{error::Coded, id::Id},
+    host::{error::Coded, id::Id, output},
 };
 
 /// A guest could make up directories for ever.

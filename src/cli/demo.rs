@@ -16,14 +16,14 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::{doctor::is_pvm, output, serve::program, template};
+use super::{doctor::is_pvm, serve::program, template};
 use crate::{
     api::{
         Client,
         wire::{ExecReply, Health},
     },
     backend::SnapshotSizes,
-    host::{id::Id, size::Size},
+    host::{id::Id, output, size::Size},
     metrics::Metrics,
     sandbox::{State, View},
     sim,

@@ -5,15 +5,12 @@ use std::{path::PathBuf, process::ExitCode};
 use fs_err as fs;
 use serde::Serialize;
 
-use super::{
-    output,
-    serve::{Settings, program},
-};
+use super::serve::{Settings, program};
 use crate::{
     api::{Client, wire::Health},
     backend::cape,
     config::Config,
-    host::size::Size,
+    host::{output, size::Size},
     jail::{Jail, Measure},
     net,
     snapshot::{self, Method, Starter},

@@ -12,10 +12,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::Method;
 use tokio_util::io::ReaderStream;
 
-use super::{Context, output, pair, seconds, select::resolve};
+use super::{Context, pair, seconds, select::resolve};
 use crate::{
     api::wire::{ExecLine, ExecReply, ExecRequest},
     guest::protocol::{DATA_BYTES, Exit},
+    host::output,
 };
 
 #[derive(clap::Args)]

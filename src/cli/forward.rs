@@ -14,7 +14,6 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::Method;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::{
     io::AsyncWriteExt,
@@ -23,11 +22,14 @@ use tokio::{
 };
 use tokio_util::io::ReaderStream;
 
-use super::{Context, output, select::resolve};
+use super::{Context, select::resolve};
 use crate::{
     api::{self, Client, ForwardLine},
     guest::protocol::DATA_BYTES,
-    host::error::{Code, Coded},
+    host::{
+        error::{Code, Coded},
+        output,
+    },
     sandbox::View,
 };
 
@@ -74,8 +76,7 @@ impl PortForward {
         let id = resolve(client, &self.id).await?;
         let path = format!("/v1/sandboxes/{id}");
         api::check_forwards(client.get::<View>(&path).await?.backend)?;
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        crate::host::allow_many_files()?;
 
         // Nothing is announced unless every port can be had.
         let mut listeners = Vec::new();

@@ -10,9 +10,9 @@ use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::Serialize;
 
-use super::output;
 use crate::{
     config::Config,
+    host::output,
     sandbox::audit::{self, Audit},
     snapshot::audit::{Finding, Kind, Remedy},
 };

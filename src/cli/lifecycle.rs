@@ -8,7 +8,7 @@ use hyper::Method;
 use serde_json::json;
 
 use super::{
-    Context, output, pair, seconds,
+    Context, pair, seconds,
     select::{Selection, resolve},
 };
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
         wire::{CreateRequest, ForkRequest, RollbackRequest, SnapshotRequest, Template},
     },
     backend::Backend,
-    host::{id::Id, size::Size},
+    host::{id::Id, output, size::Size},
     net::Network,
     sandbox::{Event, IdleAction, View},
     sim,

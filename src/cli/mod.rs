@@ -8,7 +8,6 @@ mod forward;
 mod fsck;
 mod lifecycle;
 mod observe;
-pub mod output;
 mod report;
 mod select;
 mod serve;
@@ -18,7 +17,7 @@ use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{api::Client, config::DEFAULT_SOCKET, sim};
+use crate::{api::Client, config::DEFAULT_SOCKET, host::output, sim};
 
 /// Pauses AI-agent sandboxes to disk in milliseconds, on an unpatched Cloud Hypervisor.
 ///

@@ -11,7 +11,6 @@ use serde_json::Value;
 
 use super::{
     Context,
-    output::{self, or_none},
     select::{labelled, resolve},
 };
 use crate::{
@@ -20,6 +19,7 @@ use crate::{
     host::{
         error::{Code, Coded},
         id::Id,
+        output::{self, or_none},
         size::Size,
     },
     metrics::Metrics,

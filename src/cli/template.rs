@@ -7,13 +7,13 @@ use futures_util::StreamExt;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{
-    Context,
-    output::{self, or_none},
-};
+use super::Context;
 use crate::{
     api::{Client, wire},
-    host::size::Size,
+    host::{
+        output::{self, or_none},
+        size::Size,
+    },
     sandbox::Event,
     template::{Recipe, check_name},
 };

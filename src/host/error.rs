@@ -31,6 +31,7 @@ pub enum Code {
     VmmUnavailable,
     VmmFailed,
     GuestFailed,
+    NetworkUnavailable,
     CapeUnavailable,
     CapeFailed,
     /// Also stands for any code that a newer daemon has added.

@@ -1,10 +1,11 @@
-//! What every layer needs from the host: durable files, processes, and the types that name things.
+//! What every layer needs: durable files, processes, a terminal, and the types that name things.
 
 pub mod durable;
 pub mod entry;
 pub mod error;
 pub mod fault;
 pub mod id;
+pub mod output;
 pub mod process;
 pub mod size;
 
@@ -28,6 +29,13 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Resul
 pub fn find_tool(name: &str, package: &str) -> anyhow::Result<std::path::PathBuf> {
     let found = which::which(name).or_else(|_| which::which(format!("/sbin/{name}")));
     found.map_err(|_| anyhow::anyhow!("cannot find {name}; install {package}"))
+}
+
+/// Raises this process's limit on open files as far as it may go.
+pub fn allow_many_files() -> nix::Result<()> {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)
 }
 
 /// Locks a mutex whose data stays valid if a holder panics, as all of torpor's do.

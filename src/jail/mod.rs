@@ -147,7 +147,7 @@ impl Cell {
             let group =
                 if jail.view.is_ok() { jail.settings.first_uid } else { nix::unistd::getegid().as_raw() };
             let made = blocking(move || Namespace::create(network, group, &jail.network)).await;
-            self.namespace = Some(made.context(Code::VmmUnavailable.with("cannot set up its network"))?);
+            self.namespace = Some(made.context(Code::NetworkUnavailable.with("cannot set up its network"))?);
         }
         Ok(())
     }

@@ -21,8 +21,7 @@ use crate::{
         wire::{CreateRequest, ExecReply, ExecRequest},
     },
     backend::SnapshotSizes,
-    cli::output,
-    host::id::Id,
+    host::{id::Id, output},
     sandbox::View,
 };
 

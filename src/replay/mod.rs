@@ -14,7 +14,6 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -24,7 +23,7 @@ use crate::{
         Client,
         wire::{self, Health},
     },
-    cli::output,
+    host::output,
     template::check_name,
 };
 
@@ -105,8 +104,7 @@ impl Replay {
         let mut signals = Signals::catch()?;
         let out = self.make_out()?;
         // Each command in flight holds a connection.
-        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+        crate::host::allow_many_files()?;
 
         let fleet = Fleet::new(&self, &client, &pool, Series::create(&out.join(SERIES))?)?;
         let mut readings = Vec::new();

@@ -9,7 +9,10 @@ use super::{
     fleet::Fleet,
     series::{Counts, Operation, Point},
 };
-use crate::{api::wire::Health, cli::output, host::size::Size};
+use crate::{
+    api::wire::Health,
+    host::{output, size::Size},
+};
 
 #[derive(Serialize)]
 pub struct Summary {

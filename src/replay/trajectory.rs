@@ -13,9 +13,8 @@ use serde_json::{Map, Value};
 
 use crate::{
     api::wire::{self, ExecRequest},
-    cli::output,
     guest::protocol::Exec,
-    host::size::Size,
+    host::{output, size::Size},
 };
 
 const LARGEST_FILE: Size = Size::mib(256);

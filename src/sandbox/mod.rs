@@ -33,6 +33,8 @@ pub use admission::Usage;
 pub use events::Event;
 pub use handle::{Handle, View};
 pub use lease::Lease;
-pub use record::{IdleAction, Labels};
+pub use record::Labels;
 pub use service::{Sandboxes, Spec};
 pub use state::State;
+
+pub use crate::config::IdleAction;

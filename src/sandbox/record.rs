@@ -7,21 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     backend::Backend,
+    config::IdleAction,
     host::{durable::Stored, id::Id},
     template::Traits,
 };
 
 pub type Labels = BTreeMap<String, String>;
-
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
-)]
-#[serde(rename_all = "snake_case")]
-pub enum IdleAction {
-    #[default]
-    Pause,
-    Kill,
-}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {

@@ -130,9 +130,7 @@ fn cape_pool(
 }
 
 fn load_leased(pool: &Arc<cape::Pool>, entry: Entry) -> anyhow::Result<(Entry, Record, Cape)> {
-    let loaded =
-        if entry.is_rubbish() { durable::load(&entry.dir.join("record.tentative")) } else { entry.load() };
-    let record = match loaded {
+    let record = match entry.load_any() {
         Ok(record) => record,
         Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
         // The request is on record by itself, and can still be used and cancelled.

@@ -132,7 +132,7 @@ impl Image {
 
     /// Removes what only a VMM or a merge uses. Neither may be at work.
     pub fn sweep(&self) -> io::Result<()> {
-        let leftovers = [self.run_dir(), self.merge_draft(), self.manifest().with_extension("draft")];
+        let leftovers = [self.run_dir(), self.merge_draft(), durable::draft_of(&self.manifest())];
         leftovers.iter().try_for_each(|path| durable::remove(path))
     }
 

@@ -87,12 +87,8 @@ pub fn make_writable(image: &Path, size: Size) -> anyhow::Result<()> {
     mke2fs(image, size, &[])
 }
 
-/// An ordinary user's PATH may lack `/sbin`.
 pub fn find_mke2fs() -> anyhow::Result<PathBuf> {
-    which::which("mke2fs")
-        .or_else(|_| which::which("/sbin/mke2fs"))
-        .ok()
-        .context("cannot find mke2fs; install e2fsprogs")
+    crate::host::find_tool("mke2fs", "e2fsprogs")
 }
 
 fn mke2fs(image: &Path, size: Size, arguments: &[&OsStr]) -> anyhow::Result<()> {

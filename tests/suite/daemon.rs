@@ -2,13 +2,16 @@
 
 use std::{
     fs,
-    os::unix::{fs::PermissionsExt, net::UnixDatagram},
+    os::unix::{
+        fs::PermissionsExt,
+        net::{UnixDatagram, UnixListener},
+    },
 };
 
 use nix::sys::signal::SIGTERM;
 use serde_json::json;
 
-use crate::fixture::{Host, Tier, refused, torpor};
+use crate::fixture::{Host, Tier, refused, torpor, until};
 
 fn stopped(config: &str) -> Host {
     Host::stopped(Tier::stand_in().unwrap(), config)
@@ -48,6 +51,24 @@ fn a_second_daemon_is_refused_and_the_first_is_unharmed() {
     }
     assert!(!host.path("other").exists() && !host.path("other.sock").exists());
     assert_eq!(sandbox.run("echo fine"), "fine");
+}
+
+#[test]
+fn a_lock_and_a_socket_that_a_dead_daemons_child_still_holds_are_waited_for() {
+    let host = stopped("");
+    fs::create_dir(&host.state).unwrap();
+    let (lock, socket) = (fs::File::open(&host.state).unwrap(), UnixListener::bind(&host.socket).unwrap());
+    lock.lock().unwrap();
+    let waits = || until("the daemon waits", || host.steps().iter().any(|step| step == "daemon.waiting"));
+    std::thread::scope(|scope| {
+        scope.spawn(|| host.start());
+        waits();
+        drop(lock);
+        host.steps();
+        waits();
+        drop(socket);
+    });
+    assert_eq!(host.create().run("echo fine"), "fine");
 }
 
 #[test]

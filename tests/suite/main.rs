@@ -21,6 +21,7 @@ mod fsck;
 mod full_disk;
 mod hostile;
 mod images;
+mod layers;
 mod lifecycle;
 mod limits;
 mod linux;

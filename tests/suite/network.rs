@@ -152,7 +152,7 @@ fn a_full_range_is_named_and_a_kill_makes_room() {
         let (first, _second) = (online(&host), online(&host));
         host.post("/v1/sandboxes", json!({ "network": "outbound" })).refused(
             503,
-            "vmm_unavailable",
+            "network_unavailable",
             "network.range",
         );
         first.kill();

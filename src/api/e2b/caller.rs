@@ -11,7 +11,7 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use super::{not_supported, settings::Key};
+use super::{key::Key, not_supported};
 use crate::{
     api::error::{Failure, Reply},
     host::error::Code,

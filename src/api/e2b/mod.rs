@@ -10,10 +10,10 @@ mod errors;
 mod files;
 mod form;
 mod frames;
+mod key;
 mod listing;
 mod options;
 mod sandboxes;
-mod settings;
 mod snapshots;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -28,11 +28,10 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
-pub use settings::Settings;
-
-use self::settings::Key;
+use self::key::Key;
 use super::{audit, error::Failure, listen};
 use crate::{
+    config::E2b,
     host::error::{Code, Coded},
     sandbox::Sandboxes,
 };
@@ -50,7 +49,7 @@ pub struct Adapter {
 
 impl Adapter {
     /// Takes the port and the key, if the settings turn the adapter on. It writes nothing.
-    pub async fn bind(settings: &Settings) -> anyhow::Result<Option<Self>> {
+    pub async fn bind(settings: &E2b) -> anyhow::Result<Option<Self>> {
         let Some(address) = settings.listen else { return Ok(None) };
         let bound = async {
             check_loopback(address)?;

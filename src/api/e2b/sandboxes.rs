@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use super::{
     Routes, Service,
     caller::Sdk,
+    key::Key,
     listing::{self, describe},
     not_supported,
     options::{Others, Timeout},
-    settings::Key,
 };
 use crate::{
     api::{

@@ -134,7 +134,7 @@ impl MicroVm {
     /// Removes what a crash left beside the image. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
-        durable::remove(&Record::path(&self.image).with_extension("draft"))?;
+        durable::remove(&durable::draft_of(&Record::path(&self.image)))?;
         if self.phase == Phase::Paused {
             self.image.sweep()?;
         }

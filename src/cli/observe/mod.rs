@@ -8,15 +8,15 @@ mod vmm;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context as _;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{
-    Context,
-    output::{self, or_none},
-};
+use super::Context;
 use crate::{
-    host::{LONGEST_WAIT, size::Size},
+    host::{
+        LONGEST_WAIT,
+        output::{self, or_none},
+        size::Size,
+    },
     metrics::Tally,
 };
 
@@ -45,8 +45,7 @@ pub struct Du {
 impl Observe {
     pub async fn run(self, context: &Context) -> anyhow::Result<ExitCode> {
         // Files are held open for each VMM, and for each level of a tree.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        crate::host::allow_many_files()?;
         match self {
             Self::Du(du) => return du.run(context.json),
             Self::Top(top) => top.run(context.json).await?,

@@ -6,7 +6,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::{interruption, period};
 use crate::{
-    cli::output,
+    host::output,
     metrics::{HostProcess, Recorder},
 };
 

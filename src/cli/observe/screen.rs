@@ -14,9 +14,9 @@ use super::{
     top::{Row, Sort, View},
     vmm::kind,
 };
-use crate::{
-    cli::output::{self, or_none},
-    host::size::Size,
+use crate::host::{
+    output::{self, or_none},
+    size::Size,
 };
 
 const TREND_WIDTH: u16 = 16;

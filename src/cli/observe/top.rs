@@ -21,7 +21,7 @@ use tokio::{
 
 use super::{interruption, period, screen};
 use crate::{
-    cli::output,
+    host::output,
     metrics::{self, Ask, Reading},
 };
 

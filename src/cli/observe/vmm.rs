@@ -3,11 +3,11 @@
 use std::{path::PathBuf, time::Duration};
 
 use crate::{
-    cli::{
+    cli::pair,
+    host::{
         output::{self, or_none},
-        pair,
+        size::Size,
     },
-    host::size::Size,
     metrics::{self, Ask, Reading},
     vmm::{Deadlines, Foreign, Overrides, Owner, Saving, SnapshotType},
 };

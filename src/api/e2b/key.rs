@@ -1,21 +1,14 @@
-//! The `[e2b]` table, and the key.
+//! The key that the SDKs present.
 
-use std::{net::SocketAddr, os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc};
+use std::{os::unix::ffi::OsStrExt, sync::Arc};
 
 use anyhow::{Context, bail, ensure};
-use serde::Deserialize;
 use subtle::ConstantTimeEq;
+
+use crate::config::E2b;
 
 const KEY_VARIABLE: &str = "TORPOR_E2B_API_KEY";
 const LONGEST_KEY: usize = 1024;
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// Unset, the adapter is off.
-    pub listen: Option<SocketAddr>,
-    pub key_file: Option<PathBuf>,
-}
 
 /// It has no `Debug`, so that it cannot reach a log.
 #[derive(Clone)]
@@ -23,7 +16,7 @@ pub struct Key(Arc<str>);
 
 impl Key {
     /// The variable wins over the file.
-    pub fn find(settings: &Settings) -> anyhow::Result<Self> {
+    pub fn find(settings: &E2b) -> anyhow::Result<Self> {
         match (std::env::var_os(KEY_VARIABLE).filter(|key| !key.is_empty()), &settings.key_file) {
             (Some(key), _) => Self::parse(key.as_bytes()).context(format!("cannot use {KEY_VARIABLE}")),
             (None, Some(file)) => {
