@@ -34,7 +34,7 @@ make_host() {
     local new=$lab/host.new
     rm -rf "$new" && mkdir -p "$new"
     mmdebstrap --quiet --variant=apt \
-        --include=linux-image-amd64,systemd-sysv,dbus,kmod,e2fsprogs,xfsprogs,procps,iproute2,nftables,curl,jq,python3 \
+        --include=linux-image-amd64,systemd-sysv,dbus,kmod,e2fsprogs,xfsprogs,procps,iproute2,nftables,curl,jq,python3,man-db \
         "$(debian_release)" "$new/root"
     cp "$new"/root/boot/vmlinuz-* "$new/vmlinuz"
     cp "$new"/root/boot/initrd.img-* "$new/initrd"
