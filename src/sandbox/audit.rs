@@ -27,8 +27,6 @@ use crate::{
     template, vmm,
 };
 
-/// A VMM works in `sandboxes/ID/vm/run` at the deepest.
-const DEPTH: usize = 4;
 /// How often an entry is read before it counts as too busy to judge.
 const TRIES: usize = 5;
 const EXIT_WAIT: Duration = Duration::from_secs(10);
@@ -76,7 +74,7 @@ impl Audit {
         audit.sandboxes = found.len();
 
         let claimed: Vec<_> = found.into_iter().filter_map(|(_, vmm)| vmm).collect();
-        for (pid, process) in vmm::running_under(root, DEPTH)? {
+        for (pid, process) in vmm::running_under(root)? {
             let Ok(dir) = std::fs::read_link(format!("/proc/{pid}/cwd")) else { continue };
             if !claimed.contains(process.identity()) && dirs.iter().any(|ours| dir.starts_with(ours)) {
                 let detail = format!("no sandbox owns the VMM that works here, process {pid}");

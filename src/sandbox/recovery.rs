@@ -28,8 +28,6 @@ use crate::{
     vmm::{self, Program},
 };
 
-/// A VMM works in `sandboxes/ID/vm/run` at the deepest.
-const DEPTH: usize = 4;
 /// Healthy VMMs answer well within this. Start-up does not wait longer for a hung one.
 const ADOPTION_WAIT: Duration = Duration::from_millis(500);
 const STRAY_WAIT: Duration = Duration::from_secs(5);
@@ -50,7 +48,7 @@ impl Sandboxes {
             merge_threshold: config.snapshots.merge_threshold,
         });
 
-        let mut vmms = vmm::running_under(&config.state_dir, DEPTH)?;
+        let mut vmms = vmm::running_under(&config.state_dir)?;
         let (stopping, events, owners) = (CancellationToken::new(), Events::default(), TaskTracker::new());
         let cape = cape_pool(&config, &stopping, &events, &owners)?;
         // Even one that is rubbish has a request to cancel first.

@@ -198,17 +198,19 @@ fn short_path(dir: &fs::File, name: &str) -> PathBuf {
     format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into()
 }
 
-/// The VMMs that torpor started in directories up to `depth` levels under `root`, by pid.
+/// The VMMs that torpor started in the state directory `root`, by pid.
 ///
 /// A working directory marks a VMM from its first instruction, which no record can. It also tells
 /// a moved state directory, whose VMMs follow it, from a copy, whose records name another's VMMs.
-pub fn running_under(root: &Path, depth: usize) -> anyhow::Result<HashMap<i32, Process>> {
+pub fn running_under(root: &Path) -> anyhow::Result<HashMap<i32, Process>> {
+    /// A VMM works in `sandboxes/ID/vm/run` at the deepest.
+    const DEPTH: usize = 4;
     let inode = |path: &Path| std::fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
     let root = inode(root).context("cannot read the state directory")?;
     let is_ours = |process: &procfs::process::Process| {
         let mut dir = PathBuf::from(format!("/proc/{}/cwd", process.pid));
         process.cmdline().is_ok_and(|words| words.ends_with(&ARGUMENTS.map(String::from)))
-            && (0..depth).any(|_| {
+            && (0..DEPTH).any(|_| {
                 dir.push("..");
                 inode(&dir) == Some(root)
             })
