@@ -85,12 +85,11 @@ impl Sandboxes {
         lock(&self.registry).values().cloned().collect()
     }
 
-    /// Oldest first.
-    pub fn list(&self) -> Vec<View> {
-        let mut views: Vec<_> = self.handles().iter().map(|handle| handle.view()).collect();
-        // Views are large, and this moves each only once.
-        views.sort_by_cached_key(|view| view.created_at.clone());
-        views
+    /// Oldest first. Views are large, so each is made only when it is asked for.
+    pub fn list(&self) -> impl Iterator<Item = View> + use<> {
+        let mut handles = self.handles();
+        handles.sort_by_cached_key(|handle| handle.record().created_at.clone());
+        handles.into_iter().map(|handle| handle.view())
     }
 
     pub fn get(&self, id: &str) -> anyhow::Result<Arc<Handle>> {

@@ -154,3 +154,18 @@ fn an_idle_sandbox_is_paused_or_killed_but_a_busy_one_is_not() {
     busy.becomes("paused");
     assert_eq!(forever.state(), "running");
 }
+
+/// The reply is written in batches.
+#[test]
+fn a_long_listing_is_whole_and_oldest_first() {
+    let host = Host::plain();
+    let mut made = vec![];
+    for count in [0, 1, 64, 65] {
+        made.resize_with(count, || {
+            let sandbox = host.create();
+            sandbox.pause();
+            sandbox.id
+        });
+        assert_eq!(host.sandboxes().into_iter().map(|listed| listed.id).collect::<Vec<_>>(), made);
+    }
+}

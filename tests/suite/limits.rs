@@ -128,7 +128,8 @@ fn connections_past_the_limit_are_refused_and_others_are_served() {
 
     stdout(host.cli(&["pause", &paused.id]));
     stdout(host.cli(&["kill", &killed.id]));
-    assert_eq!(reply(ask(&held[0], "GET /v1/sandboxes", "", "")).expect(200)[0]["state"], "paused");
+    let inspect = format!("GET {}", paused.route(""));
+    assert_eq!(reply(ask(&held[0], &inspect, "", "")).expect(200)["state"], "paused");
     drop((held, sdks));
     until("there is room again", || {
         host.send("GET", "/v1/health", "").status == 200

@@ -132,7 +132,7 @@ async fn list(State(service): Service, Query(filter): Query<Filter>) -> Reply<Re
             && template.as_ref().is_none_or(|name| *name == view.template)
             && since.is_none_or(|since| view.created_at.parse().is_ok_and(|at: Timestamp| at >= since))
     };
-    let found = service.list().into_iter().filter(wanted);
+    let found = service.list().filter(wanted);
     let items = found.map(|view| (format!("{}_{}", view.created_at, view.id), describe(&view))).collect();
     Ok(page(items, filter.order, filter.limit, filter.next_token))
 }

@@ -14,7 +14,7 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use utoipa_axum::router::OpenApiRouter;
 
@@ -42,4 +42,17 @@ pub fn all() -> Router {
 fn json_lines(items: impl Stream<Item = impl Serialize> + Send + 'static) -> Response {
     let lines = items.map(|item| serde_json::to_string(&item).map(|json| json + "\n"));
     ([(header::CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines)).into_response()
+}
+
+/// Serialises a batch at a time, as the client reads, so a long array is never held whole.
+fn json_array(items: impl Iterator<Item: Serialize + Send> + Send + 'static) -> Response {
+    let batches = stream::iter(items).chunks(64).enumerate().map(|(index, batch)| {
+        let mut json = serde_json::to_string(&batch)?;
+        json.pop();
+        json.replace_range(..1, if index == 0 { "" } else { "," });
+        serde_json::Result::Ok(json)
+    });
+    let [open, close] = ["[", "]"].map(|bracket| stream::iter([Ok(bracket.to_owned())]));
+    let body = axum::body::Body::from_stream(open.chain(batches).chain(close));
+    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
 }

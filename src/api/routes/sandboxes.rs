@@ -1,9 +1,9 @@
 //! A sandbox's lifecycle and figures.
 
-use axum::{Json, extract::State, http::StatusCode};
+use axum::{Json, extract::State, http::StatusCode, response::Response};
 use utoipa_axum::routes;
 
-use super::{Router, Service};
+use super::{Router, Service, json_array};
 use crate::{
     api::{
         error::Reply,
@@ -48,8 +48,8 @@ async fn create(
 
 /// List the sandboxes, oldest first.
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "All of them", body = [View])))]
-async fn list(State(service): Service) -> Json<Vec<View>> {
-    Json(service.list())
+async fn list(State(service): Service) -> Response {
+    json_array(service.list())
 }
 
 /// Describe a sandbox. This never waits for an operation.
