@@ -79,6 +79,7 @@ write_job() {
             TORPOR_TEST_ROOT "$lab/guest/root.tar"
         cat <<'SCRATCH'
 TMPDIR=$(mktemp -d -p /var/tmp) && export TMPDIR && trap 'rm -rf "$TMPDIR"' EXIT
+chmod 755 "$TMPDIR"
 SCRATCH
         declare -p "${!TORPOR_MODEL_@}" HOME | grep TORPOR_MODEL_ || true
     } >"$1/run"

@@ -138,10 +138,13 @@ fn a_vmm_may_be_upgraded_under_a_running_daemon(tier: Tier) {
         let script = format!(r#"{script} && chmod +x "$0.new" && mv "$0.new" "$0""#);
         stdout(Command::new("sh").args(["-c", &script]).arg(&vmm).arg(from).output().unwrap());
     };
+    // The script is confined like any VMM, and its user may not be able to enter the checkout.
+    let stand_in = host.path("stand-in");
+    fs::copy(TORPOR, &stand_in).unwrap();
     let install_stand_in = |dialect: &str| {
         let script =
             format!(r#"printf '#!/bin/sh\nexec "%s" sim --dialect {dialect} "$@"\n' "$1" >"$0.new""#);
-        install(&script, TORPOR.as_ref());
+        install(&script, stand_in.as_ref());
     };
     let install_same = || match tier.is_real {
         true => install(r#"cp "$1" "$0.new""#, tier.vmm.as_ref()),
