@@ -6,7 +6,7 @@ use anyhow::Context;
 use fs_err as fs;
 use tokio::{io::AsyncReadExt, net::UnixStream};
 
-use super::{Defaults, Progress, Shape, setup};
+use super::{Defaults, Progress, Shape, setup, vmlinux};
 use crate::{
     guest::Endpoint,
     host::{
@@ -42,12 +42,18 @@ pub async fn boot(
     launcher: &Launcher,
     image: &Image,
     shape: Shape,
-    payload: Payload,
+    mut payload: Payload,
     patience: Duration,
     progress: &Progress,
     stopping: &tokio_util::sync::CancellationToken,
 ) -> anyhow::Result<()> {
     let technique = launcher.technique().await?;
+    if !technique.vmm.dialect.boots_bz_images() {
+        let refusal = format!("{} boots only a vmlinux, and none can be had from this kernel", technique.vmm);
+        let packed = std::mem::take(&mut payload.kernel);
+        payload.kernel =
+            blocking(|| vmlinux::unpack(packed)).await.context(Code::BadRequest.with(refusal))?;
+    }
     let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
     if network {

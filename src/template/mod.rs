@@ -10,6 +10,7 @@ mod recipe;
 mod setup;
 mod store;
 mod tree;
+mod vmlinux;
 
 use serde::{Deserialize, Serialize};
 

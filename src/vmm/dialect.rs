@@ -27,6 +27,11 @@ impl Dialect {
         self == Self::CubeHypervisor
     }
 
+    /// Cube boots only an ELF kernel, by its PVH entry point.
+    pub fn boots_bz_images(self) -> bool {
+        self == Self::CloudHypervisor
+    }
+
     pub fn has_socket_console(self) -> bool {
         self == Self::CloudHypervisor
     }
