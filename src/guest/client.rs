@@ -14,7 +14,7 @@ use futures_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpStream, UnixStream},
+    net::TcpStream,
     time::{Instant, timeout, timeout_at},
 };
 use tokio_util::{
@@ -30,10 +30,7 @@ use super::{
     },
     vsock,
 };
-use crate::{
-    host::random,
-    vmm::{VSOCK_SOCKET, Vmm},
-};
+use crate::{host::random, vmm::Vmm};
 
 /// The most that a directory listing may hold in memory.
 const LISTING_BYTES: usize = 32 << 20;
@@ -288,7 +285,7 @@ impl Endpoint {
     async fn connect(&self) -> Result<(Requests, Replies), Error> {
         let (from, to): (Reader, Writer) = match &self.route {
             Route::Vsock(vmm) => {
-                let mut stream = UnixStream::connect(vmm.path(VSOCK_SOCKET)).await?;
+                let mut stream = vmm.connect_to_vsock().await?;
                 vsock::dial(&mut stream).await?;
                 let (from, to) = stream.into_split();
                 (Box::new(from), Box::new(to))

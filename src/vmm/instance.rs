@@ -26,7 +26,7 @@ use nix::{
     unistd::Pid,
 };
 
-use super::{Client, Deadlines};
+use super::{Client, Deadlines, config::VSOCK_SOCKET, peer};
 use crate::{
     host::{blocking, durable, error::Code, process::Process},
     jail::{Cell, Launch},
@@ -130,6 +130,10 @@ impl Vmm {
     /// A file in the VMM's directory, by a path that is valid while `self` lives.
     pub fn path(&self, name: &str) -> PathBuf {
         short_path(&self.dir, name)
+    }
+
+    pub async fn connect_to_vsock(&self) -> io::Result<tokio::net::UnixStream> {
+        peer::connect_as_owner(self.path(VSOCK_SOCKET)).await
     }
 
     /// Waits until a new VMM listens on its API socket.

@@ -6,9 +6,10 @@ mod dialect;
 mod discovery;
 mod foreign;
 mod instance;
+mod peer;
 
 pub use client::{Client, Deadlines, DeviceCounters, Error, VmState};
-pub use config::{Blueprint, CONSOLE_SOCKET, VSOCK_SOCKET, check_saved, for_clones, needs_tap};
+pub use config::{Blueprint, CONSOLE_SOCKET, check_saved, for_clones, needs_tap};
 pub use dialect::{Dialect, Overrides, Release, SnapshotType};
 pub use discovery::{Found, Kind, Owner, threads};
 pub use foreign::{Foreign, Saving};

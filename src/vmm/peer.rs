@@ -1,0 +1,35 @@
+//! Connecting to a confined VMM's vsock socket, which cube-hypervisor opens only to its own user.
+
+use std::{
+    io,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr},
+    unistd::{geteuid, setfsuid},
+};
+use rustix::thread::{Uid, set_thread_res_uid};
+use tokio::net::UnixStream;
+
+use crate::host::{blocking, on_own_thread};
+
+pub async fn connect_as_owner(socket: PathBuf) -> io::Result<UnixStream> {
+    let owner = std::fs::symlink_metadata(&socket)?.uid();
+    if owner == geteuid().as_raw() {
+        return UnixStream::connect(socket).await;
+    }
+    UnixStream::from_std(blocking(move || on_own_thread(|| connect_as(owner, &socket))).await??)
+}
+
+/// A peer is known by its effective id. The real and saved ones stay, so the VMM cannot signal this
+/// thread, and the one for files is put back.
+fn connect_as(user: u32, path: &Path) -> io::Result<std::os::unix::net::UnixStream> {
+    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+    let (stream, daemon) = (socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?, geteuid());
+    set_thread_res_uid(None, Uid::from_raw(user), None)?;
+    setfsuid(daemon);
+    socket::connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
+    Ok(stream.into())
+}
