@@ -168,7 +168,9 @@ impl Vmm {
         if log.contains("VmReboot") {
             return "the guest panicked or rebooted".into();
         } else if how.ends_with("status 0") {
-            return "the guest powered off, or its VMM was told to shut down".into();
+            return "the guest powered off (or, on cube-hypervisor, was reset by a panic or a reboot), or its VMM \
+                    was told to shut down"
+                .into();
         }
         let is_news = |line: &&str| !line.is_empty() && !line.contains(" WARN:");
         let lines: Vec<_> = log.lines().map(str::trim).filter(is_news).collect();

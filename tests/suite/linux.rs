@@ -106,6 +106,8 @@ fn a_guest_that_goes_down_fails_its_sandbox(tier: Tier) {
             .post("/exec", json!({ "command": format!("echo {key} >/proc/sysrq-trigger; sleep 1000") }));
         assert!(reply.status >= 400, "{reply:?}");
         sandbox.becomes("failed");
+        // Cube wires a reset to its exit.
+        let words = if host.tier.is_cube { "a panic or a reboot" } else { words };
         sandbox.post("/resume", json!({})).refused(409, "sandbox_failed", words);
     }
 }
@@ -117,7 +119,9 @@ fn a_root_with_another_libc_works_and_a_bad_build_says_why(tier: Tier) {
     fs::create_dir_all(root.join("bin")).unwrap();
     fs::copy(std::env::var("TORPOR_TEST_BUSYBOX").unwrap(), root.join("bin/sh")).unwrap();
     let build = ["template", "build", "tiny", "--kernel", &kernel, "--root", "root", "--memory", "192M"];
-    refused(&host.cli(&[&build[..], &["--modules", "root"]].concat()), 1, "needs virtio_pci and virtio_blk");
+    // Cube has no console to quote.
+    let why = if host.tier.is_cube { "did not boot" } else { "needs virtio_pci and virtio_blk" };
+    refused(&host.cli(&[&build[..], &["--modules", "root"]].concat()), 1, why);
     host.assert_no_leaks();
 
     stdout(host.cli(&[&build[..], &["--vcpus", "2", "--disk", "64M"]].concat()));
