@@ -13,8 +13,8 @@ use crate::{
     host::size::Size,
     jail::{self, Jail},
     net,
-    snapshot::{Method, Starter},
-    vmm::{Deadlines, Program},
+    snapshot::Method,
+    vmm::{Deadlines, Program, QemuSettings, Starter},
 };
 
 pub const DEFAULT_FILE: &str = "/etc/torpor/torpor.toml";
@@ -25,7 +25,7 @@ pub const DEFAULT_SOCKET: &str = "/run/torpor/torpor.sock";
 pub struct Config {
     pub state_dir: PathBuf,
     pub socket: PathBuf,
-    /// A path, a name on PATH, or the stand-in. Unset, it is `cloud-hypervisor` if there is one.
+    /// A path, a name on PATH, `qemu`, or the stand-in. Unset, it is `cloud-hypervisor` if there is one.
     pub vmm: Option<PathBuf>,
     /// Unset, it is the `torpor-guest` beside this program.
     pub guest_agent: Option<PathBuf>,
@@ -33,6 +33,7 @@ pub struct Config {
     pub log: String,
     pub metrics: crate::metrics::Settings,
     pub cube: crate::cube::Settings,
+    pub qemu: QemuSettings,
     pub snapshots: Snapshots,
     pub admission: Admission,
     pub idle: Idle,
@@ -110,6 +111,7 @@ impl Default for Config {
             log: "info".into(),
             metrics: Default::default(),
             cube: Default::default(),
+            qemu: Default::default(),
             snapshots: Snapshots::default(),
             admission: Admission::default(),
             idle: Idle::default(),
@@ -192,7 +194,7 @@ impl Config {
     /// The stand-in's commands run on the host, so it keeps the daemon's user.
     pub fn starter(&self, program: Program) -> Starter {
         let jail = Jail::open(self.confinement.clone(), self.network.clone(), program.caveat);
-        Starter { program, deadlines: self.deadlines(), jail }
+        Starter { program, qemu: self.qemu, deadlines: self.deadlines(), jail }
     }
 
     pub fn deadlines(&self) -> Deadlines {

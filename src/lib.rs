@@ -13,6 +13,7 @@ mod guest;
 mod host;
 mod jail;
 mod metrics;
+mod mux;
 mod net;
 mod replay;
 mod sandbox;

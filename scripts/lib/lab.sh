@@ -1,5 +1,8 @@
 # shellcheck shell=bash
-# The lab's two Debian systems: the sandbox guest, and the emulated host that nests it.
+# The lab: an emulated Debian host whose KVM can boot Linux, and the jobs that it runs.
+
+# shellcheck source=scripts/lib/guests.sh
+. scripts/lib/guests.sh
 
 lab=$(realpath -m "${TORPOR_LAB_DIR:-${target:?source common.sh first}/lab}")
 
@@ -10,25 +13,9 @@ debian_release() (
     if [[ $ID == debian ]]; then echo "$VERSION_CODENAME"; else echo stable; fi
 )
 
-# Leaves a root file system in $lab/guest/root.tar, and Debian's cloud kernel in $lab/guest/kernel.
-make_guest() {
-    need_packages mmdebstrap debian-archive-keyring e2fsprogs jq gcc busybox-static
-    [[ -d $lab/guest ]] && return
-    say "installing the Debian guest"
-    local new=$lab/guest.new
-    rm -rf "$new" && mkdir -p "$new"
-    # shellcheck disable=SC2016 # mmdebstrap runs the hooks, with the root as $1.
-    KERNEL=$new/kernel mmdebstrap --quiet --variant=apt --include=procps,e2fsprogs \
-        --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash agent' \
-        --customize-hook='chroot "$1" sh -c "cd /tmp && apt-get download -qq \$(apt-cache depends linux-image-cloud-amd64 | sed -n s/.*Depends:.//p)"' \
-        --customize-hook='dpkg -x "$1"/tmp/linux-image-*.deb "$KERNEL" && rm "$1"/tmp/linux-image-*.deb' \
-        "$(debian_release)" "$new/root.tar"
-    mv "$new" "$lab/guest"
-}
-
 # Leaves the emulated host's disk, kernel and initramfs in $lab/host.
 make_host() {
-    need_packages qemu-system-x86
+    need_packages qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs
     [[ -d $lab/host ]] && return
     say "installing the emulated host"
     local new=$lab/host.new
@@ -62,21 +49,17 @@ INIT
 # Starts the script $1/run with the real tier's environment, for the VMM $2.
 write_job() {
     cp "$2" "$1/cloud-hypervisor"
-    cp /bin/busybox "$1/busybox"
-    make_images
-    scripts/probe/build "$1/probe.elf"
+    need_packages jq
+    cargo build --locked
+    export_test_guests
     [[ -z ${CUBE_HYPERVISOR:-} ]] || cp "$CUBE_HYPERVISOR" "$1/cube-hypervisor"
     {
         printf 'cd %q\n' "$PWD"
         # shellcheck disable=SC2016 # The job expands its own PATH.
         printf 'export PATH=%q:$PATH\n' "$target/debug"
         printf 'export %s=%q\n' CLOUD_HYPERVISOR "$1/cloud-hypervisor" \
-            CUBE_HYPERVISOR "${CUBE_HYPERVISOR:+$1/cube-hypervisor}" \
-            TORPOR_TEST_PROBE "$1/probe.elf" \
-            TORPOR_TEST_BUSYBOX "$1/busybox" \
-            TORPOR_TEST_IMAGES "$lab/images" \
-            TORPOR_TEST_KERNEL "$(echo "$lab"/guest/kernel/boot/vmlinuz-*)" \
-            TORPOR_TEST_ROOT "$lab/guest/root.tar"
+            CUBE_HYPERVISOR "${CUBE_HYPERVISOR:+$1/cube-hypervisor}"
+        declare -p TORPOR_TEST_{KERNEL,ROOT,IMAGES,BUSYBOX,PROBE}
         cat <<'SCRATCH'
 TMPDIR=$(mktemp -d -p /var/tmp) && export TMPDIR && trap 'rm -rf "$TMPDIR"' EXIT
 chmod 755 "$TMPDIR"
@@ -89,7 +72,7 @@ SCRATCH
 # checkout read-only at the same path. With `systemd` for $2, that is PID 1 and the job is lab.service.
 host_command() {
     local job=$1 init=init=/sbin/lab-init shares=() index=0 dir
-    for dir in "$PWD" "$target" "$lab"; do
+    for dir in "$PWD" "$target" "$lab" "${guest_root%/*}"; do
         shares+=(-virtfs "local,path=${dir//,/,,},mount_tag=share$index,security_model=none,readonly=on")
         echo "mkdir -p ${dir@Q} && mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose share$((index++)) ${dir@Q}"
     done >"$job/mounts"
@@ -117,23 +100,4 @@ run_nested() {
     "${qemu[@]}" </dev/null
     [[ -s $1/status ]] || die "the emulated host stopped early: $(tail -n 20 "$1/console")"
     return "$(<"$1/status")"
-}
-
-# Leaves one small container image in $lab/images, as an OCI layout and as `docker save` writes it.
-make_images() {
-    need_packages umoci skopeo
-    [[ -d $lab/images ]] && return
-    local new=$lab/images.new
-    local image=$new/oci:v1 root=$new/bundle/rootfs
-    rm -rf "$new" && mkdir -p "$new"
-    umoci init --layout "$new/oci" && umoci new --image "$image"
-    umoci unpack --image "$image" "$new/bundle"
-    install -D /bin/busybox "$root/bin/busybox" && ln "$root/bin/busybox" "$root/bin/sh"
-    install -d "$root/srv" && touch "$root/srv/deleted" && chmod 755 "$root"
-    umoci repack --refresh-bundle --image "$image" "$new/bundle"
-    rm "$root/srv/deleted" && echo warm >"$root/srv/index.html" && chown 1000 "$root/srv/index.html"
-    umoci repack --image "$image" "$new/bundle"
-    umoci config --image "$image" --config.user 1000 --config.workingdir /srv --config.env GREETING=hello
-    skopeo --insecure-policy copy --quiet "oci:$image" "docker-archive:$new/docker.tar:small:v1"
-    rm -rf "$new/bundle" && mv "$new" "$lab/images"
 }

@@ -186,8 +186,10 @@ pub struct Health {
     pub version: String,
     /// The VMM's name and version.
     pub vmm: Option<String>,
+    /// Null for the stand-in, and while the VMM is unusable.
+    pub accelerator: Option<crate::vmm::Accelerator>,
     pub snapshot_method: Option<Method>,
-    /// Why the VMM is unusable, why it takes full snapshots, or that it is the stand-in.
+    /// Why the VMM is unusable, why it takes full snapshots, what emulation costs, or that it is the stand-in.
     pub warning: Option<String>,
     pub stand_in: bool,
     /// How many are in each state.

@@ -13,7 +13,8 @@ use crate::{
     host::{output, size::Size},
     jail::{Jail, Measure},
     net,
-    snapshot::{self, Method, Starter},
+    snapshot::{self, Method},
+    vmm::{Kvm, Release, Starter},
 };
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -40,14 +41,20 @@ impl Status {
 pub async fn run(settings: Settings, socket: Option<PathBuf>, json: bool) -> anyhow::Result<ExitCode> {
     let mut config = settings.load(socket)?;
     let program = program(config.vmm.as_deref())?;
-    let mut checks = Vec::new();
-    if program.caveat.is_none() {
-        checks.push(kvm());
-    }
     // The daemon's cgroup is the daemon's to use.
     config.confinement.cgroup = None;
     let starter = config.starter(program);
-    checks.extend(vmm_and_disk(&config, &starter).await);
+    let (mut checks, release) = vmm_and_disk(&config, &starter).await;
+    if starter.program.caveat.is_none() {
+        let cost = release.as_ref().and_then(Release::cost);
+        checks.insert(0, kvm(cost.is_some()));
+        checks.extend(release.map(|release| match cost {
+            Some(cost) => {
+                Status::Warn.check("accelerator", format!("{}: {cost}", release.accelerator().name()))
+            }
+            None => Status::Ok.check("accelerator", release.accelerator().name()),
+        }));
+    }
     checks.extend([template_tools(&config), adoption(), network(&config.network)]);
     checks.extend(cape(&config.cape).await);
     checks.extend(daemon(&config, &starter.jail).await);
@@ -64,24 +71,18 @@ pub async fn run(settings: Settings, socket: Option<PathBuf>, json: bool) -> any
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// PVM offers `/dev/kvm`, but emulates a guest's kernel mode.
-pub fn is_pvm() -> bool {
-    std::path::Path::new("/sys/module/kvm_pvm").exists()
+/// An emulator needs no KVM, but its user may want to know why there is none.
+fn kvm(is_emulated: bool) -> Check {
+    let kvm = Kvm::find();
+    let status = match kvm {
+        Kvm::Usable => Status::Ok,
+        Kvm::Unusable(_) if !is_emulated => Status::Fail,
+        Kvm::Unusable(_) | Kvm::Pvm => Status::Warn,
+    };
+    status.check("kvm", kvm.obstacle().unwrap_or("/dev/kvm is usable".into()))
 }
 
-fn kvm() -> Check {
-    match fs::File::options().read(true).write(true).open("/dev/kvm") {
-        Err(error) => {
-            Status::Fail.check("kvm", format!("{error}; enable virtualisation, and join the kvm group"))
-        }
-        Ok(_) if is_pvm() => {
-            Status::Warn.check("kvm", "this is a PVM host, where a stock Linux guest does not finish booting")
-        }
-        Ok(_) => Status::Ok.check("kvm", "/dev/kvm is usable"),
-    }
-}
-
-async fn vmm_and_disk(config: &Config, starter: &Starter) -> Vec<Check> {
+async fn vmm_and_disk(config: &Config, starter: &Starter) -> (Vec<Check>, Option<Release>) {
     let state_dir = std::path::absolute(&config.state_dir).unwrap_or_default();
     let nearest = state_dir.ancestors().find(|dir| dir.exists()).unwrap_or(&state_dir);
     // Deep enough that a daemon which starts meanwhile does not take these VMMs for its own.
@@ -97,11 +98,13 @@ async fn vmm_and_disk(config: &Config, starter: &Starter) -> Vec<Check> {
                 nearest.display(),
                 error.kind()
             );
-            return vec![Status::Fail.check("state directory", detail)];
+            return (vec![Status::Fail.check("state directory", detail)], None);
         }
     };
     let mut checks = vec![disk(config, &dir)];
-    match snapshot::examine(starter, &dir, config.snapshots.method).await {
+    let examined = snapshot::examine(starter, &dir, config.snapshots.method).await;
+    let release = examined.as_ref().ok().map(|examined| examined.technique.vmm.clone());
+    match examined {
         Err(error) => checks.push(Status::Fail.check("vmm", format!("{error:#}"))),
         Ok(examined) => {
             checks.push(match starter.program.caveat {
@@ -121,7 +124,7 @@ async fn vmm_and_disk(config: &Config, starter: &Starter) -> Vec<Check> {
             });
         }
     }
-    checks
+    (checks, release)
 }
 
 fn disk(config: &Config, scratch: &std::path::Path) -> Check {

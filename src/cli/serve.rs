@@ -26,9 +26,9 @@ pub struct Settings {
     /// Where templates and sandboxes are kept [default: /var/lib/torpor]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// The VMM's binary, or the stand-in: `sim` or `sim:cube` [default: $CLOUD_HYPERVISOR, else
+    /// The VMM's binary; `qemu`, which emulates where Linux does not boot on KVM; or the stand-in: `sim` or `sim:cube` [default: $CLOUD_HYPERVISOR, else
     /// cloud-hypervisor on PATH]
-    #[arg(long, value_name = "PATH|sim")]
+    #[arg(long, value_name = "PATH|qemu|sim")]
     vmm: Option<PathBuf>,
 }
 
@@ -59,12 +59,11 @@ impl Settings {
 }
 
 pub fn program(vmm: Option<&Path>) -> anyhow::Result<Program> {
-    let from_environment = std::env::var_os("CLOUD_HYPERVISOR").filter(|path| !path.is_empty());
     Ok(match vmm {
         Some(vmm) if vmm == "sim" => sim::program(Dialect::CloudHypervisor)?,
         Some(vmm) if vmm == "sim:cube" => sim::program(Dialect::CubeHypervisor)?,
         Some(vmm) => Program::at(vmm.into()),
-        None => Program::at(from_environment.unwrap_or(Dialect::CloudHypervisor.name().into()).into()),
+        None => Program::preferred(),
     })
 }
 
@@ -105,7 +104,9 @@ async fn prepare(sandboxes: &std::sync::Arc<Sandboxes>) -> anyhow::Result<()> {
     {
         tracing::warn!("{}", measure.detail);
     }
-    sandboxes.launcher().examined().await?;
+    if let Some(cost) = sandboxes.launcher().technique().await?.vmm.cost() {
+        tracing::warn!("{cost}");
+    }
     let Some(caveat) = sandboxes.launcher().caveat() else { return Ok(()) };
     tracing::warn!("{caveat}");
     if sandboxes.templates.get("default").is_err() {

@@ -5,23 +5,29 @@ use std::{io::IsTerminal, time::Duration};
 use axum::body::Body;
 use futures_util::StreamExt;
 use hyper::Method;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::Context;
 use crate::{
     api::{Client, wire},
     host::{
+        blocking,
         output::{self, or_none},
         size::Size,
     },
     sandbox::Event,
-    template::{Recipe, check_name},
+    template::{Debian, Recipe, check_name},
 };
 
 #[derive(clap::Subcommand)]
 pub enum Template {
     /// Boot a kernel and a root once, and save the VM for sandboxes to start from
     Build(Box<Recipe>),
+    /// Make the Debian guest that `build` uses by default, unless it is cached, and print where its kernel
+    /// and root are
+    ///
+    /// The cache is $TORPOR_CACHE_DIR, or else /var/cache/torpor for root and ~/.cache/torpor for others.
+    Fetch,
     /// List templates and snapshots
     #[command(alias = "list")]
     Ls,
@@ -35,7 +41,19 @@ pub enum Template {
 impl Template {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         match self {
-            Self::Build(recipe) => {
+            Self::Fetch => {
+                let debian = fetch().await?;
+                if *json {
+                    return output::json(&debian);
+                }
+                Ok([debian.kernel, debian.root].iter().try_for_each(|path| output::line(path.display()))?)
+            }
+            Self::Build(mut recipe) => {
+                if recipe.kernel.is_none() {
+                    // A daemon that is not there should not take a download to notice.
+                    client.get::<serde_json::Value>("/v1/templates").await?;
+                    recipe.complete(fetch().await?);
+                }
                 let built = build(client, &recipe).await?;
                 if *json { output::json(&built) } else { Ok(output::line(built.name)?) }
             }
@@ -71,26 +89,45 @@ impl Template {
 }
 
 /// Shows each step on standard error: on a spinner, or as a line where that is no terminal.
+struct Steps(ProgressBar);
+
+impl Steps {
+    fn new() -> anyhow::Result<Self> {
+        let style = ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}")?;
+        let spinner = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        Ok(Self(spinner))
+    }
+
+    fn show(&self, step: &str) {
+        if std::io::stderr().is_terminal() {
+            self.0.set_message(output::tame(step))
+        } else {
+            output::note(step)
+        }
+    }
+}
+
+pub async fn fetch() -> anyhow::Result<Debian> {
+    let steps = Steps::new()?;
+    blocking(move || Debian::fetch(|step| steps.show(step))).await
+}
+
 pub async fn build(client: &Client, recipe: &Recipe) -> anyhow::Result<wire::Template> {
     let mut events = client.send(Method::GET, "/v1/events", Body::empty()).await?.lines::<Event>();
-    let spinner = ProgressBar::new_spinner()
-        .with_style(ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}")?);
-    spinner.enable_steady_tick(Duration::from_millis(100));
+    let steps = Steps::new()?;
     let follow = async {
         while let Some(Ok(Event { template, detail, .. })) = events.next().await {
-            match detail.filter(|_| template.as_ref() == Some(&recipe.name)) {
-                Some(step) if std::io::stderr().is_terminal() => spinner.set_message(output::tame(&step)),
-                Some(step) => output::note(step),
-                None => {}
-            }
+            detail
+                .iter()
+                .filter(|_| template.as_ref() == Some(&recipe.name))
+                .for_each(|step| steps.show(step));
         }
         std::future::pending().await
     };
-    let built = tokio::select! {
+    tokio::select! {
         biased;
         never = follow => never,
         built = client.post("/v1/templates", recipe) => built,
-    };
-    spinner.finish_and_clear();
-    built
+    }
 }

@@ -28,9 +28,11 @@ use super::{
         Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Refusal, Reply,
         Request, VERSION,
     },
-    vsock,
 };
-use crate::{host::random, vmm::Vmm};
+use crate::{
+    host::random,
+    vmm::{Channel, Vmm},
+};
 
 /// The most that a directory listing may hold in memory.
 const LISTING_BYTES: usize = 32 << 20;
@@ -85,7 +87,7 @@ pub struct Endpoint {
 
 #[derive(Clone, Debug)]
 enum Route {
-    Vsock(Arc<Vmm>),
+    Vmm(Arc<Vmm>),
     Tcp(String, Secret),
     /// An agent that says this, whatever it is asked.
     #[cfg(test)]
@@ -104,7 +106,7 @@ type Requests = FramedWrite<Writer, Codec<Reply>>;
 
 impl Endpoint {
     pub fn new(vmm: Arc<Vmm>, patience: Duration) -> Self {
-        Self { route: Route::Vsock(vmm), patience }
+        Self { route: Route::Vmm(vmm), patience }
     }
 
     /// For an agent on another machine. `address` is `HOST:PORT`.
@@ -272,7 +274,7 @@ impl Endpoint {
         };
         let exited = async {
             match &self.route {
-                Route::Vsock(vmm) => vmm.exited().await,
+                Route::Vmm(vmm) => vmm.exited().await,
                 _ => std::future::pending().await,
             }
         };
@@ -283,13 +285,8 @@ impl Endpoint {
     }
 
     async fn connect(&self) -> Result<(Requests, Replies), Error> {
-        let (from, to): (Reader, Writer) = match &self.route {
-            Route::Vsock(vmm) => {
-                let mut stream = vmm.connect_to_vsock().await?;
-                vsock::dial(&mut stream).await?;
-                let (from, to) = stream.into_split();
-                (Box::new(from), Box::new(to))
-            }
+        let (from, to): Channel = match &self.route {
+            Route::Vmm(vmm) => vmm.connect_to_agent().await?,
             Route::Tcp(address, secret) => {
                 let mut stream = TcpStream::connect(address.as_str()).await?;
                 stream.set_nodelay(true)?;

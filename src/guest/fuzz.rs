@@ -1,20 +1,18 @@
-//! The guest protocol and its two handshakes, against damaged input.
+//! The guest protocol and a node's handshake, against damaged input.
 
-use std::{fmt::Debug, io::Cursor};
+use std::fmt::Debug;
 
 use bytes::BytesMut;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use proptest::{prelude::*, sample::select};
 use serde::de::DeserializeOwned;
-use tokio::io::AsyncReadExt;
 use tokio_util::codec::{Decoder, Encoder};
 
 use super::{
     Endpoint, Error, Flow, Output, Secret, Upload,
-    mutation::{config, damage, mutated},
     protocol::{Codec, Exec, FileAction, FileRequest, Frame, Reply, Request},
-    vsock,
 };
+use crate::host::mutation::{config, damage, mutated, peer, run};
 
 /// Each is a frame's kind and payload.
 const REQUESTS: &[&[&str]] = &[
@@ -81,10 +79,6 @@ fn decode<M: DeserializeOwned>(wire: &[u8], piece: usize) -> (Vec<Frame<M>>, boo
     (frames, false)
 }
 
-fn run<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
-}
-
 /// A stream that ends well ends with its one last item.
 async fn drain<T: Debug>(
     items: impl Stream<Item = Result<T, Error>>,
@@ -127,12 +121,6 @@ fn assert_errors_are_tame(replies: Vec<u8>) {
     }
 }
 
-/// A peer that says `input` in two pieces, and what it was told.
-fn peer(input: &[u8], cut: usize) -> tokio::io::Join<impl tokio::io::AsyncRead + Unpin, Vec<u8>> {
-    let (first, second) = input.split_at(cut.min(input.len()));
-    tokio::io::join(Cursor::new(first).chain(Cursor::new(second)), Vec::new())
-}
-
 fn secret() -> Secret {
     serde_json::from_value(SECRET.into()).unwrap()
 }
@@ -161,13 +149,6 @@ fn a_guests_words_reach_an_error_short_and_on_one_line() {
     }
 }
 
-#[test]
-fn only_ok_and_a_port_opens_a_vsock_connection() {
-    for answer in ["\n", "NO\n", "OK \n", "OK 1\nmore\n"] {
-        assert!(run(vsock::dial(&mut peer(answer.as_bytes(), 0))).is_err(), "{answer:?}");
-    }
-}
-
 proptest! {
     #![proptest_config(config())]
 
@@ -186,18 +167,6 @@ proptest! {
         let [whole, pieces] = [usize::MAX, piece].map(|piece| format!("{:?}", decode::<Reply>(&wire, piece)));
         prop_assert_eq!(whole, pieces);
         assert_errors_are_tame(wire);
-    }
-
-    #[test]
-    fn fuzz_the_vsock_handshake(answer in mutated(&["OK 1073741824\n"]), cut in 0..16usize) {
-        let mut vmm = peer(&answer, cut);
-        let opened = run(vsock::dial(&mut vmm)).is_ok();
-        let mut unread = Vec::new();
-        run(vmm.read_to_end(&mut unread)).unwrap();
-        let taken = String::from_utf8_lossy(&answer[..answer.len() - unread.len()]);
-        let port = taken.strip_prefix("OK ").and_then(|rest| rest.strip_suffix('\n'));
-        prop_assert_eq!(opened, port.is_some_and(|port| port.parse::<u32>().is_ok()), "{:?}", taken);
-        prop_assert!(answer.len() - unread.len() <= 64);
     }
 
     #[test]

@@ -4,13 +4,10 @@ mod client;
 #[cfg(test)]
 mod fuzz;
 pub mod init;
-#[cfg(test)]
-pub mod mutation;
 pub mod node;
 pub mod protocol;
 mod secret;
 pub mod server;
-mod vsock;
 
 pub use client::{Endpoint, Error, Flow, Output, Upload, tame};
 pub use secret::Secret;

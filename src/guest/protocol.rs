@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
 pub const VERSION: u32 = 1;
-pub const VSOCK_PORT: u32 = 1024;
 /// The most data that a sender puts in one frame.
 pub const DATA_BYTES: usize = 64 << 10;
 /// Room for the largest request that the API admits, with the sandbox's own environment.

@@ -65,16 +65,21 @@ pub fn load<T: Stored>(path: &Path) -> Result<T, LoadError> {
     Ok(value)
 }
 
-/// Writes a file that does not exist yet. It is not durable until it and its directory are synced.
-pub fn create<T: Stored>(path: &Path, value: &T) -> io::Result<fs::File> {
+/// The contents of a value's file.
+pub fn encode<T: Stored>(value: &T) -> io::Result<Vec<u8>> {
     #[derive(Serialize)]
     struct Versioned<'a, T> {
         format: u32,
         #[serde(flatten)]
         value: &'a T,
     }
+    Ok(serde_json::to_vec(&Versioned { format: T::FORMAT, value })?)
+}
+
+/// Writes a file that does not exist yet. It is not durable until it and its directory are synced.
+pub fn create<T: Stored>(path: &Path, value: &T) -> io::Result<fs::File> {
     let mut file = fs::File::create_new(path)?;
-    file.write_all(&serde_json::to_vec(&Versioned { format: T::FORMAT, value })?)?;
+    file.write_all(&encode(value)?)?;
     Ok(file)
 }
 

@@ -5,9 +5,13 @@ pub mod entry;
 pub mod error;
 pub mod fault;
 pub mod id;
+#[cfg(test)]
+pub mod mutation;
 pub mod output;
 pub mod process;
+pub mod ranges;
 pub mod size;
+pub mod sparse;
 
 /// Runs file or process work where it cannot hold up other sandboxes.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

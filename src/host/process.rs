@@ -1,9 +1,9 @@
 //! Processes that may outlive the daemon, named so that a reused pid is never mistaken for one.
 
 use std::{
-    io,
+    fmt, io,
     os::fd::{AsFd, OwnedFd},
-    sync::LazyLock,
+    sync::{LazyLock, OnceLock},
 };
 
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
@@ -37,6 +37,33 @@ impl Identity {
 pub struct Process {
     identity: Identity,
     pidfd: AsyncFd<OwnedFd>,
+    /// Only the first to reap a child is told this.
+    exit: OnceLock<Exit>,
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Status(i32),
+    Signal(i32),
+    /// It was not this process's child.
+    Unknown,
+}
+
+impl Exit {
+    pub fn is_clean(self) -> bool {
+        self == Self::Status(0)
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(code) => write!(f, "exited with status {code}"),
+            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Self::Unknown => write!(f, "exited"),
+        }
+    }
 }
 
 impl Process {
@@ -46,7 +73,7 @@ impl Process {
         let pidfd = rustix::process::pidfd_open(raw, PidfdFlags::empty())?;
         // SAFETY: an `OwnedFd` is one open descriptor for as long as it lives.
         let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
-        Ok(Self { identity: Identity::of(pid)?, pidfd })
+        Ok(Self { identity: Identity::of(pid)?, pidfd, exit: OnceLock::new() })
     }
 
     pub fn identity(&self) -> &Identity {
@@ -63,14 +90,16 @@ impl Process {
     }
 
     /// Waits until every thread is gone, reaps the process if it is a child, and says how it ended.
-    pub async fn exited(&self) -> String {
+    pub async fn exited(&self) -> Exit {
         let _ = self.pidfd.readable().await;
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-        let status = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok().flatten();
-        match status.map(|status| (status.exit_status(), status.terminating_signal())) {
-            Some((Some(code), _)) => format!("exited with status {code}"),
-            Some((_, Some(signal))) => format!("was killed by signal {signal}"),
-            _ => "exited".to_owned(),
-        }
+        *self.exit.get_or_init(|| {
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+            let status = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok().flatten();
+            match status.map(|status| (status.exit_status(), status.terminating_signal())) {
+                Some((Some(code), _)) => Exit::Status(code),
+                Some((_, Some(signal))) => Exit::Signal(signal),
+                _ => Exit::Unknown,
+            }
+        })
     }
 }

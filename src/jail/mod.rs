@@ -8,6 +8,7 @@
 
 mod cgroup;
 mod spawn;
+mod trace;
 mod view;
 
 use std::{

@@ -19,14 +19,18 @@ use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_VFORK, SIGCHLD, clone_args
 use nix::{
     errno::Errno,
     sched::{CloneFlags, setns},
-    unistd::{dup2_stderr, dup2_stdin, dup2_stdout, fchdir, setsid},
+    sys::{
+        signal::{SIGKILL, kill},
+        wait::waitpid,
+    },
+    unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, fchdir, setsid},
 };
 use rustix::{
     process::{Gid, Uid},
     thread::{self, CapabilitiesSecureBits},
 };
 
-use super::{Cell, cgroup::Cgroup};
+use super::{Cell, cgroup::Cgroup, trace};
 
 pub struct Launch<'a> {
     pub program: &'a Path,
@@ -36,6 +40,8 @@ pub struct Launch<'a> {
     pub log: &'a fs::File,
     /// Files that its user is to own.
     pub writable: &'a [PathBuf],
+    /// A file that it will ask to write to, by this path, and needs only to read.
+    pub only_reads: Option<&'a Path>,
 }
 
 /// What was being done, and why it failed.
@@ -61,8 +67,20 @@ impl Cell {
                 // SAFETY: this runs none of the parent's exit handlers.
                 unsafe { libc::_exit(126) }
             }
-            pid => Ok(pid),
+            pid => {
+                let child = Pid::from_raw(pid);
+                let traced = self.traced(launch).map_or(Ok(()), |path| trace::open_for_reading(child, path));
+                if traced.is_err() {
+                    let _ = kill(child, SIGKILL).and_then(|()| waitpid(child, None));
+                }
+                Ok(traced.map(|()| pid)?)
+            }
         }
+    }
+
+    /// With the daemon's user, a VMM may open whatever the daemon made.
+    fn traced<'a>(&self, launch: &Launch<'a>) -> Option<&'a Path> {
+        launch.only_reads.filter(|_| self.jail.view.is_ok())
     }
 
     /// Runs in the child, where nothing may allocate or take a lock.
@@ -89,6 +107,9 @@ impl Cell {
         if view.is_some() {
             become_user(self.jail.settings.first_uid, launch.log, writable)
                 .map_err(|cause| ("give it a user of its own", Errno::from_raw(cause.raw_os_error())))?;
+        }
+        if self.traced(launch).is_some() {
+            nix::sys::ptrace::traceme().map_err(|cause| ("trace it, which QEMU before 8.2 needs", cause))?;
         }
         // SAFETY: `argv` and the empty environment end in null pointers. No descriptor is closed before the exec.
         unsafe {

@@ -214,7 +214,7 @@ impl Gauges {
     }
 
     fn find_vcpus(&mut self) {
-        for (thread, _) in vmm::threads(self.found.pid).filter(|(_, name)| name.starts_with("vcpu")) {
+        for (thread, _) in vmm::threads(self.found.pid).filter(|(_, name)| vmm::is_vcpu(name)) {
             self.vcpus.entry(thread).or_default();
         }
     }
@@ -250,7 +250,7 @@ impl Gauges {
         }
     }
 
-    /// Asks the VMM, with GET requests only.
+    /// Asks the VMM, and changes nothing.
     pub async fn ask(&mut self) {
         self.reading.api_socket = self.found.api_socket().map(|path| path.to_string_lossy().into_owned());
         self.reading.devices = None;
@@ -267,15 +267,15 @@ impl Gauges {
     async fn interview(&mut self) -> anyhow::Result<&'static str> {
         let (line, reading) = (self.found.reach(PATIENCE).await?, &mut self.reading);
         if reading.version.is_none() {
-            let (dialect, version) = line.api.identify().await?;
+            let (dialect, version) = line.identify().await?;
             reading.version = Some(format!("{version:.64}"));
             if reading.kind != Kind::CubeShim {
                 reading.kind = dialect.into();
             }
         }
-        let state = line.api.state().await?;
+        let state = line.state().await?;
         if matches!(state, Some(VmState::Running | VmState::Paused)) {
-            reading.devices = line.api.counters().await.ok();
+            reading.devices = line.counters().await.ok();
         }
         Ok(match state {
             None => "empty",

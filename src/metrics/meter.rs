@@ -87,10 +87,8 @@ impl Meter {
     pub async fn update(&self) {
         let Some((vmm, carried)) = lock(&self.0).live.clone() else { return };
         let pid = vmm.process().pid();
-        let (cpu, devices) = tokio::join!(
-            blocking(move || Cpu::of(pid)),
-            tokio::time::timeout(COUNTERS_WAIT, vmm.api.counters())
-        );
+        let (cpu, devices) =
+            tokio::join!(blocking(move || Cpu::of(pid)), tokio::time::timeout(COUNTERS_WAIT, vmm.counters()));
         let mut dials = lock(&self.0);
         // The pid may be another process's by now.
         if !dials.live.as_ref().is_some_and(|(live, _)| Arc::ptr_eq(live, &vmm)) {

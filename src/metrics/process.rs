@@ -32,7 +32,7 @@ impl Cpu {
             .tasks()
             .ok()?
             .flatten()
-            .filter(|task| task.stat().is_ok_and(|stat| stat.comm.starts_with("vcpu")));
+            .filter(|task| task.stat().is_ok_and(|stat| crate::vmm::is_vcpu(&stat.comm)));
         let vcpu = vcpus.filter_map(|task| task.schedstat().ok()).map(|time| time.sum_exec_runtime).sum();
         Some(Self { total: Self::total_of(pid)?, vcpu: Duration::from_nanos(vcpu) })
     }

@@ -173,6 +173,7 @@ impl Recorder {
             let name = match (&vmm.sandbox_id, vmm.kind) {
                 (Some(id), _) => inert(id),
                 (None, Kind::CloudHypervisor) => format!("ch-{}", vmm.pid),
+                (None, Kind::Qemu) => format!("qemu-{}", vmm.pid),
                 (None, _) => format!("cube-{}", vmm.pid),
             };
             let placed = vmm.numa_bytes.as_ref().map(|nodes| nodes.values().sum());

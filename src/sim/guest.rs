@@ -22,7 +22,7 @@ use super::{
     session::Session,
 };
 use crate::guest::{
-    protocol::{Env, Hello, VSOCK_PORT},
+    protocol::{Env, Hello},
     server::{Platform, Server},
 };
 
@@ -121,7 +121,7 @@ where
 async fn connect(server: Arc<Server>, stream: UnixStream) -> io::Result<()> {
     let (mut stream, mut line) = (BufReader::new(stream), String::new());
     stream.read_line(&mut line).await?;
-    if line.trim().eq_ignore_ascii_case(&format!("CONNECT {VSOCK_PORT}")) {
+    if line.trim().eq_ignore_ascii_case(&format!("CONNECT {}", crate::vmm::VSOCK_PORT)) {
         stream.write_all(b"OK 1073741824\n").await?;
         server.serve(stream).await;
     }

@@ -220,7 +220,7 @@ impl Vm {
                 self.ram.save(&File::options().write(true).open(path)?)?
             }
             Dialect::CubeHypervisor => self.ram.save(&create(MEMORY_FILE)?)?,
-            Dialect::CloudHypervisor => {
+            Dialect::CloudHypervisor | Dialect::Qemu => {
                 self.ram.save(
                     &create(MEMORY_FILE).context(format!("Error creating memory snapshot file {path:?}"))?,
                 )?;

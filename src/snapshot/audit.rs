@@ -9,12 +9,13 @@ use std::{
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::{Image, manifest::Manifest, sparse};
+use super::{Image, manifest::Manifest};
 use crate::{
     host::{
         durable::{self, LoadError, Plausible, Stored},
         entry::Entry,
         process::Process,
+        sparse,
     },
     vmm::{CONFIG_FILE, STATE_FILE},
 };

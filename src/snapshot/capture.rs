@@ -1,29 +1,21 @@
 //! Saving a paused VM.
 
-use std::{io, path::Path};
+use std::io;
 
 use anyhow::Context;
 use fs_err as fs;
 
-use super::{
-    Image, Method, Technique,
-    manifest::Manifest,
-    memory::GuestMemory,
-    merge,
-    outbox::{self, Outbox},
-    ranges::Ranges,
-    sparse,
-};
+use super::{Image, Method, Technique, manifest::Manifest, merge};
 use crate::{
-    host::{blocking, fault},
-    vmm::{CONFIG_FILE, STATE_FILE, Vmm},
+    host::{blocking, fault, ranges::Ranges, sparse},
+    vmm::{GuestMemory, Ram, Release, Vmm},
 };
 
 /// A snapshot whose files are written. The VM may run again before it is sealed.
 #[must_use]
 pub struct Captured {
     pub(super) image: Image,
-    pub(super) technique: Technique,
+    pub(super) vmm: Release,
     pub(super) diff: Ranges,
     /// Bytes of guest RAM that were written.
     pub written: u64,
@@ -32,7 +24,7 @@ pub struct Captured {
 impl Captured {
     /// Adds the manifest, and makes the snapshot directory durable.
     pub fn seal(self, nonces: Vec<String>) -> io::Result<()> {
-        Manifest::seal(&self.image, self.technique.vmm, self.diff, nonces)?;
+        Manifest::seal(&self.image, self.vmm, self.diff, nonces)?;
         fault::step("capture.sealed")?;
         self.image.sync_snapshot()
     }
@@ -47,32 +39,17 @@ pub async fn capture(
     image: &Image,
     copy: Option<&Image>,
 ) -> anyhow::Result<Captured> {
-    let (outbox, memory) = blocking({
+    let memory = blocking({
         let (pid, image, method) = (vmm.process().pid(), image.clone(), technique.method);
         move || {
             image.expire()?;
-            let outbox = Outbox::make(&image)?;
-            let memory =
-                (method == Method::Diff).then(|| GuestMemory::open(pid, &image.base())).and_then(|opened| {
-                    opened
-                        .inspect_err(|error| {
-                            tracing::warn!("taking a full snapshot: cannot read RAM: {error}")
-                        })
-                        .ok()
-                });
-            if memory.is_some() {
-                outbox.block_memory()?;
-            }
-            Ok::<_, io::Error>((outbox, memory))
+            let warn = |error: &io::Error| tracing::warn!("taking a full snapshot: cannot read RAM: {error}");
+            let open = || GuestMemory::open(pid, &image.base()).inspect_err(warn).ok();
+            Ok::<_, io::Error>((method == Method::Diff).then(open).flatten())
         }
     })
     .await?;
-
-    // Reading the vCPUs' state can write to guest RAM, so that comes first.
-    match memory {
-        Some(_) => vmm.api.snapshot_without_memory(Path::new(outbox::NAME), technique.vmm.dialect).await?,
-        None => vmm.api.snapshot(Path::new(outbox::NAME)).await?,
-    }
+    let saved = vmm.save(if memory.is_some() { Ram::Skip } else { Ram::All }).await?;
     fault::step("capture.state")?;
 
     let (image, copy, technique) = (image.clone(), copy.cloned(), technique.clone());
@@ -81,28 +58,28 @@ pub async fn capture(
             image.share_storage(copy)?;
         }
         let image = copy.unwrap_or(image);
-        for name in [CONFIG_FILE, STATE_FILE] {
-            fs::write(image.file(name), outbox.read_json(name)?)?;
-        }
-        let (diff, written) = save_memory(memory, &outbox, &image, &technique)?;
+        image.write_state(&saved)?;
+        let len = fs::metadata(image.base())?.len();
+        let (diff, written) = match memory {
+            Some(memory) => save_changes(&memory, &image, &technique, len)?,
+            None => {
+                saved.memory.context("the VMM saved no memory")?.move_to(&image.diff(), len)?;
+                (Ranges::whole(len), len)
+            }
+        };
         fault::step("capture.memory")?;
-        Ok(Captured { image, technique, diff, written })
+        Ok(Captured { image, vmm: saved.release, diff, written })
     })
     .await
 }
 
 /// Gives the diff's ranges, and the bytes written.
-fn save_memory(
-    memory: Option<GuestMemory>,
-    outbox: &Outbox,
+fn save_changes(
+    memory: &GuestMemory,
     image: &Image,
     technique: &Technique,
+    len: u64,
 ) -> anyhow::Result<(Ranges, u64)> {
-    let len = fs::metadata(image.base())?.len();
-    let Some(memory) = memory else {
-        outbox.take_memory(&image.diff())?;
-        return Ok((Ranges::whole(len), len));
-    };
     let changed = memory.changed().context("cannot list the guest's changed pages")?;
     let written = changed.bytes();
     if image.base_is_shared()? {

@@ -22,10 +22,11 @@ use std::{
 
 use fs_err as fs;
 
-use super::{Sizes, outbox, sparse};
+use super::Sizes;
 use crate::{
-    host::{durable, entry},
-    vmm::{self, CONFIG_FILE, MEMORY_FILE, STATE_FILE},
+    host::{durable, entry, sparse},
+    jail::Cell,
+    vmm::{self, CONFIG_FILE, MEMORY_FILE, OUTBOX_DIR, STATE_FILE, Saved, Site, Source},
 };
 
 #[derive(Clone, Debug)]
@@ -84,9 +85,19 @@ impl Image {
         [self.manifest(), self.diff(), self.file(CONFIG_FILE), self.file(STATE_FILE)]
     }
 
-    /// What a VMM that restores this image writes to.
-    pub(super) fn writable(&self) -> Vec<PathBuf> {
-        Some(self.disk()).into_iter().filter(|disk| disk.exists()).collect()
+    /// Where a VMM runs from this image. Of its files, it writes only to the disk.
+    pub fn site<'a>(&self, cell: &'a Cell) -> Site<'a> {
+        let writable = Some(self.disk()).into_iter().filter(|disk| disk.exists()).collect();
+        Site { cell, dir: self.run_dir(), writable }
+    }
+
+    pub fn source(&self) -> Source {
+        Source { dir: self.snapshot_dir(), from_inside: Self::from_inside().snapshot_dir() }
+    }
+
+    pub(super) fn write_state(&self, saved: &Saved) -> io::Result<()> {
+        fs::write(self.file(CONFIG_FILE), &saved.config)?;
+        fs::write(self.file(STATE_FILE), &saved.state)
     }
 
     /// A snapshot that cannot be read needs none, and its restore says what is wrong.
@@ -142,7 +153,7 @@ impl Image {
 
     /// Removes what the VMM wrote for a capture.
     pub fn empty_outbox(&self) -> io::Result<()> {
-        durable::remove(&self.run_dir().join(outbox::NAME))
+        durable::remove(&self.run_dir().join(OUTBOX_DIR))
     }
 
     pub(super) fn base_is_shared(&self) -> io::Result<bool> {

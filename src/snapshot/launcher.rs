@@ -4,8 +4,11 @@ use std::{os::unix::fs::MetadataExt, path::PathBuf, sync::Mutex};
 
 use fs_err as fs;
 
-use super::{Examined, Method, Starter, Technique, examine};
-use crate::host::{blocking, durable, lock};
+use super::{Examined, Method, Technique, examine};
+use crate::{
+    host::{blocking, durable, lock},
+    vmm::Starter,
+};
 
 /// Changes when the binary is replaced.
 type Stamp = (u64, u64, i64, i64);

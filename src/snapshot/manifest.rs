@@ -16,11 +16,13 @@ use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::{Image, ranges::Ranges, sparse};
+use super::Image;
 use crate::{
     host::{
         durable::{self, LoadError, Plausible, Stored},
         error::Code,
+        ranges::Ranges,
+        sparse,
     },
     vmm::{CONFIG_FILE, Release, STATE_FILE},
 };
@@ -169,7 +171,7 @@ impl Expected {
 }
 
 fn own_hash(vmm: &Release, nonces: &[String]) -> String {
-    let text = [&vmm.name, vmm.dialect.name(), &vmm.version, &nonces.join("\n")].join("\n");
+    let text = [vmm.fingerprint(), nonces.join("\n")].join("\n");
     format!("{:016x}", xxh3_64(text.as_bytes()))
 }
 

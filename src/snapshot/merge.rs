@@ -10,10 +10,8 @@ use fs_err as fs;
 use super::{
     Image, Technique,
     manifest::{self, Manifest},
-    ranges::Ranges,
-    sparse,
 };
-use crate::host::{durable, error::Code, fault, size::Size};
+use crate::host::{durable, error::Code, fault, ranges::Ranges, size::Size, sparse};
 
 /// Checks that a snapshot is whole.
 pub fn verify(image: &Image) -> anyhow::Result<()> {

@@ -4,7 +4,7 @@
 //! anonymous, so the kernel's page tables already list them. A capture writes those pages
 //!
 //! - straight into the base, if nothing else uses it, or else
-//! - into a sparse *diff*, which the VMM copies over the base at the next restore.
+//! - into a sparse *diff*, which is copied over the base at the next restore.
 //!
 //! Writing into the base under a live VMM is safe: the guest sees only its own copies of those
 //! pages, and they stay anonymous, so a capture that fails half way is simply done again. A diff
@@ -20,18 +20,13 @@ pub mod extents;
 mod image;
 mod launcher;
 mod manifest;
-mod memory;
 mod merge;
-mod outbox;
 mod proof;
-mod ranges;
 mod sizes;
-mod sparse;
-mod starter;
 
 use serde::{Deserialize, Serialize};
 
-pub use base::{boot_for_base, capture_base};
+pub use base::{capture_base, start_for_base};
 use capture::Captured;
 pub use capture::capture;
 pub use image::Image;
@@ -39,7 +34,6 @@ pub use launcher::Launcher;
 pub use merge::{prepare, settle, verify};
 pub use proof::{Examined, examine};
 pub use sizes::Sizes;
-pub use starter::Starter;
 
 use crate::vmm::Release;
 
@@ -64,6 +58,6 @@ impl Technique {
     /// Whether a restore takes the memory file's holes from the base. If not, the memory file is
     /// made a second name for the base, which is right however it is read.
     fn overlays(&self) -> bool {
-        self.method == Method::Diff && self.vmm.dialect.restores_over_a_zone()
+        self.method == Method::Diff && self.vmm.lays_diffs()
     }
 }

@@ -1,22 +1,20 @@
-//! Trying the memory method on a small VM, since upstream promises none of what it rests on.
+//! Trying the memory method on a small VM, since no VMM promises any of what it rests on.
 
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
 use fs_err as fs;
 
-use super::{
-    Image, Method, Starter, Technique, boot_for_base, capture, capture_base, manifest::Manifest,
-    memory::GuestMemory, sparse,
-};
+use super::{Image, Method, Technique, capture, capture_base, manifest::Manifest, start_for_base};
 use crate::{
     host::{
         error::{Code, Coded},
         id::Id,
         size::Size,
+        sparse,
     },
     jail::Cell,
-    vmm::{Blueprint, Release, Vmm},
+    vmm::{Blueprint, GuestMemory, Starter, Vmm},
 };
 
 const MEMORY: Size = Size::mib(32);
@@ -37,7 +35,10 @@ pub async fn examine(starter: &Starter, dir: &Path, wanted: Method) -> anyhow::R
     let cell = starter.jail.cell(Id::random().as_str(), 1, MEMORY);
     let bench = Bench { starter, cell, image: Image::at(dir.join("template")) };
     bench.image.create_dirs()?;
-    let mut technique = bench.make_template(wanted).await.map_err(explain)?;
+    let release = starter.identify(&bench.image.site(&bench.cell)).await;
+    let mut technique =
+        Technique { vmm: release.map_err(|error| Starter::explain(error, None))?, method: wanted };
+    bench.make_template(&technique).await.map_err(|error| Starter::explain(error, Some(&technique.vmm)))?;
     let mut shortfall = None;
     if wanted == Method::Diff
         && let Err(error) = bench.round_trip(&technique, Image::at(dir.join("clone"))).await
@@ -50,20 +51,6 @@ pub async fn examine(starter: &Starter, dir: &Path, wanted: Method) -> anyhow::R
     Ok(Examined { technique, shortfall })
 }
 
-/// Names the faults of the host that a VMM reports obscurely.
-fn explain(error: anyhow::Error) -> anyhow::Error {
-    let remedy = if format!("{error:#}").to_lowercase().replace(' ', "").contains("nestedstate") {
-        "this host's KVM has no nested state, as under PVM, and Cloud Hypervisor v49 and later cannot snapshot \
-         without it; use cube-hypervisor, or a host with hardware virtualisation"
-            .to_owned()
-    } else if let Err(kvm) = fs::File::options().read(true).write(true).open("/dev/kvm") {
-        format!("the VMM cannot run a VM, and KVM is not usable ({kvm}); enable it, and join the kvm group")
-    } else {
-        "the VMM cannot boot and snapshot a VM".to_owned()
-    };
-    error.context(Code::VmmUnavailable.with(remedy))
-}
-
 struct Bench<'a> {
     starter: &'a Starter,
     cell: Cell,
@@ -71,30 +58,26 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    async fn make_template(&self, method: Method) -> anyhow::Result<Technique> {
-        let vmm = self.starter.to_boot(&self.image, &self.cell, MEMORY)?;
-        vmm.listening().await?;
-        let (dialect, version) = vmm.api.identify().await?;
-        let name = self.starter.program.alias.unwrap_or(dialect.name()).to_owned();
-        let technique = Technique { vmm: Release { name, dialect, version }, method };
-        fs::write(vmm.path("kernel"), halting_kernel())?;
-        let blueprint =
-            Blueprint { vcpus: 1, memory: MEMORY, kernel: "kernel".into(), ..Blueprint::default() };
-        boot_for_base(&vmm, &technique, blueprint).await?;
-        let captured = capture_base(&vmm, &technique, &self.image).await?;
+    async fn make_template(&self, technique: &Technique) -> anyhow::Result<()> {
+        let mut blueprint =
+            Blueprint { vcpus: 1, memory: MEMORY, kernel: halting_kernel().into(), ..Blueprint::default() };
+        let vmm =
+            start_for_base(self.starter, &self.cell, &technique.vmm, &self.image, &mut blueprint).await?;
+        vmm.boot(&blueprint).await?;
+        let captured = capture_base(&vmm, technique, &self.image).await?;
 
         let base = fs::File::options().write(true).open(self.image.base())?;
         std::os::unix::fs::FileExt::write_all_at(base.file(), &pages(&[1, 1, 1, 1]), SCRATCH)?;
-        captured.seal(Vec::new())?;
-        Ok(technique)
+        Ok(captured.seal(Vec::new())?)
     }
 
     async fn restore(&self, image: &Image, technique: &Technique) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
         super::prepare(image, technique)?;
-        let vmm = self.starter.to_restore(image, &self.cell)?;
-        vmm.listening().await?;
-        vmm.api.restore(&Image::from_inside().snapshot_dir()).await?;
-        vmm.api.pause().await?;
+        let (site, source) = (image.site(&self.cell), image.source());
+        let (vmm, _) = self.starter.to_restore(&site, &technique.vmm, &source, async { Ok(()) }).await?;
+        vmm.ready().await?;
+        vmm.restore(&source, async { Ok(()) }).await?;
+        vmm.pause().await?;
         let memory =
             GuestMemory::open(vmm.process().pid(), &image.base()).context("cannot read guest RAM")?;
         Ok((vmm, memory))

@@ -3,10 +3,9 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use fs_err as fs;
-use tokio::{io::AsyncReadExt, net::UnixStream};
+use tokio::io::AsyncReadExt;
 
-use super::{Defaults, Progress, Shape, setup, vmlinux};
+use super::{Defaults, Progress, Shape, setup};
 use crate::{
     guest::Endpoint,
     host::{
@@ -17,11 +16,8 @@ use crate::{
     },
     net::Network,
     snapshot::{self, Image, Launcher},
-    vmm::{Blueprint, CONSOLE_SOCKET, Vmm},
+    vmm::{Blueprint, Vmm},
 };
-
-const KERNEL: &str = "kernel";
-const INITRAMFS: &str = "initramfs";
 
 #[derive(Default)]
 pub struct Payload {
@@ -42,50 +38,35 @@ pub async fn boot(
     launcher: &Launcher,
     image: &Image,
     shape: Shape,
-    mut payload: Payload,
+    payload: Payload,
     patience: Duration,
     progress: &Progress,
     stopping: &tokio_util::sync::CancellationToken,
 ) -> anyhow::Result<()> {
     let technique = launcher.technique().await?;
-    if !technique.vmm.dialect.boots_bz_images() {
-        let refusal = format!("{} boots only a vmlinux, and none can be had from this kernel", technique.vmm);
-        let packed = std::mem::take(&mut payload.kernel);
-        payload.kernel =
-            blocking(|| vmlinux::unpack(packed)).await.context(Code::BadRequest.with(refusal))?;
-    }
     let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
     if network {
         cell.wire(payload.network).await?;
     }
-    let vmm = launcher.starter.to_boot(image, &cell, shape.memory)?;
+    let inside = Image::from_inside();
+    let mut blueprint = Blueprint {
+        vcpus: shape.vcpus,
+        memory: shape.memory,
+        kernel: payload.kernel.into(),
+        initramfs: payload.initramfs.map(Into::into),
+        cmdline: payload.cmdline,
+        root: image.root().exists().then(|| inside.root()),
+        disk: image.disk().exists().then(|| inside.disk()),
+        agent: payload.agent,
+        network,
+        ..Blueprint::default()
+    };
+    progress("booting");
+    let vmm =
+        snapshot::start_for_base(&launcher.starter, &cell, &technique.vmm, image, &mut blueprint).await?;
     let saved = async {
-        progress("booting");
-        vmm.listening().await?;
-        let inside = Image::from_inside();
-        let blueprint = Blueprint {
-            vcpus: shape.vcpus,
-            memory: shape.memory,
-            kernel: KERNEL.into(),
-            initramfs: payload.initramfs.is_some().then(|| INITRAMFS.into()),
-            cmdline: payload.cmdline,
-            root: image.root().exists().then(|| inside.root()),
-            disk: image.disk().exists().then(|| inside.disk()),
-            vsock: payload.agent,
-            network,
-            ..Blueprint::default()
-        };
-        let files = [(KERNEL, payload.kernel), (INITRAMFS, payload.initramfs.unwrap_or_default())];
-        let files = files.map(|(name, contents)| (image.run_dir().join(name), contents));
-        let paths =
-            blocking(|| files.map(|(path, contents)| fs::write(&path, contents).map(|()| path))).await;
-        let paths = paths.into_iter().collect::<Result<Vec<_>, _>>()?;
-        snapshot::boot_for_base(&vmm, &technique, blueprint)
-            .await
-            .context(Code::VmmFailed.with("cannot boot the kernel"))?;
-        // A guest that panics would otherwise boot again and again.
-        paths.iter().try_for_each(fs::remove_file)?;
+        vmm.boot(&blueprint).await.context(Code::VmmFailed.with("cannot boot the kernel"))?;
         fault::step("template.booted")?;
 
         let nonces = await_guest(&vmm, payload.agent, network, payload.boot_wait, patience).await?;
@@ -141,7 +122,7 @@ async fn await_guest(
 }
 
 async fn keep_last_words(vmm: &Vmm, kept: &mut VecDeque<u8>) -> std::convert::Infallible {
-    if let Ok(mut console) = UnixStream::connect(vmm.path(CONSOLE_SOCKET)).await {
+    if let Ok(mut console) = vmm.connect_to_console().await {
         let mut buffer = vec![0; 4096];
         while let Ok(count @ 1..) = console.read(&mut buffer).await {
             kept.extend(&buffer[..count]);

@@ -3,6 +3,7 @@
 pub mod audit;
 mod boot;
 mod container;
+mod debian;
 mod disks;
 mod initramfs;
 mod modules;
@@ -10,11 +11,11 @@ mod recipe;
 mod setup;
 mod store;
 mod tree;
-mod vmlinux;
 
 use serde::{Deserialize, Serialize};
 
 pub use boot::{Payload, boot};
+pub use debian::Debian;
 pub use disks::find_mke2fs;
 pub use recipe::Recipe;
 pub use store::{Draft, Store, Template};

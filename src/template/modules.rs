@@ -12,10 +12,11 @@ use std::{
 use anyhow::Context;
 
 /// One that is not found is taken to be built in. If it is not, the guest says so on its console.
-const NEEDED: [&str; 7] = [
+const NEEDED: [&str; 8] = [
     "virtio_pci",
     "virtio_blk",
     "vmw_vsock_virtio_transport",
+    "virtio_console",
     "virtio_net",
     "crc32c_generic",
     "ext4",

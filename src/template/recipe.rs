@@ -9,7 +9,7 @@ use anyhow::Context;
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::{Payload, Progress, Shape, Traits, check_name, disks, initramfs, modules};
+use super::{Debian, Payload, Progress, Shape, Traits, check_name, disks, initramfs, modules};
 use crate::{
     host::{error::Code, size::Size},
     net::Network,
@@ -28,12 +28,14 @@ pub struct Recipe {
     #[arg(default_value_t = name())]
     #[serde(default = "name")]
     pub name: String,
-    /// A Linux bzImage or vmlinux, or any other kernel that the VMM boots
+    /// A Linux bzImage or vmlinux, or any other kernel that the VMM boots. The command line has a
+    /// default: Debian's cloud kernel, with a small Debian for the root unless one is named
     #[arg(long, value_name = "FILE", value_parser = absolute)]
+    #[serde(deserialize_with = "Option::deserialize")]
     #[schema(value_type = String)]
-    pub kernel: PathBuf,
-    /// The root file system: a directory, or a tar archive that may be compressed. With neither this
-    /// nor an image, the template is a bare kernel, which has no exec
+    pub kernel: Option<PathBuf>,
+    /// The root file system: a directory, or a tar archive that may be compressed. A kernel with neither
+    /// this nor an image is bare, and has no exec
     #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
     pub root: Option<PathBuf>,
@@ -112,6 +114,20 @@ fn absolute(path: &str) -> std::io::Result<PathBuf> {
 }
 
 impl Recipe {
+    fn kernel(&self) -> anyhow::Result<&PathBuf> {
+        self.kernel
+            .as_ref()
+            .context(Code::BadRequest.with("kernel must be a path; `torpor template fetch` gives one"))
+    }
+
+    /// Takes the kernel from `debian`, and the root too unless the recipe has its own.
+    pub fn complete(&mut self, debian: Debian) {
+        self.kernel = Some(debian.kernel);
+        if self.root.is_none() && self.image.is_none() && self.initramfs.is_none() {
+            self.root = Some(debian.root);
+        }
+    }
+
     /// Refuses what cannot work, before anything is written.
     pub fn check(&self) -> anyhow::Result<Traits> {
         check_name(&self.name)?;
@@ -130,7 +146,7 @@ impl Recipe {
         require(!agent || self.initramfs.is_none(), "an initramfs is for a bare kernel, with no root")?;
         require(agent || self.setup.is_empty(), "set-up commands need a root or an image")?;
         for (what, path, is_right) in [
-            ("kernel", Some(&self.kernel), Path::is_file as fn(&Path) -> bool),
+            ("kernel", Some(self.kernel()?), Path::is_file as fn(&Path) -> bool),
             ("initramfs", self.initramfs.as_ref(), Path::is_file),
             ("root", self.root.as_ref(), |path| path.is_file() || path.is_dir()),
             ("image", self.image.as_ref(), |path| path.is_file() || path.is_dir()),
@@ -149,7 +165,7 @@ impl Recipe {
     pub fn lay_out(&self, image: &Image, guest_agent: &Path, progress: &Progress) -> anyhow::Result<Payload> {
         let extra = self.cmdline.clone().unwrap_or_default();
         let mut payload =
-            Payload { kernel: fs::read(&self.kernel)?, network: self.network, ..Payload::default() };
+            Payload { kernel: fs::read(self.kernel()?)?, network: self.network, ..Payload::default() };
         let Some(root) = self.root.as_ref().or(self.image.as_ref()) else {
             payload.initramfs = self.initramfs.as_ref().map(fs::read).transpose()?;
             return Ok(Payload {
@@ -159,7 +175,7 @@ impl Recipe {
             });
         };
         progress("packing the guest agent");
-        let modules = match self.modules.clone().or_else(|| modules::beside(&self.kernel)) {
+        let modules = match self.modules.clone().or(modules::beside(self.kernel()?)) {
             Some(dir) => modules::in_load_order(&dir)?,
             None => Vec::new(),
         };

@@ -3,10 +3,7 @@
 use std::{
     ffi::OsStr,
     fs, io,
-    os::{
-        fd::AsRawFd,
-        unix::{ffi::OsStrExt, fs::MetadataExt},
-    },
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -14,7 +11,10 @@ use anyhow::{Context, ensure};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use serde::Serialize;
 
-use super::{Client, Deadlines, Dialect};
+use super::{
+    Deadlines, Dialect,
+    line::{Line, pin},
+};
 use crate::host::id::Id;
 
 const SHIM: &str = "containerd-shim-cube-rs";
@@ -31,6 +31,7 @@ pub enum Kind {
     CubeHypervisor,
     /// CubeSandbox's containerd shim, which has cube-hypervisor linked in.
     CubeShim,
+    Qemu,
 }
 
 impl Kind {
@@ -39,6 +40,7 @@ impl Kind {
             Self::CloudHypervisor => Dialect::CloudHypervisor.name(),
             Self::CubeHypervisor => Dialect::CubeHypervisor.name(),
             Self::CubeShim => "cube-shim",
+            Self::Qemu => Dialect::Qemu.name(),
         }
     }
 }
@@ -48,6 +50,7 @@ impl From<Dialect> for Kind {
         match dialect {
             Dialect::CloudHypervisor => Self::CloudHypervisor,
             Dialect::CubeHypervisor => Self::CubeHypervisor,
+            Dialect::Qemu => Self::Qemu,
         }
     }
 }
@@ -73,28 +76,6 @@ pub struct Found {
     inherited: bool,
 }
 
-/// The way to one API socket, which stays that socket whatever happens to its name.
-pub struct Line {
-    pub api: Client,
-    /// The process that listens, if it is in this pid namespace.
-    pub peer: Option<i32>,
-    _socket: fs::File,
-}
-
-impl Line {
-    /// Sends nothing.
-    pub async fn open(socket: &Path, deadlines: Deadlines) -> io::Result<Self> {
-        Self::through(pin(socket)?, deadlines).await
-    }
-
-    async fn through(socket: fs::File, deadlines: Deadlines) -> io::Result<Self> {
-        // This name fits a socket address, however long the real one is.
-        let path = PathBuf::from(format!("/proc/self/fd/{}", socket.as_raw_fd()));
-        let peer = tokio::net::UnixStream::connect(&path).await?.peer_cred()?.pid().filter(|pid| *pid > 0);
-        Ok(Self { api: Client::new(path, deadlines), peer, _socket: socket })
-    }
-}
-
 impl Found {
     /// Every VMM in this pid namespace.
     pub fn all() -> io::Result<Vec<Self>> {
@@ -115,6 +96,9 @@ impl Found {
             .map(|name| name.trim_end_matches(" (deleted)"));
         if names.contains(&SHIM) {
             return Self::shim(pid, &words);
+        }
+        if names.iter().any(|name| name.starts_with("qemu-system-") || *name == "qemu-kvm") {
+            return Some(Self::qemu(pid, &words));
         }
 
         let socket = option(&words, "--api-socket");
@@ -143,6 +127,24 @@ impl Found {
             socket,
             inherited: descriptor.is_some(),
         })
+    }
+
+    /// A monitor that is set up in any other way, as libvirt's is, has a client that keeps it.
+    fn qemu(pid: i32, words: &[&OsStr]) -> Self {
+        let monitor = option(words, "-qmp").and_then(|monitor| after(monitor, "unix:")?.to_str());
+        let socket = monitor
+            .filter(|monitor| monitor.contains(",server"))
+            .and_then(|monitor| monitor.split(',').next());
+        let sandbox_id = torpor_id(pid);
+        Self {
+            pid,
+            kind: Kind::Qemu,
+            stand_in: false,
+            owner: sandbox_id.is_some().then_some(Owner::Torpor),
+            sandbox_id,
+            socket: socket.map(Into::into),
+            inherited: false,
+        }
     }
 
     fn shim(pid: i32, words: &[&OsStr]) -> Option<Self> {
@@ -175,7 +177,7 @@ impl Found {
     /// Any process can put any path on its command line, so nothing is sent to a socket that is not its own.
     pub async fn reach(&self, deadlines: Deadlines) -> anyhow::Result<Line> {
         let socket = self.socket.as_ref().context("it has no API socket")?;
-        let line = async { Line::through(self.pin(socket)?, deadlines).await };
+        let line = async { Line::through(self.pin(socket)?, deadlines, |_| self.kind == Kind::Qemu).await };
         let line = line.await.with_context(|| format!("cannot connect to {}", socket.display()))?;
         ensure!(
             self.inherited || line.peer == Some(self.pid),
@@ -212,16 +214,17 @@ impl Found {
     }
 }
 
+/// Whether a thread of this name runs a guest. QEMU's emulator may run all vCPUs on one.
+pub fn is_vcpu(thread: &str) -> bool {
+    ["vcpu", "CPU ", "ALL CPUs"].iter().any(|start| thread.starts_with(start))
+}
+
 /// A process's thread ids and names.
 pub fn threads(pid: i32) -> impl Iterator<Item = (i32, String)> {
     fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(|task| {
         let name = fs::read_to_string(task.path().join("comm")).ok()?;
         Some((task.file_name().to_str()?.parse().ok()?, name.trim_end().to_owned()))
     })
-}
-
-fn pin(path: &Path) -> io::Result<fs::File> {
-    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
 fn is_at(file: &fs::File, path: &Path) -> bool {

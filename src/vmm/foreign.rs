@@ -14,10 +14,11 @@ use fs_err as fs;
 use procfs::process::{MMPermissions, MMapPath, Process};
 
 use super::{
-    CONFIG_FILE, Deadlines, Dialect, Found, MEMORY_FILE, Overrides, STATE_FILE, SnapshotType, VmState,
-    check_saved,
-    client::Info,
-    discovery::{Line, Owner, SHIM_SOCKET},
+    CONFIG_FILE, Deadlines, Dialect, Found, Kind, MEMORY_FILE, Overrides, STATE_FILE, SnapshotType, VmState,
+    cloud::{Client, Info},
+    discovery::{Owner, SHIM_SOCKET},
+    line::{Api, Line, pin},
+    outbox::check_json,
 };
 use crate::host::{blocking, durable};
 
@@ -46,7 +47,9 @@ impl Foreign {
     pub async fn find(target: &str, deadlines: Deadlines) -> anyhow::Result<Self> {
         let is_socket = std::fs::metadata(target).is_ok_and(|found| found.file_type().is_socket());
         let (line, process, owner) = if is_socket || target.contains('/') {
-            let line = Line::open(Path::new(target), deadlines).await;
+            let is_qemu =
+                |peer: Option<i32>| peer.and_then(Found::of).is_some_and(|found| found.kind == Kind::Qemu);
+            let line = async { Line::through(pin(Path::new(target))?, deadlines, is_qemu).await }.await;
             let line = line.with_context(|| format!("cannot connect to {target}"))?;
             let process = line.peer.and_then(Found::of);
             let by_name = fs::canonicalize(target).is_ok_and(|path| path.ends_with(SHIM_SOCKET));
@@ -59,26 +62,28 @@ impl Foreign {
             let owner = found.owner;
             (line, Some(found), owner)
         };
-        let (dialect, _) = line.api.identify().await?;
+        let (dialect, _) = line.identify().await?;
         Ok(Self { line, process, dialect, owner })
     }
 
     pub async fn pause(&self) -> anyhow::Result<()> {
         self.booted().await?;
-        Ok(self.line.api.pause().await?)
+        Ok(self.line.pause().await?)
     }
 
     pub async fn resume(&self) -> anyhow::Result<()> {
         self.booted().await?;
-        Ok(self.line.api.resume().await?)
+        Ok(self.line.resume().await?)
     }
 
     /// Saves memory and device state, durably, in a directory that is new or empty.
     ///
     /// The VM is left running or paused as it was. After a failure no snapshot is left.
     pub async fn snapshot(&self, dir: &Path, saving: Saving) -> anyhow::Result<()> {
+        let api = self.http()?;
         self.permit(&saving)?;
-        let info = self.booted().await?;
+        self.booted().await?;
+        let info = api.info().await?.context("the VMM holds no VM")?;
         ensure!(
             !info.logs_dirty_pages(),
             "refused: this VM has memory.dirty_log on, as Cube's template builds do. Any snapshot uses that \
@@ -98,6 +103,7 @@ impl Foreign {
 
     /// Loads a snapshot into an empty VMM, and leaves the VM running in either dialect.
     pub async fn restore(&self, dir: &Path, mut overrides: Overrides) -> anyhow::Result<()> {
+        let api = self.http()?;
         match self.owner {
             Some(Owner::Cube) => bail!(
                 "refused: Cube owns this VMM. Its shim would not know of the VM, and its own resume would \
@@ -110,10 +116,7 @@ impl Foreign {
             self.dialect == Dialect::CubeHypervisor || overrides == Overrides::default(),
             "only cube-hypervisor takes overrides; for Cloud Hypervisor, edit the snapshot's {CONFIG_FILE}"
         );
-        ensure!(
-            self.line.api.state().await?.is_none(),
-            "the VMM holds a VM already; restore into an empty one"
-        );
+        ensure!(api.state().await?.is_none(), "the VMM holds a VM already; restore into an empty one");
         let dir = self.shared(dir)?;
         let config = serde_json::from_slice(&fs::read(dir.join(CONFIG_FILE))?);
         overrides
@@ -122,17 +125,24 @@ impl Foreign {
             *path = self.shared(path)?;
         }
         overrides.vsock = overrides.vsock.map(std::path::absolute).transpose()?;
-        self.line.api.restore_with(&dir, &overrides).await?;
-        if !self.dialect.restore_starts_vcpus() {
-            self.line.api.resume().await?;
-        }
+        api.restore_with(&dir, &overrides).await?;
+        Ok(api.resume().await?)
+    }
+
+    async fn booted(&self) -> anyhow::Result<()> {
+        let state = self.line.state().await?.context("the VMM holds no VM")?;
+        ensure!(matches!(state, VmState::Running | VmState::Paused), "the VM has not been booted");
         Ok(())
     }
 
-    async fn booted(&self) -> anyhow::Result<Info> {
-        let info = self.line.api.info().await?.context("the VMM holds no VM")?;
-        ensure!(matches!(info.state, VmState::Running | VmState::Paused), "the VM has not been booted");
-        Ok(info)
+    fn http(&self) -> anyhow::Result<&Client> {
+        match &self.line.api {
+            Api::Http(api) => Ok(api),
+            Api::Qmp(_) => bail!(
+                "this is QEMU, whose snapshots need the command line that it was started with; for a sandbox, use \
+                 `torpor snapshot` and `torpor rollback`"
+            ),
+        }
     }
 
     fn permit(&self, saving: &Saving) -> anyhow::Result<()> {
@@ -220,7 +230,7 @@ impl Foreign {
         }
         self.hand_over(&partial);
 
-        let api = &self.line.api;
+        let api = self.http()?;
         let thaw = async || if state == VmState::Running { api.resume().await } else { Ok(()) };
         api.pause().await?;
         let written = api.snapshot_as(&partial, saving.kind).await;
@@ -264,7 +274,7 @@ impl Foreign {
 
 fn commit(staging: tempfile::TempDir, dir: &Path) -> anyhow::Result<()> {
     for name in [CONFIG_FILE, STATE_FILE] {
-        check_saved(&fs::read(staging.path().join(name))?)
+        check_json(&fs::read(staging.path().join(name))?)
             .with_context(|| format!("the VMM left {name} incomplete; is the disk full?"))?;
     }
     // Memory that is a shared file's is not in the snapshot.

@@ -1,4 +1,4 @@
-//! Starting, adopting and ending VMM processes.
+//! A VMM as a process, in a working directory of its own.
 
 use std::{
     collections::HashMap,
@@ -17,6 +17,7 @@ use std::{
 };
 
 use anyhow::Context;
+use bytes::Bytes;
 use fs_err as fs;
 use nix::{
     sys::{
@@ -25,77 +26,60 @@ use nix::{
     },
     unistd::Pid,
 };
+use tokio_util::sync::CancellationToken;
 
-use super::{Client, Deadlines, config::VSOCK_SOCKET, peer};
+use super::{Deadlines, Program, cloud, qemu};
 use crate::{
     host::{blocking, durable, error::Code, process::Process},
     jail::{Cell, Launch},
 };
 
-const API_SOCKET: &str = "api.sock";
 const LOG: &str = "vmm.log";
-/// Cube logs under /data/log unless told otherwise. Both VMMs have seccomp on unless told otherwise.
-const ARGUMENTS: [&str; 4] = ["--api-socket", API_SOCKET, "--log-file", "/dev/stderr"];
 
-/// How to start a VMM.
-#[derive(Clone, Debug)]
-pub struct Program {
-    /// A path, or a name to look up on PATH at each use.
-    pub path: PathBuf,
-    pub leading_arguments: Vec<OsString>,
-    /// What to call it, where that is not the name of its dialect.
-    pub alias: Option<&'static str>,
-    pub caveat: Option<&'static str>,
+/// Where a VMM is to run.
+pub struct Site<'a> {
+    pub cell: &'a Cell,
+    /// Its working directory, which is made afresh so that no stale socket is in its way.
+    pub dir: PathBuf,
+    /// The files outside that directory that it writes to.
+    pub writable: Vec<PathBuf>,
 }
 
-impl Program {
-    pub fn at(path: PathBuf) -> Self {
-        Self { path, leading_arguments: Vec::new(), alias: None, caveat: None }
-    }
-
-    pub fn locate(&self) -> anyhow::Result<PathBuf> {
-        let found = which::which(&self.path).map_err(|_| {
-            Code::VmmUnavailable.error(format!(
-                "cannot find the VMM {:?}, or it is not executable; install Cloud Hypervisor, name it with \
-                 --vmm PATH, or try torpor on its stand-in with --vmm sim",
-                self.path
-            ))
-        })?;
-        Ok(std::path::absolute(found)?)
-    }
+#[derive(Default)]
+pub(super) struct Command {
+    pub arguments: Vec<OsString>,
+    /// To be put in its directory first.
+    pub files: Vec<(&'static str, Bytes)>,
+    /// See [`Launch::only_reads`].
+    pub only_reads: Option<PathBuf>,
 }
 
-/// A VMM process in a working directory of its own.
 #[derive(Debug)]
-pub struct Vmm {
-    pub api: Client,
-    process: Arc<Process>,
+pub(super) struct Instance {
+    pub process: Arc<Process>,
+    pub deadlines: Deadlines,
     dir: fs::File,
-    deadlines: Deadlines,
     kill_on_drop: AtomicBool,
 }
 
-impl Vmm {
-    /// Starts a VMM in `dir`, which is made afresh so that no stale socket is in its way.
-    ///
-    /// This does not yield, so a cancelled caller cannot lose track of the process.
+impl Instance {
     pub fn spawn(
         program: &Program,
-        cell: &Cell,
-        dir: &Path,
-        writable: &[PathBuf],
+        Site { cell, dir, writable }: &Site,
+        Command { arguments, files, only_reads }: Command,
         deadlines: Deadlines,
-    ) -> anyhow::Result<Self> {
+    ) -> anyhow::Result<Arc<Self>> {
         tokio::task::block_in_place(|| {
             let path = program.locate()?;
             durable::remove(dir)?;
             cell.create_dir(dir)?;
+            files.iter().try_for_each(|(name, contents)| fs::write(dir.join(name), contents))?;
             let opened = fs::File::open(dir)?;
             let log = fs::File::options().append(true).create_new(true).open(dir.join(LOG))?;
-            let arguments =
-                program.leading_arguments.iter().cloned().chain(ARGUMENTS.map(Into::into)).collect();
+            let arguments = [program.leading_arguments.clone(), arguments].concat();
+            let only_reads = only_reads.as_deref();
             let pid = cell
-                .spawn(&Launch { program: &path, arguments, dir: &opened, log: &log, writable })
+                .spawn(&Launch { program: &path, arguments, dir: &opened, log: &log, writable, only_reads })
                 .with_context(|| Code::VmmUnavailable.with(format!("cannot start {}", path.display())))?;
             match Process::open(pid) {
                 Ok(process) => Ok(Self::new(process, opened, deadlines, true)),
@@ -108,88 +92,58 @@ impl Vmm {
         })
     }
 
-    /// Takes over a VMM that an earlier daemon started in `dir`.
-    pub fn adopt(process: Process, dir: &Path, deadlines: Deadlines) -> io::Result<Self> {
+    pub fn adopt(process: Process, dir: &Path, deadlines: Deadlines) -> io::Result<Arc<Self>> {
         Ok(Self::new(process, fs::File::open(dir)?, deadlines, false))
     }
 
-    fn new(process: Process, dir: fs::File, deadlines: Deadlines, kill_on_drop: bool) -> Self {
-        let api = Client::new(short_path(&dir, API_SOCKET), deadlines);
-        Self { api, process: Arc::new(process), dir, deadlines, kill_on_drop: kill_on_drop.into() }
+    fn new(process: Process, dir: fs::File, deadlines: Deadlines, kill_on_drop: bool) -> Arc<Self> {
+        Arc::new(Self { process: Arc::new(process), dir, deadlines, kill_on_drop: kill_on_drop.into() })
     }
 
-    /// From now on only [`Self::stop`] ends the process.
     pub fn outlive_the_daemon(&self) {
         self.kill_on_drop.store(false, Ordering::Relaxed);
     }
 
-    pub fn process(&self) -> &Process {
-        &self.process
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
     }
 
-    /// A file in the VMM's directory, by a path that is valid while `self` lives.
-    pub fn path(&self, name: &str) -> PathBuf {
-        short_path(&self.dir, name)
+    /// A file in its directory, by a path that is valid while `self` lives. A socket's path may have
+    /// only 107 bytes, however deep the state directory is.
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        Path::new(&format!("/proc/self/fd/{}", self.dir.as_raw_fd())).join(name)
     }
 
-    pub async fn connect_to_vsock(&self) -> io::Result<tokio::net::UnixStream> {
-        peer::connect_as_owner(self.path(VSOCK_SOCKET)).await
-    }
-
-    /// Waits until a new VMM listens on its API socket.
-    pub async fn listening(self: &Arc<Self>) -> anyhow::Result<()> {
-        let watched = Arc::downgrade(self);
+    /// Connects to a socket that a new VMM is about to open.
+    pub async fn connect_once_open(&self, name: &str) -> anyhow::Result<tokio::net::UnixStream> {
+        let (dir, name, patience) = (self.dir.try_clone()?, name.to_owned(), self.deadlines.call);
+        let abandoned = CancellationToken::new();
+        let _guard = abandoned.clone().drop_guard();
         // On a thread, because it takes about a millisecond and tokio's timers are no finer.
         let polled = blocking(move || {
-            let start = Instant::now();
-            while let Some(vmm) = watched.upgrade().filter(|vmm| start.elapsed() < vmm.deadlines.call) {
-                if UnixStream::connect(vmm.path(API_SOCKET)).is_ok() {
-                    return true;
+            let (start, path) = (Instant::now(), format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()));
+            while start.elapsed() < patience && !abandoned.is_cancelled() {
+                if let Ok(stream) = UnixStream::connect(&path) {
+                    return Some(stream);
                 }
                 std::thread::sleep((start.elapsed() / 16).max(Duration::from_micros(50)));
             }
-            false
+            None
         });
-        tokio::select! {
-            listening = polled => {
-                listening.then_some(()).ok_or_else(|| Code::VmmFailed.error("the VMM did not open its API socket"))
-            }
-            how = self.exited() => Err(Code::VmmUnavailable.error(how)),
-        }
+        let stream = polled.await.context(Code::VmmFailed.with("the VMM did not open its API socket"))?;
+        stream.set_nonblocking(true)?;
+        Ok(stream.try_into()?)
     }
 
-    /// Waits for the process to end, and says how it did, with its last words.
-    pub async fn exited(&self) -> String {
-        let how = self.process.exited().await;
+    /// The start of what it has written to standard error.
+    pub fn log(&self) -> String {
         let mut log = Vec::new();
         let _ = fs::File::open(self.path(LOG)).and_then(|file| file.take(1 << 16).read_to_end(&mut log));
-        let log = String::from_utf8_lossy(&log);
-        // A reboot fails for want of the kernel's file, and a VMM exits cleanly when its guest does.
-        if log.contains("VmReboot") {
-            return "the guest panicked or rebooted".into();
-        } else if how.ends_with("status 0") {
-            return "the guest powered off (or, on cube-hypervisor, was reset by a panic or a reboot), or its VMM \
-                    was told to shut down"
-                .into();
-        }
-        let is_news = |line: &&str| !line.is_empty() && !line.contains(" WARN:");
-        let lines: Vec<_> = log.lines().map(str::trim).filter(is_news).collect();
-        match lines[lines.len().saturating_sub(6)..].join(" ") {
-            last if last.is_empty() => format!("the VMM {how}"),
-            last => format!("the VMM {how}: {last}"),
-        }
-    }
-
-    /// Ends the process and waits until it is gone, and its disk locks with it.
-    ///
-    /// The VMM buffers no guest data, so an orderly shutdown would save nothing, and could hang.
-    pub async fn stop(&self) {
-        self.process.kill();
-        self.process.exited().await;
+        String::from_utf8_lossy(&log).into_owned()
     }
 }
 
-impl Drop for Vmm {
+impl Drop for Instance {
     fn drop(&mut self) {
         if *self.kill_on_drop.get_mut() {
             self.process.kill();
@@ -197,11 +151,6 @@ impl Drop for Vmm {
             tokio::spawn(async move { process.exited().await });
         }
     }
-}
-
-/// A socket's path may have only 107 bytes, however deep the state directory is.
-fn short_path(dir: &fs::File, name: &str) -> PathBuf {
-    format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into()
 }
 
 /// The VMMs that torpor started in the state directory `root`, by pid.
@@ -215,7 +164,9 @@ pub fn running_under(root: &Path) -> anyhow::Result<HashMap<i32, Process>> {
     let root = inode(root).context("cannot read the state directory")?;
     let is_ours = |process: &procfs::process::Process| {
         let mut dir = PathBuf::from(format!("/proc/{}/cwd", process.pid));
-        process.cmdline().is_ok_and(|words| words.ends_with(&ARGUMENTS.map(String::from)))
+        let words = process.cmdline().unwrap_or_default();
+        let words: Vec<_> = words.iter().map(String::as_str).collect();
+        (words.ends_with(&cloud::ARGUMENTS) || words.ends_with(&qemu::LAST_ARGUMENTS))
             && (0..DEPTH).any(|_| {
                 dir.push("..");
                 inode(&dir) == Some(root)

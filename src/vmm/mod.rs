@@ -1,21 +1,44 @@
-//! Cloud Hypervisor and its fork cube-hypervisor. Nothing else knows their routes or JSON.
+//! The VMMs: Cloud Hypervisor, its fork cube-hypervisor, and QEMU. Nothing else tells them apart.
+//!
+//! A [`Starter`] gives a [`Vmm`], which boots or restores one VM, saves it, and reaches its agent.
+//! [`Found`] and [`Foreign`] deal with VMMs that others started.
 
-mod client;
-mod config;
-mod dialect;
+mod blueprint;
+mod cloud;
 mod discovery;
+mod driver;
+mod error;
 mod foreign;
 mod instance;
-mod peer;
+mod line;
+mod memory;
+mod outbox;
+mod program;
+mod qemu;
+mod release;
+mod starter;
 
-pub use client::{Client, Deadlines, DeviceCounters, Error, VmState};
-pub use config::{Blueprint, CONSOLE_SOCKET, check_saved, for_clones, needs_tap};
-pub use dialect::{Dialect, Overrides, Release, SnapshotType};
-pub use discovery::{Found, Kind, Owner, threads};
+pub use blueprint::{Blueprint, Source};
+pub use cloud::{Overrides, SnapshotType, VSOCK_PORT};
+pub use discovery::{Found, Kind, Owner, is_vcpu, threads};
+pub use driver::{Channel, Deadlines, DeviceCounters, Ram, Saved, VmState, Vmm};
+pub use error::Error;
 pub use foreign::{Foreign, Saving};
-pub use instance::{Program, Vmm, running_under};
+pub use instance::{Site, running_under};
+pub use memory::GuestMemory;
+pub use outbox::OUTBOX_DIR;
+pub use program::{Kvm, Program};
+pub use qemu::Settings as QemuSettings;
+pub use release::{Accelerator, Dialect, Release};
+pub use starter::Starter;
 
-/// The files of a snapshot, as the VMM names them.
+/// The files of a snapshot, as Cloud Hypervisor names them. QEMU's have the same names.
 pub const CONFIG_FILE: &str = "config.json";
 pub const STATE_FILE: &str = "state.json";
 pub const MEMORY_FILE: &str = "memory-ranges";
+
+/// Whether a restore of the snapshot with this `config.json` opens a tap.
+pub fn needs_tap(config: &[u8]) -> bool {
+    let config: serde_json::Value = serde_json::from_slice(config).unwrap_or_default();
+    cloud::has_network_device(&config) || qemu::has_network_device(&config)
+}

@@ -1,7 +1,4 @@
-"""One daemon for the run, with both SDKs pointed at it.
-
-It is the stand-in, unless CLOUD_HYPERVISOR, TORPOR_TEST_KERNEL and TORPOR_TEST_ROOT are all set.
-"""
+"""One daemon for each tier, with both SDKs pointed at it."""
 
 import json
 import os
@@ -13,21 +10,15 @@ import time
 from pathlib import Path
 
 import certifi
+import guests
 import pytest
 
 TORPOR = os.environ.get("TORPOR") or Path(__file__).parents[2] / "target/debug/torpor"
-VMM, KERNEL, ROOT = map(os.environ.get, ["CLOUD_HYPERVISOR", "TORPOR_TEST_KERNEL", "TORPOR_TEST_ROOT"])
-IS_REAL = bool(VMM and KERNEL and ROOT)
-
-
-def pytest_report_header():
-    return f"torpor: {TORPOR}, on {VMM if IS_REAL else 'the stand-in'}"
 
 
 class Daemon:
-    is_real = IS_REAL
-
-    def __init__(self, directory):
+    def __init__(self, directory, vmm):
+        self.vmm, self.is_real = vmm, vmm != "sim"
         self.directory = directory
         self.key = secrets.token_hex()
         self.port = 0
@@ -35,7 +26,7 @@ class Daemon:
 
     def start(self):
         log = self.directory / "log"
-        command = [TORPOR, "serve", "--config", os.devnull, "--vmm", VMM if IS_REAL else "sim"]
+        command = [TORPOR, "serve", "--config", os.devnull, "--vmm", self.vmm]
         command += ["--state-dir", self.directory / "state", "--socket", self.directory / "socket"]
         command += ["--e2b-listen", f"127.0.0.1:{self.port}"]
         env = {**os.environ, "TORPOR_E2B_API_KEY": self.key, "RUST_LOG": "info"}
@@ -70,14 +61,16 @@ class Daemon:
         return value
 
 
-@pytest.fixture(scope="session")
-def running():
+@pytest.fixture(scope="session", params=guests.TIERS)
+def running(request):
+    vmm = guests.vmm_of(request.param)
     with tempfile.TemporaryDirectory(prefix="torpor-sdk") as directory, pytest.MonkeyPatch.context() as patch:
         # Nothing inherited may send an SDK anywhere else.
         for name in list(os.environ):
             if name.startswith(("E2B_", "CUBE_")) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
-        daemon = Daemon(Path(directory))
+        daemon = Daemon(Path(directory), vmm)
+        guests.borrow_template(request.param, daemon.directory / "state")
         try:
             daemon.start()
             url = f"http://127.0.0.1:{daemon.port}"
@@ -94,8 +87,8 @@ def running():
                 "SSL_CERT_FILE": certifi.where(),
             }.items():
                 patch.setenv(name, value)
-            if IS_REAL:
-                daemon.cli("template", "build", "--kernel", KERNEL, "--root", ROOT, "--memory", "256M")
+            if daemon.is_real:
+                guests.need_template(daemon.cli)
             yield daemon
         finally:
             daemon.stop()
@@ -109,13 +102,13 @@ def daemon(running):
 
 
 @pytest.fixture
-def short_timeout():
+def short_timeout(running):
     """Seconds in which a command has certainly begun, even under emulation."""
-    return 10 if IS_REAL else 2
+    return 10 if running.is_real else 2
 
 
 @pytest.fixture
-def other_user():
-    if not IS_REAL and os.geteuid() != 0:
+def other_user(running):
+    if not running.is_real and os.geteuid() != 0:
         pytest.skip("the stand-in can change user only when it runs as root")
     return "nobody"

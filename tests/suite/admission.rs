@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::fixture::{Host, Mount, Sandbox, Tier, expected_hash, until};
 
-tiers!(stand_in, real: [a_fleet_that_uses_five_times_the_budget_finishes]);
+tiers!(stand_in, qemu, real: [a_fleet_that_uses_five_times_the_budget_finishes]);
 
 fn a_fleet_that_uses_five_times_the_budget_finishes(tier: Tier) {
     const BUDGET: u64 = 128 << 20;

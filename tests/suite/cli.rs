@@ -174,12 +174,14 @@ fn events_are_followed_live() {
 
 #[test]
 fn doctor_demo_and_completions_need_no_daemon() {
-    let dir = tempfile::tempdir().unwrap();
+    let [dir, tools] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let run = |arguments: &[&str]| {
         torpor()
             .args(arguments)
             .env("TMPDIR", dir.path())
             .env("TORPOR_SOCKET", dir.path().join("none"))
+            // No VMM is to be found there.
+            .env("PATH", tools.path())
             .current_dir(&dir)
             .output()
             .unwrap()
@@ -193,7 +195,9 @@ fn doctor_demo_and_completions_need_no_daemon() {
     );
 
     let demo = run(&["demo"]);
-    refused(&demo, 0, "no isolation");
+    ["not using cloud-hypervisor", "not using qemu", "no isolation"]
+        .iter()
+        .for_each(|words| refused(&demo, 0, words));
     assert!(stdout(demo).contains("MEMORY FREED"));
     refused(&run(&["demo", "--vmm", "./nonesuch"]), 1, "cannot find the VMM");
     assert!(stdout(run(&["completions", "bash"])).contains("rollback"));

@@ -12,12 +12,12 @@ use serde_json::json;
 
 use crate::fixture::{Host, Sandbox, Tier, names, skip, stdout, until};
 
-tiers!(real, real_cube: [
+tiers!(qemu, real, real_cube: [
     a_vmm_has_its_own_user_and_reaches_only_its_own_files,
     a_vmm_has_limits_and_an_oom_kill_is_named,
 ]);
 
-/// Any guest will do, so outside the lab it is the probe.
+/// Any guest will do, so where there is no Linux it is the probe.
 fn host_with(tier: Tier, config: &str) -> Option<Host> {
     if !tier.is_real || std::env::var_os("TORPOR_TEST_KERNEL").is_some() {
         return Host::on(tier, config);
@@ -48,8 +48,14 @@ fn a_vmm_has_its_own_user_and_reaches_only_its_own_files(tier: Tier) {
     assert_eq!((status.capprm, status.capamb, status.nonewprivs), (0, Some(0), Some(1)));
     assert_eq!(status.groups, [0x7000_0000]);
     let mut threads = process.tasks().unwrap().flatten().map(|thread| thread.status().unwrap());
-    assert_eq!(threads.find(|thread| thread.name == "vcpu0").unwrap().seccomp, Some(2));
+    let is_vcpu = |name: &str| name == "vcpu0" || name.contains("CPU");
+    assert_eq!(threads.find(|thread| is_vcpu(&thread.name)).unwrap().seccomp, Some(2));
 
+    let base = fs::canonicalize(sandbox.dir().join("vm/snapshot/base.mem")).unwrap();
+    for open in process.fd().unwrap().flatten() {
+        let is_base = fs::read_link(format!("/proc/{vmm}/fd/{}", open.fd)).is_ok_and(|file| file == base);
+        assert!(!is_base || !open.mode().contains(procfs::process::FDPermissions::WRITE));
+    }
     assert!(could(vmm, "cat ../machine.json && touch own && rm own"));
     let (id, theirs) = (&other.id, other.dir().join("vm/machine.json"));
     for script in [

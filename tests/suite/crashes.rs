@@ -1,11 +1,12 @@
-//! Each operation is crashed, and made to fail, at each of its steps in turn.
+//! Each operation is crashed, and made to fail, at each of its steps in turn. QEMU gets a seeded
+//! sample of those trials, which `TORPOR_CRASH_SEED` and `TORPOR_CRASH_TRIALS` change.
 
 use std::collections::BTreeSet;
 
 use nix::sys::signal::SIGKILL;
 use serde_json::{Value, json};
 
-use crate::fixture::{Host, Sandbox, Tier, request, until};
+use crate::fixture::{Host, Sandbox, Tier, request, setting, until};
 
 tiers!([create, pause, resume, snapshot, fork, rollback, kill]);
 
@@ -34,11 +35,15 @@ impl Trial {
         for state in self.from {
             let steps = self.once(&host, state, None);
             assert!(!steps.is_empty());
-            for step in steps {
-                for verb in ["crash", "fail"] {
-                    eprintln!("{verb} at {step}, from {state}");
-                    self.once(&host, state, Some((verb, &step)));
-                }
+            let mut faults: Vec<_> =
+                steps.iter().flat_map(|step| [("crash", &**step), ("fail", step)]).collect();
+            if host.tier.is_qemu {
+                fastrand::Rng::with_seed(setting("TORPOR_CRASH_SEED", 1)).shuffle(&mut faults);
+                faults.truncate(setting("TORPOR_CRASH_TRIALS", 6).try_into().unwrap());
+            }
+            for (verb, step) in faults {
+                eprintln!("{verb} at {step}, from {state}");
+                self.once(&host, state, Some((verb, step)));
             }
         }
     }

@@ -28,7 +28,7 @@ tiers!([
 mod bare {
     use super::*;
 
-    tiers!(stand_in, real: [
+    tiers!(stand_in, qemu, real: [
         a_vmm_starts_where_a_killed_one_left_its_sockets,
         a_vmm_that_shuts_down_is_judged_by_its_exit,
         a_vmm_may_be_upgraded_under_a_running_daemon,

@@ -84,8 +84,10 @@ impl Host {
 }
 
 #[test]
-#[ignore = "writes the archive that TORPOR_NEW_FIXTURE names"]
 fn make_a_fixture() {
+    if std::env::var_os("TORPOR_NEW_FIXTURE").is_none() {
+        return crate::fixture::skip("writes the archive that TORPOR_NEW_FIXTURE names").unwrap_or_default();
+    }
     let host = Host::stopped(Tier::stand_in().unwrap(), "");
     let [pool, cape] = ["pool", "cape"].map(|name| host.path(name));
     fs::create_dir(&pool).unwrap();

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Host, Tier, names, refused, request, stdout, until};
 
-tiers!(stand_in, real: [a_vmm_that_no_sandbox_owns_is_ended_and_an_owned_one_is_not]);
+tiers!(stand_in, qemu, real: [a_vmm_that_no_sandbox_owns_is_ended_and_an_owned_one_is_not]);
 
 impl Host {
     pub fn fsck_output(&self, flags: &[&str]) -> Output {

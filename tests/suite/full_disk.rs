@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Host, Mount, Reply, Sandbox, Tier, expected_hash, until};
 
-tiers!(stand_in, real: [create, pause_and_merge, resume, snapshot, fork, rollback, kill, build]);
+tiers!(stand_in, qemu, real: [create, pause_and_merge, resume, snapshot, fork, rollback, kill, build]);
 // Its diffs must be merged before they can be restored.
 tiers!(stand_in_cube: [pause_and_merge, resume]);
 

@@ -8,7 +8,7 @@ use tar::EntryType;
 
 use crate::fixture::{Host, Reply, Tier, names, stdout};
 
-tiers!(real: [an_image_made_by_real_tools_runs_with_its_settings_and_a_warm_server]);
+tiers!(qemu, real: [an_image_made_by_real_tools_runs_with_its_settings_and_a_warm_server]);
 
 /// Each entry is a path and `dir`, `-> TARGET`, `=> TARGET` for a hard link, or a file's contents.
 fn layer(entries: &[(&str, &str)]) -> Vec<u8> {

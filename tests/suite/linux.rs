@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::fixture::{Host, Tier, names, refused, stdout, until};
 
-tiers!(real, real_cube: [
+tiers!(qemu, real, real_cube: [
     three_sandboxes_keep_everything_through_ten_cycles,
     forks_have_their_own_random_bytes_the_right_time_and_clean_disks,
     users_and_orphans_are_handled,
@@ -25,7 +25,8 @@ fn three_sandboxes_keep_everything_through_ten_cycles(tier: Tier) {
     for sandbox in &sandboxes {
         let private = sandbox.get("/metrics")["private_bytes"].as_u64().unwrap();
         eprintln!("{}: an idle clone holds {private} private bytes", sandbox.id);
-        assert!(private < 10 << 20);
+        // QEMU has a heap of its own, and its emulator keeps the code that it has translated.
+        assert!(private < if host.tier.is_qemu { 48 << 20 } else { 10 << 20 });
     }
     let look = "sha256sum /root/disk /dev/shm/ram && pgrep -x sleep && cat /proc/sys/kernel/random/boot_id";
     let expected = sandboxes.each_ref().map(|sandbox| {

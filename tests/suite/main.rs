@@ -1,7 +1,12 @@
 //! torpor's behaviour, through the real binary and socket.
 //!
-//! A test named in `tiers!` runs on the stand-in and on the real VMM, and the real one decides.
+//! A test named in `tiers!` runs on the stand-in and on real VMMs, and the real ones decide.
 
+#[macro_use]
+extern crate test_attribute;
+
+#[macro_use]
+mod runner;
 #[macro_use]
 mod fixture;
 
@@ -13,6 +18,7 @@ mod confinement;
 mod crashes;
 mod daemon;
 mod e2b;
+mod episode;
 mod exec;
 mod faults;
 mod formats;
@@ -28,7 +34,12 @@ mod linux;
 mod memory;
 mod network;
 mod observe;
+mod qemu;
 mod replay;
 mod scripts;
 mod snapshots;
 mod vmm;
+
+fn main() -> std::process::ExitCode {
+    runner::main()
+}

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, ops::Range, os::unix::fs::MetadataExt, process:
 
 use serde_json::json;
 
-use crate::fixture::{Host, Sandbox, Tier, expected_hash, stdout};
+use crate::fixture::{Host, Sandbox, Tier, expected_hash, setting, stdout};
 
-tiers!(stand_in, real: [
+tiers!(stand_in, qemu, real: [
     ram_follows_the_model,
     ram_follows_the_model_on_both_sides_of_the_hole_at_3_gib,
     ram_is_unchanged_by_cycles_with_no_delay,
@@ -28,10 +28,6 @@ impl Model {
             assert_eq!(probe.hash(window.clone()), expected, "pages {window:?} of {}, {when}", sandbox.id);
         }
     }
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 /// `TORPOR_MODEL_STEPS` and `TORPOR_MODEL_SEED` make longer and other runs.

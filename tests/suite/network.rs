@@ -8,7 +8,7 @@ use crate::fixture::{
     wan::{HOST, PORTS, PRIVATE, PRIVATE_HOST, PUBLIC, on_own_network, shell},
 };
 
-tiers!(stand_in, real, real_cube: [
+tiers!(stand_in, qemu, real, real_cube: [
     a_network_survives_pauses_forks_rollbacks_and_restarts,
     only_the_public_and_the_allowed_are_reached,
     a_template_passes_its_network_on,

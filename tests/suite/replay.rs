@@ -19,7 +19,7 @@ const STEP_FIELDS: &str = "event sandbox_index trajectory_id round_id step_index
     pause_rate_pacing_wait_sec pause_api_sec pause_inflight_wait_sec rate_pacing_wait_sec inflight_wait_sec \
     running_slot_held_sec interaction_total_sec stdout stderr retries_in_slice";
 
-tiers!(stand_in, real, real_cube: [a_lifecycle_replay_of_the_samples_reports_every_step]);
+tiers!(stand_in, qemu, real, real_cube: [a_lifecycle_replay_of_the_samples_reports_every_step]);
 
 fn write(host: &Host, name: &str, contents: impl AsRef<[u8]>) {
     fs::create_dir_all(host.path("in")).unwrap();

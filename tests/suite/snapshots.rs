@@ -106,7 +106,7 @@ fn a_rollback_to_another_shape_is_refused() {
 mod bare {
     use super::*;
 
-    tiers!(stand_in, real: [a_fork_leaves_its_parents_log_and_sockets_alone]);
+    tiers!(stand_in, qemu, real: [a_fork_leaves_its_parents_log_and_sockets_alone]);
 }
 
 fn a_fork_leaves_its_parents_log_and_sockets_alone(tier: Tier) {

@@ -12,7 +12,7 @@ use crate::fixture::{Host, Reply, Tier, request, torpor, until};
 
 pub const MEMORY: u64 = 32 << 20;
 
-tiers!([the_api_answers_as_torpor_expects]);
+tiers!(stand_in, stand_in_cube, real, real_cube: [the_api_answers_as_torpor_expects]);
 
 /// A VMM that is started by hand, in the host's scratch directory.
 pub struct Vmm {

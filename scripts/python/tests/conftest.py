@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import guests
 import pytest
 from torpor import Client, TransportError
 from torpor.bench import build_provider
@@ -48,7 +49,8 @@ class Daemon:
         self.process.wait()
 
     def cli(self, *arguments):
-        subprocess.run([TORPOR, "--socket", self.socket, *arguments], check=True)
+        command = [TORPOR, "--socket", self.socket, *arguments]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def states(self):
         return {sandbox.id: sandbox.state for sandbox in self.client.list()}
@@ -61,10 +63,11 @@ class Daemon:
 
 
 @contextmanager
-def running(vmm="sim", config=""):
+def running(tier="stand_in", config=""):
     # pytest's own directories can be too deep for a socket's path.
     with tempfile.TemporaryDirectory(prefix="torpor-test") as dir:
-        daemon = Daemon(Path(dir), vmm, config)
+        daemon = Daemon(Path(dir), guests.vmm_of(tier), config)
+        guests.borrow_template(tier, daemon.dir / "state")
         daemon.start()
         try:
             yield daemon
@@ -75,14 +78,11 @@ def running(vmm="sim", config=""):
             daemon.stop()
 
 
-@pytest.fixture(scope="session")
-def shared_daemon():
-    """On real Linux guests where the environment names them, as scripts/lab does."""
-    vmm, kernel, root = map(os.environ.get, ["CLOUD_HYPERVISOR", "TORPOR_TEST_KERNEL", "TORPOR_TEST_ROOT"])
-    is_real = vmm and kernel and root
-    with running(vmm if is_real else "sim") as daemon:
-        if is_real:
-            daemon.cli("template", "build", "--kernel", kernel, "--root", root, "--memory", "256M")
+@pytest.fixture(scope="session", params=guests.TIERS)
+def shared_daemon(request):
+    with running(request.param) as daemon:
+        if daemon.vmm != "sim":
+            guests.need_template(daemon.cli)
         source = daemon.client.create()
         daemon.client.exec(source.id, "echo other >origin")
         daemon.client.request("POST", f"/v1/sandboxes/{source.id}/snapshots", {"name": "other"})

@@ -245,7 +245,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::guest::mutation::{config, mutated};
+    use crate::host::mutation::{config, mutated};
 
     const STARTS: [&str; 2] = [
         r#"{"process":{"cmd":"/bin/bash","args":["-l","-c","echo $A"],"envs":{"A":"b"},"cwd":"/"},"stdin":false}"#,

@@ -77,7 +77,7 @@ mod tests {
     use proptest::{prelude::*, sample::Index};
 
     use super::*;
-    use crate::guest::mutation::{config, mutated};
+    use crate::host::mutation::{config, mutated};
 
     /// Text with stray bytes in it.
     fn output() -> impl Strategy<Value = Vec<u8>> {

@@ -24,9 +24,14 @@ async fn health(State(service): Service) -> Json<Health> {
         status: if technique.is_some() { "ok" } else { "degraded" }.into(),
         version: env!("CARGO_PKG_VERSION").into(),
         vmm: technique.map(|technique| technique.vmm.to_string()),
+        accelerator: technique.filter(|_| caveat.is_none()).map(|technique| technique.vmm.accelerator()),
         snapshot_method: technique.map(|technique| technique.method),
         warning: match examined {
-            Ok(examined) => caveat.map(Into::into).or(examined.shortfall),
+            Ok(examined) => {
+                let warnings = [caveat, examined.technique.vmm.cost(), examined.shortfall.as_deref()];
+                Some(warnings.into_iter().flatten().collect::<Vec<_>>().join("; "))
+                    .filter(|all| !all.is_empty())
+            }
             Err(error) => Some(format!("{error:#}")),
         },
         stand_in: caveat.is_some(),

@@ -294,7 +294,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::guest::mutation::{config, mutated};
+    use crate::host::mutation::{config, mutated};
 
     const TOKEN: &str = "s3cr3t-t0ken";
 

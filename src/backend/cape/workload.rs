@@ -129,7 +129,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::guest::mutation::{config, mutated};
+    use crate::host::mutation::{config, mutated};
 
     #[test]
     fn no_part_of_a_marker_is_taken_for_the_whole() {

@@ -1,4 +1,4 @@
-//! A sandbox as a Cloud Hypervisor VM that has a process only while it runs.
+//! A sandbox as a VM that has a process only while it runs.
 
 pub mod audit;
 mod record;
@@ -27,7 +27,7 @@ use crate::{
     net::Network,
     snapshot::{self, Image, Launcher, Technique},
     template::{Draft, Template, Traits},
-    vmm::{CONSOLE_SOCKET, Vmm},
+    vmm::Vmm,
 };
 
 /// What all microVMs on this host share.
@@ -125,8 +125,9 @@ impl MicroVm {
         if vmms.get(&record.vmm.pid).is_some_and(|process| *process.identity() == record.vmm)
             && let Some(process) = vmms.remove(&record.vmm.pid)
         {
-            let vmm = Vmm::adopt(process, &self.image.run_dir(), self.host.launcher.starter.deadlines)?;
-            self.begin_run(Arc::new(vmm), record);
+            let vmm =
+                self.host.launcher.starter.adopt(process, &self.image.run_dir(), &record.technique.vmm)?;
+            self.begin_run(vmm, record);
         }
         Ok(Phase::Unconfirmed)
     }
@@ -190,16 +191,11 @@ fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
 #[async_trait]
 impl Machine for MicroVm {
     fn status(&self) -> Status {
-        let has_console = |run: &&Run| run.record.technique.vmm.dialect.has_socket_console();
         Status {
             phase: self.phase.clone(),
             vmm_pid: self.run.as_ref().map(|run| run.vmm.process().pid()),
             snapshot_dir: (self.phase == Phase::Paused).then(|| self.image.snapshot_dir()),
-            console_socket: self
-                .run
-                .as_ref()
-                .filter(has_console)
-                .map(|_| self.image.run_dir().join(CONSOLE_SOCKET)),
+            console_socket: self.run.as_ref().and_then(|run| run.vmm.console_socket()),
             sizes: self.sizes.clone(),
             meter: self.meter.clone(),
             ..Status::default()

@@ -28,7 +28,7 @@ impl MicroVm {
     async fn save_in_place(&mut self) -> anyhow::Result<()> {
         let run = self.run()?;
         let claim = Claim::Running(run.record.clone());
-        run.vmm.api.pause().await?;
+        run.vmm.pause().await?;
         fault::step("pause.frozen")?;
         let captured = snapshot::capture(&run.vmm, &run.record.technique, &self.image, None).await?;
 
@@ -74,7 +74,7 @@ impl MicroVm {
     async fn thaw(&mut self) {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
         let thawed = async {
-            vmm.api.resume().await?;
+            vmm.resume().await?;
             self.greet().await
         };
         match thawed.await {
@@ -102,7 +102,7 @@ impl MicroVm {
         let (technique, nonces, copy) =
             (run.record.technique.clone(), run.record.nonces.clone(), draft.0.image());
         let captured = async {
-            run.vmm.api.pause().await?;
+            run.vmm.pause().await?;
             fault::step("snapshot.frozen")?;
             snapshot::capture(&run.vmm, &technique, &image, Some(&copy)).await
         };

@@ -11,7 +11,7 @@ use crate::{
     guest::Endpoint,
     host::{blocking, error::Code, fault, id::Id},
     net::Network,
-    snapshot::{self, Image},
+    snapshot,
     vmm::VmState,
 };
 
@@ -50,15 +50,16 @@ impl MicroVm {
             let (image, technique) = (self.image.clone(), technique.clone());
             move || snapshot::prepare(&image, &technique)
         });
-        let spawned = self.host.launcher.starter.to_restore(&self.image, &self.cell);
-        if let Ok(vmm) = &spawned {
-            let record =
-                RunRecord { vmm: vmm.process().identity().clone(), technique, nonces: Vec::new(), is_wired };
-            self.begin_run(vmm.clone(), record);
-        }
-        let (prepared, listening) = tokio::join!(prepared, async { spawned?.listening().await });
-        let mut nonces = prepared??;
-        listening?;
+        let (starter, site, source) =
+            (&self.host.launcher.starter, self.image.site(&self.cell), self.image.source());
+        let (vmm, prepared) =
+            starter.to_restore(&site, &technique.vmm, &source, async { prepared.await? }).await?;
+        let record =
+            RunRecord { vmm: vmm.process().identity().clone(), technique, nonces: Vec::new(), is_wired };
+        self.begin_run(vmm.clone(), record);
+        let (prepared, ready) = tokio::join!(prepared, vmm.ready());
+        let mut nonces = prepared?;
+        ready?;
         fault::step("start.spawned")?;
 
         nonces.push(Id::random().to_string());
@@ -66,28 +67,20 @@ impl MicroVm {
         let run = self.run()?;
         let (record, image) = (self.record(Claim::Running(run.record.clone())), self.image.clone());
         let is_new = self.phase == Phase::New;
-        let recorded =
-            blocking(move || if is_new { record.store_unsynced(&image) } else { record.store(&image) });
-        let source = Image::from_inside().snapshot_dir();
-        if run.record.technique.vmm.dialect.restore_starts_vcpus() {
-            recorded.await?;
-            fault::step("start.recorded")?;
-            Ok(run.vmm.api.restore(&source).await?)
-        } else {
-            let (recorded, restored) = tokio::join!(recorded, run.vmm.api.restore(&source));
-            recorded?;
-            restored?;
-            Ok(fault::step("start.recorded")?)
-        }
+        let recorded = blocking(move || {
+            if is_new { record.store_unsynced(&image) } else { record.store(&image) }?;
+            fault::step("start.recorded")
+        });
+        vmm.restore(&source, recorded).await
     }
 
     /// Starts the vCPUs, and makes sure that the guest is the one that was saved.
     async fn wake(&mut self) -> anyhow::Result<()> {
         let run = self.run()?;
-        run.vmm.api.resume().await?;
+        run.vmm.resume().await?;
         fault::step("start.resumed")?;
         if self.network == Network::Outbound && !self.image.needs_tap() {
-            run.vmm.api.plug_network().await?;
+            run.vmm.plug_network().await?;
             fault::step("start.plugged")?;
         }
         self.greet().await?;
@@ -126,7 +119,7 @@ impl MicroVm {
     async fn undo_wake(&mut self) {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
         let image = self.image.clone();
-        if vmm.api.pause().await.is_err() || blocking(move || snapshot::verify(&image)).await.is_ok() {
+        if vmm.pause().await.is_err() || blocking(move || snapshot::verify(&image)).await.is_ok() {
             self.fall_back("its VMM stopped answering during a resume".into()).await;
         } else if let Err(error) = self.pause_to_disk().await {
             tracing::warn!("cannot pause the sandbox again after a failed resume: {error:#}");
@@ -138,7 +131,7 @@ impl MicroVm {
             self.fall_back("the VMM ended while the daemon was not running".into()).await;
             return Ok(());
         };
-        match vmm.api.state().await? {
+        match vmm.state().await? {
             // The last daemon may have been anywhere in a pause, a snapshot or a resume.
             Some(VmState::Running | VmState::Paused) => {
                 self.image.invalidate()?;

@@ -1,9 +1,10 @@
-//! PID 1 in a guest: sets the machine up from the initramfs, then serves the host over vsock.
+//! PID 1 in a guest: sets the machine up from the initramfs, then serves the host.
 //!
 //! It never executes itself again, so it keeps the C library that it started with, whatever the
 //! root file system has.
 
 mod network;
+mod serial;
 
 use std::{
     io,
@@ -26,10 +27,10 @@ use nix::{
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
 
 use super::{
-    protocol::{Hello, VSOCK_PORT},
+    protocol::Hello,
     server::{Platform, Server},
 };
-use crate::host::lock;
+use crate::{host::lock, vmm::VSOCK_PORT};
 
 /// Holds the kernel modules, whose names sort in the order to load them.
 pub const MODULES_DIR: &str = "modules";
@@ -65,6 +66,9 @@ pub fn run() -> anyhow::Result<()> {
     furnish()?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let server = Server::start(machine)?;
+        if serial::is_wanted()? {
+            return serial::serve(server).await;
+        }
         let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))
             .context("cannot listen on vsock; the kernel needs virtio vsock")?;
         loop {

@@ -13,7 +13,7 @@ use crate::{
     vmm::{MEMORY, Vmm, disks},
 };
 
-tiers!([a_vm_is_paused_saved_and_restored, a_failed_snapshot_leaves_the_vm_running_and_no_files]);
+tiers!(stand_in, stand_in_cube, real, real_cube: [a_vm_is_paused_saved_and_restored, a_failed_snapshot_leaves_the_vm_running_and_no_files]);
 
 fn run(host: &Host, line: &str) -> std::process::Output {
     host.cli(&Vec::from_iter(["vmm"].into_iter().chain(line.split(' '))))

@@ -17,7 +17,7 @@ use crate::{
     vmm::{Vmm, disks},
 };
 
-tiers!([a_vmm_started_by_hand_is_described_and_measured]);
+tiers!(stand_in, stand_in_cube, real, real_cube: [a_vmm_started_by_hand_is_described_and_measured]);
 
 fn a_vmm_started_by_hand_is_described_and_measured(tier: Tier) {
     if !alone() {

@@ -5,6 +5,7 @@ mod cube;
 mod discovery;
 mod du;
 mod prometheus;
+mod qemu;
 mod record;
 mod shim;
 mod top;
@@ -13,7 +14,10 @@ use std::process::{Child, Command};
 
 use serde_json::Value;
 
-use crate::fixture::{Host, Tier, skip, stdout};
+use crate::{
+    fixture::{Host, Tier, skip, stdout},
+    runner::{delegate, this_test},
+};
 
 const INSIDE: &str = "TORPOR_TEST_ALONE";
 
@@ -33,15 +37,8 @@ fn alone() -> bool {
     if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
         return skip::<()>("this user may not make a pid namespace").is_some();
     }
-    let output = unshare().args(this_test()).env(INSIDE, "1").stderr(std::process::Stdio::inherit()).output();
-    let report = String::from_utf8(output.unwrap().stdout).unwrap();
-    assert!(report.contains(" 1 passed"), "{report}");
+    delegate(unshare().args(this_test()).env(INSIDE, "1"));
     false
-}
-
-/// The command that runs the calling test.
-fn this_test() -> [std::ffi::OsString; 3] {
-    [std::env::current_exe().unwrap().into(), "--exact".into(), std::thread::current().name().unwrap().into()]
 }
 
 /// A scratch directory and the command line, with no daemon.

@@ -6,8 +6,11 @@ use fs_err::{self as fs, os::unix::fs::FileExt};
 use rustix::{fs::SeekFrom, io::Errno};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::ranges::{CHUNK, Ranges};
-use crate::host::{durable, size::in_memory};
+use super::{
+    durable,
+    ranges::{CHUNK, Ranges},
+    size::in_memory,
+};
 
 /// Zeros are dropped in blocks of this size. Smaller ones would shatter the file into extents.
 const ZERO_BLOCK: usize = 64 << 10;

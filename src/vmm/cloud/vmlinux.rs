@@ -48,7 +48,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::guest::mutation::{config, mutated};
+    use crate::host::mutation::{config, mutated};
 
     const ELF: &[u8] = b"\x7fELF, and then the rest of the kernel, the kernel, the kernel";
 

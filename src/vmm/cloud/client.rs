@@ -1,7 +1,6 @@
 //! The VMM's HTTP API, with a deadline on every call.
 
 use std::{
-    collections::BTreeMap,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -11,53 +10,16 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::{client::legacy, rt::TokioExecutor};
 use hyperlocal::UnixConnector;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Blueprint, Dialect, MEMORY_FILE, Overrides, SnapshotType, config};
+use super::{Overrides, SnapshotType, config};
+use crate::vmm::{Blueprint, Deadlines, DeviceCounters, Dialect, Error, MEMORY_FILE, VmState, error::Cause};
 
 const LARGEST_REPLY: usize = 1 << 20;
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the VMM did not answer {route} within {}", humantime::format_duration(*waited))]
-    Timeout { route: &'static str, waited: Duration },
-    #[error("cannot reach the VMM for {route}")]
-    Unreachable { route: &'static str, source: Cause },
-    #[error("the VMM refused {route}: {message}")]
-    Refused { route: &'static str, status: StatusCode, message: String },
-    #[error("cannot read the VMM's reply to {route}")]
-    Garbled { route: &'static str, source: serde_json::Error },
-    #[error("the VMM overwrote an existing memory file")]
-    Overwrote,
-}
-
-impl Error {
-    pub fn is_disk_full(&self) -> bool {
-        matches!(self, Self::Refused { message, .. } if message.contains("No space left"))
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Deadlines {
-    pub call: Duration,
-    /// For calls that may copy all of a guest's memory.
-    pub snapshot: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum VmState {
-    Created,
-    Running,
-    Shutdown,
-    Paused,
-    BreakPoint,
-}
-
 #[derive(Debug, Deserialize)]
-pub(super) struct Info {
+pub struct Info {
     pub state: VmState,
     #[serde(default)]
     pub memory_actual_size: u64,
@@ -79,9 +41,6 @@ impl Info {
             .map(Path::new)
     }
 }
-
-/// Counters that only grow, by device and by name.
-pub type DeviceCounters = BTreeMap<String, BTreeMap<String, u64>>;
 
 #[derive(Clone, Debug)]
 pub struct Client {
@@ -107,7 +66,7 @@ impl Client {
         let Ping { version } = self.get("vmm.ping").await?;
         // Only Cube has this route. It takes PUT, so a GET is turned away unexecuted.
         match self.get::<Value>("vm.pause2snapshot").await {
-            Err(Error::Refused { status: StatusCode::BAD_REQUEST, .. }) => {
+            Err(Error::Refused { status: Some(StatusCode::BAD_REQUEST), .. }) => {
                 Ok((Dialect::CubeHypervisor, version))
             }
             Ok(_) | Err(Error::Refused { .. }) => Ok((Dialect::CloudHypervisor, version)),
@@ -120,7 +79,7 @@ impl Client {
         Ok(self.info().await?.map(|info| info.state))
     }
 
-    pub(super) async fn info(&self) -> Result<Option<Info>, Error> {
+    pub async fn info(&self) -> Result<Option<Info>, Error> {
         match self.get("vm.info").await {
             Ok(info) => Ok(Some(info)),
             // Upstream answers 404 and Cube 500, in the same words.
@@ -137,7 +96,7 @@ impl Client {
     }
 
     pub async fn boot(&self, blueprint: &Blueprint, dialect: Dialect) -> Result<(), Error> {
-        self.put("vm.create", Some(blueprint.config(dialect)), self.deadlines.call).await?;
+        self.put("vm.create", Some(config::to_boot(blueprint, dialect)), self.deadlines.call).await?;
         self.put("vm.boot", None, self.deadlines.call).await
     }
 
@@ -165,7 +124,7 @@ impl Client {
     }
 
     /// Any type but `Full` writes over a memory file that is in `dir` already.
-    pub(super) async fn snapshot_as(&self, dir: &Path, kind: SnapshotType) -> Result<(), Error> {
+    pub async fn snapshot_as(&self, dir: &Path, kind: SnapshotType) -> Result<(), Error> {
         let mut request = json!({ "destination_url": url(dir) });
         if kind != SnapshotType::Full {
             request["snapshot_type"] = json!(kind);
@@ -189,19 +148,19 @@ impl Client {
         }
     }
 
-    /// Loads a snapshot into an empty VMM. See [`Dialect::restore_starts_vcpus`].
+    /// Loads a snapshot into an empty VMM. Upstream leaves the VM paused. Cube leaves it running, whatever it is asked.
     pub async fn restore(&self, dir: &Path) -> Result<(), Error> {
         self.restore_with(dir, &Overrides::default()).await
     }
 
-    pub(super) async fn restore_with(&self, dir: &Path, overrides: &Overrides) -> Result<(), Error> {
+    pub async fn restore_with(&self, dir: &Path, overrides: &Overrides) -> Result<(), Error> {
         let mut request = json!({ "source_url": url(dir) });
         overrides.apply(&mut request);
         self.put("vm.restore", Some(request), self.deadlines.snapshot).await
     }
 
     /// Ends the VM, and leaves the VMM empty.
-    pub(super) async fn delete(&self) -> Result<(), Error> {
+    pub async fn delete(&self) -> Result<(), Error> {
         self.put("vm.delete", None, self.deadlines.call).await
     }
 
@@ -242,7 +201,9 @@ impl Client {
             Err(_) => Err(Error::Timeout { route, waited: deadline }),
             Ok(Err(source)) => Err(Error::Unreachable { route, source }),
             Ok(Ok((status, reply))) if status.is_success() => Ok(reply),
-            Ok(Ok((status, reply))) => Err(Error::Refused { route, status, message: complaint(&reply) }),
+            Ok(Ok((status, reply))) => {
+                Err(Error::Refused { route, status: Some(status), message: complaint(&reply) })
+            }
         }
     }
 }

@@ -2,11 +2,14 @@
 //!
 //! The seed is fixed. `PROPTEST_CASES` makes a run longer.
 
+use std::io::Cursor;
+
 use proptest::{
     prelude::*,
     sample::{Index, select},
     test_runner::RngSeed,
 };
+use tokio::io::AsyncReadExt;
 
 /// What tends to matter to a parser: lengths, separators, signs, extremes and broken UTF-8.
 #[rustfmt::skip]
@@ -61,4 +64,14 @@ pub fn damage(input: impl Strategy<Value = Vec<u8>>) -> impl Strategy<Value = Ve
         }
         input
     })
+}
+
+pub fn run<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
+}
+
+/// A peer that says `input` in two pieces, and what it was told.
+pub fn peer(input: &[u8], cut: usize) -> tokio::io::Join<impl tokio::io::AsyncRead + Unpin, Vec<u8>> {
+    let (first, second) = input.split_at(cut.min(input.len()));
+    tokio::io::join(Cursor::new(first).chain(Cursor::new(second)), Vec::new())
 }

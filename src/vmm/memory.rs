@@ -16,8 +16,11 @@ use nix::{
 };
 use procfs::process::{MMPermissions, Process};
 
-use super::ranges::{CHUNK, Ranges};
-use crate::host::{durable, size::in_memory};
+use crate::host::{
+    durable,
+    ranges::{CHUNK, Ranges},
+    size::in_memory,
+};
 
 nix::ioctl_readwrite!(pagemap_scan, b'f', 16, pm_scan_arg);
 
@@ -92,7 +95,7 @@ impl GuestMemory {
         whole(process_vm_readv(self.pid, &mut [IoSliceMut::new(bytes)], &remote)?, len)
     }
 
-    /// Changes RAM as a guest would, for the proof.
+    /// Changes RAM as a guest would.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         whole(
             process_vm_writev(self.pid, &[IoSlice::new(bytes)], &self.locate(offset, bytes.len()))?,
@@ -175,7 +178,7 @@ fn whole(moved: usize, wanted: usize) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::snapshot::sparse;
+    use crate::host::sparse;
 
     #[test]
     fn both_ways_of_finding_changed_pages_see_writes_and_not_reads() {

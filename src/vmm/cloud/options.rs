@@ -1,46 +1,10 @@
-//! Which VMM is on the other end of a socket.
+//! What cube-hypervisor's snapshot and restore take, beyond upstream's.
 
-use std::{fmt, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Dialect {
-    CloudHypervisor,
-    /// CubeSandbox's fork of Cloud Hypervisor v28.
-    CubeHypervisor,
-}
-
-impl Dialect {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::CloudHypervisor => "cloud-hypervisor",
-            Self::CubeHypervisor => "cube-hypervisor",
-        }
-    }
-
-    /// Upstream leaves a restored VM paused. Cube leaves it running, whatever it is asked.
-    pub fn restore_starts_vcpus(self) -> bool {
-        self == Self::CubeHypervisor
-    }
-
-    /// Cube boots only an ELF kernel, by its PVH entry point.
-    pub fn boots_bz_images(self) -> bool {
-        self == Self::CloudHypervisor
-    }
-
-    pub fn has_socket_console(self) -> bool {
-        self == Self::CloudHypervisor
-    }
-
-    /// Upstream copies a snapshot's memory file over a zone's file. Cube maps the memory file itself.
-    pub fn restores_over_a_zone(self) -> bool {
-        self == Self::CloudHypervisor
-    }
-}
 
 /// Which pages a snapshot writes. Upstream has only `Full`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -69,7 +33,7 @@ pub struct Overrides {
 
 impl Overrides {
     /// Cube skips an override that matches no device without a word, and would write to the old disk.
-    pub(super) fn check(&self, config: &Value) -> anyhow::Result<()> {
+    pub fn check(&self, config: &Value) -> anyhow::Result<()> {
         let disks = self.disks.iter().map(|(id, _)| ("disks", "disk", id));
         for (key, device, id) in disks.chain(self.taps.iter().map(|(id, _)| ("net", "network device", id))) {
             let known = config[key].as_array().into_iter().flatten().filter_map(|known| known["id"].as_str());
@@ -81,7 +45,7 @@ impl Overrides {
     }
 
     /// Adds these to the body of a `vm.restore`.
-    pub(super) fn apply(&self, request: &mut Value) {
+    pub fn apply(&self, request: &mut Value) {
         if !self.disks.is_empty() {
             let disks =
                 self.disks.iter().map(|(id, path)| json!({ "id": id, "path": path.to_string_lossy() }));
@@ -97,27 +61,5 @@ impl Overrides {
         if let Some(memory) = &self.memory {
             request["memory_vol_url"] = memory.to_string_lossy().into();
         }
-    }
-}
-
-/// One version of one VMM.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Release {
-    pub name: String,
-    pub dialect: Dialect,
-    pub version: String,
-}
-
-impl Release {
-    /// Upstream does not carry snapshots across major versions.
-    pub fn restores(&self, saved_by: &Self) -> bool {
-        let major = |release: &Self| release.version.split('.').next().map(str::to_owned);
-        self.name == saved_by.name && self.dialect == saved_by.dialect && major(self) == major(saved_by)
-    }
-}
-
-impl fmt::Display for Release {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.name, self.version)
     }
 }

@@ -1,0 +1,200 @@
+//! What torpor needs of a VMM.
+
+use std::{collections::BTreeMap, fmt::Debug, io, path::PathBuf, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{
+    Blueprint, Error, Release, Source,
+    blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
+    instance::Instance,
+    outbox::{MemoryFile, Outbox},
+};
+use crate::host::{blocking, durable, error::Code, process::Process};
+
+/// A VMM that has broken off a call is usually on its way out, and its log says more.
+const DYING: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Deadlines {
+    pub call: Duration,
+    /// For calls that may copy all of a guest's memory.
+    pub snapshot: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum VmState {
+    Created,
+    Running,
+    Shutdown,
+    Paused,
+    BreakPoint,
+}
+
+/// Counters that only grow, by device and by name.
+pub type DeviceCounters = BTreeMap<String, BTreeMap<String, u64>>;
+
+/// A connection to a guest's agent. Dropping its second half hangs up.
+pub type Channel = (Box<dyn AsyncRead + Send + Sync + Unpin>, Box<dyn AsyncWrite + Send + Sync + Unpin>);
+
+/// What a save does about guest RAM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ram {
+    /// Nothing: the caller reads it from the process.
+    Skip,
+    All,
+    /// For a VM that was booted, and is to be cloned. It is left in the blueprint's file if it is there.
+    AsBooted,
+}
+
+/// A paused VM, but for its disks. Nothing is synced.
+pub struct Saved {
+    /// With the hardware that this VM has.
+    pub release: Release,
+    pub config: Vec<u8>,
+    pub state: Vec<u8>,
+    pub memory: Option<MemoryFile>,
+}
+
+/// One family of VMMs. [`Vmm`] says what each call promises.
+#[async_trait]
+pub(super) trait Driver: Debug + Send + Sync {
+    async fn ready(&self) -> anyhow::Result<()>;
+    async fn boot(&self, blueprint: &Blueprint) -> anyhow::Result<()>;
+    async fn restore(&self, source: &Source, recorded: BoxFuture<'_, io::Result<()>>) -> anyhow::Result<()>;
+    async fn state(&self) -> Result<Option<VmState>, Error>;
+    async fn pause(&self) -> Result<(), Error>;
+    async fn resume(&self) -> Result<(), Error>;
+    async fn plug_network(&self) -> Result<(), Error>;
+    async fn counters(&self) -> Result<DeviceCounters, Error>;
+    async fn save(&self, ram: Ram, outbox: Outbox) -> anyhow::Result<Saved>;
+    async fn connect_to_agent(&self) -> io::Result<Channel>;
+    fn has_console(&self) -> bool;
+    /// What the guest did to end its VMM, if it was the guest. The process has ended.
+    async fn guest_ending(&self, log: &str, was_clean: bool) -> Option<&'static str>;
+}
+
+/// A VMM process, and the one VM that it holds.
+#[derive(Debug)]
+pub struct Vmm {
+    pub(super) instance: Arc<Instance>,
+    pub(super) driver: Box<dyn Driver>,
+}
+
+impl Vmm {
+    /// From now on only [`Self::stop`] ends the process.
+    pub fn outlive_the_daemon(&self) {
+        self.instance.outlive_the_daemon();
+    }
+
+    pub fn process(&self) -> &Process {
+        &self.instance.process
+    }
+
+    /// Waits until a new VMM takes calls.
+    pub async fn ready(&self) -> anyhow::Result<()> {
+        tokio::select! {
+            ready = self.driver.ready() => self.or_last_words(ready, Code::VmmUnavailable).await,
+            how = self.exited() => Err(Code::VmmUnavailable.error(how)),
+        }
+    }
+
+    /// Runs the kernel that the VMM was started for. A guest that reboots ends its VMM.
+    pub async fn boot(&self, blueprint: &Blueprint) -> anyhow::Result<()> {
+        self.ready().await?;
+        self.or_last_words(self.driver.boot(blueprint).await, Code::VmmFailed).await?;
+        Ok([KERNEL, INITRAMFS].iter().try_for_each(|name| durable::remove(&self.instance.path(name)))?)
+    }
+
+    /// Loads the snapshot that a ready VMM was started for. The guest may then be running or
+    /// paused, but it does not run before `recorded` has succeeded.
+    pub async fn restore(
+        &self,
+        source: &Source,
+        recorded: impl Future<Output = io::Result<()>> + Send,
+    ) -> anyhow::Result<()> {
+        self.or_last_words(self.driver.restore(source, Box::pin(recorded)).await, Code::VmmFailed).await
+    }
+
+    /// The VM's state, or `None` if the VMM holds no VM.
+    pub async fn state(&self) -> Result<Option<VmState>, Error> {
+        self.driver.state().await
+    }
+
+    /// Stops the vCPUs and devices. A VM that is paused already stays so.
+    pub async fn pause(&self) -> Result<(), Error> {
+        self.driver.pause().await
+    }
+
+    /// Starts the vCPUs and devices. A VM that is running already stays so.
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.driver.resume().await
+    }
+
+    /// Hot-plugs the network device into a running VM. One that has it already stays so.
+    pub async fn plug_network(&self) -> Result<(), Error> {
+        self.driver.plug_network().await
+    }
+
+    /// Since this process started.
+    pub async fn counters(&self) -> Result<DeviceCounters, Error> {
+        self.driver.counters().await
+    }
+
+    /// Saves a paused VM. Whether it succeeds or fails, the VM is unharmed.
+    ///
+    /// Reading the vCPUs' state can write to guest RAM, so RAM that is skipped is read afterwards.
+    pub async fn save(&self, ram: Ram) -> anyhow::Result<Saved> {
+        let dir = self.instance.dir().to_owned();
+        self.driver.save(ram, blocking(move || Outbox::make(&dir)).await?).await
+    }
+
+    /// A connection may break at once while the guest is starting.
+    pub async fn connect_to_agent(&self) -> io::Result<Channel> {
+        self.driver.connect_to_agent().await
+    }
+
+    /// The socket that carries the guest's console, if there is one.
+    pub fn console_socket(&self) -> Option<PathBuf> {
+        self.driver.has_console().then(|| self.instance.dir().join(CONSOLE_SOCKET))
+    }
+
+    pub async fn connect_to_console(&self) -> io::Result<tokio::net::UnixStream> {
+        tokio::net::UnixStream::connect(self.instance.path(CONSOLE_SOCKET)).await
+    }
+
+    /// Waits for the process to end, and says how it did, with its last words.
+    pub async fn exited(&self) -> String {
+        let exit = self.process().exited().await;
+        let log = self.instance.log();
+        if let Some(ending) = self.driver.guest_ending(&log, exit.is_clean()).await {
+            return ending.into();
+        }
+        let is_news = |line: &&str| !line.is_empty() && !line.contains(" WARN:");
+        let lines: Vec<_> = log.lines().map(str::trim).filter(is_news).collect();
+        match lines[lines.len().saturating_sub(6)..].join(" ") {
+            last if last.is_empty() => format!("the VMM {exit}"),
+            last => format!("the VMM {exit}: {last}"),
+        }
+    }
+
+    /// Ends the process and waits until it is gone, and its disk locks with it.
+    ///
+    /// The VMM buffers no guest data, so an orderly shutdown would save nothing, and could hang.
+    pub async fn stop(&self) {
+        self.process().kill();
+        self.process().exited().await;
+    }
+
+    async fn or_last_words(&self, outcome: anyhow::Result<()>, code: Code) -> anyhow::Result<()> {
+        match outcome {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Unreachable { .. })) => {
+                Err(tokio::time::timeout(DYING, self.exited()).await.map_or(error, |how| code.error(how)))
+            }
+            other => other,
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! A VM as QEMU is to make it. QEMU saves no configuration, so this is a snapshot's `config.json`.
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    host::{
+        durable::{Plausible, Stored},
+        size::Size,
+    },
+    mux, net,
+    vmm::{
+        Accelerator, Blueprint,
+        blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
+        release::Hardware,
+    },
+};
+
+/// The daemon's own monitor.
+pub const API_SOCKET: &str = "api.sock";
+pub const AGENT_SOCKET: &str = "agent.sock";
+pub const STATE_SOCKET: &str = "state.sock";
+/// A second monitor, for whoever looks at the host's VMMs, since each serves one client at a time.
+pub const LAST_ARGUMENTS: [&str; 2] = ["-qmp", "unix:monitor.sock,server=on,wait=off"];
+pub const MONITOR_SOCKET: &str = "monitor.sock";
+pub const FIRMWARE_LOG: &str = "firmware";
+pub const NETWORK_ID: &str = "net";
+/// RAM beyond this much is at 4 GiB and up.
+pub const LOW_MEMORY: Size = Size::gib(3);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    pub hardware: Hardware,
+    pub vcpus: u8,
+    pub memory: Size,
+    pub memory_file: PathBuf,
+    pub root: Option<PathBuf>,
+    pub disk: Option<PathBuf>,
+    pub agent: bool,
+    pub network: bool,
+}
+
+impl Stored for Config {
+    const FORMAT: u32 = 1;
+}
+
+impl Plausible for Config {
+    /// A manifest has the hash of the file.
+    fn check(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn has_network_device(config: &Value) -> bool {
+    config["network"] == true
+}
+
+/// The arguments of `netdev_add` and of `device_add`.
+pub fn network_device() -> [Value; 2] {
+    [
+        json!({ "type": "tap", "id": NETWORK_ID, "ifname": net::TAP, "script": "no", "downscript": "no" }),
+        json!({ "driver": "virtio-net-pci", "id": NETWORK_ID, "netdev": NETWORK_ID, "mac": net::GUEST_MAC,
+                "addr": "6", "romfile": "" }),
+    ]
+}
+
+/// A command line in the making.
+#[derive(Default)]
+pub struct Arguments(Vec<OsString>);
+
+impl Arguments {
+    /// What every QEMU is started with.
+    pub fn new(accelerator: Accelerator) -> Self {
+        let mut arguments =
+            Self(["-nodefaults", "-no-user-config", "-no-reboot", "-S"].map(Into::into).into());
+        let accelerator = match accelerator {
+            Accelerator::Kvm => "kvm",
+            // The default lets each guest's translated code take a GiB.
+            Accelerator::Tcg => "tcg,tb-size=64",
+        };
+        arguments
+            .add("-accel", accelerator)
+            .add("-display", "none")
+            .add("-name", "torpor,debug-threads=on")
+            .add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny")
+            .socket("api", API_SOCKET)
+            .add("-mon", "chardev=api,mode=control");
+        arguments
+    }
+
+    pub fn add(&mut self, flag: &str, value: impl Into<OsString>) -> &mut Self {
+        self.0.extend([flag.into(), value.into()]);
+        self
+    }
+
+    fn socket(&mut self, id: &str, path: &str) -> &mut Self {
+        self.add("-chardev", format!("socket,id={id},path={path},server=on,wait=off"))
+    }
+
+    pub fn finish(mut self) -> Vec<OsString> {
+        self.add(LAST_ARGUMENTS[0], LAST_ARGUMENTS[1]);
+        self.0
+    }
+}
+
+/// In an option's value, a comma is written twice.
+fn escaped(text: &str) -> String {
+    text.replace(',', ",,")
+}
+
+fn escaped_path(path: &Path) -> String {
+    escaped(&path.to_string_lossy())
+}
+
+impl Config {
+    pub fn of(blueprint: &Blueprint, hardware: Hardware) -> Self {
+        let Blueprint { vcpus, memory, memory_file, root, disk, agent, network, .. } = blueprint.clone();
+        Self { hardware, vcpus, memory, memory_file, root, disk, agent, network }
+    }
+
+    pub fn to_boot(&self, blueprint: &Blueprint) -> Vec<OsString> {
+        let mut arguments = self.machine("share=on");
+        // An emulator on a busy host misses the timer ticks that Linux looks for as it boots.
+        let own_words =
+            if self.agent { format!("{} no_timer_check ", mux::KERNEL_WORD) } else { String::new() };
+        arguments
+            .add("-kernel", KERNEL)
+            .add("-append", own_words + &blueprint.cmdline)
+            .add("-chardev", format!("ringbuf,id={FIRMWARE_LOG}"))
+            .add("-device", format!("isa-debugcon,iobase=0x402,chardev={FIRMWARE_LOG}"));
+        if blueprint.initramfs.is_some() {
+            arguments.add("-initrd", INITRAMFS);
+        }
+        arguments.finish()
+    }
+
+    /// Only since 8.2 can QEMU be told that a file which it maps privately need not be writable.
+    pub fn to_restore(&self, opens_read_only: bool) -> Vec<OsString> {
+        let mut arguments =
+            self.machine(if opens_read_only { "share=off,readonly=on,rom=off" } else { "share=off" });
+        arguments.add("-incoming", format!("unix:{STATE_SOCKET}"));
+        arguments.finish()
+    }
+
+    /// Saved state is matched to devices by their addresses, so those are fixed.
+    fn machine(&self, sharing: &str) -> Arguments {
+        let Hardware { accelerator, machine, cpu } = &self.hardware;
+        let (mut arguments, file, size) =
+            (Arguments::new(*accelerator), escaped_path(&self.memory_file), self.memory.0);
+        let options = format!("smm=off,vmport=off,suppress-vmdesc=on,max-ram-below-4g={}", LOW_MEMORY.0);
+        arguments
+            .add("-machine", format!("{},memory-backend=ram,{options}", escaped(machine)))
+            .add("-cpu", cpu)
+            .add("-smp", self.vcpus.to_string())
+            .add("-m", format!("{size}B"))
+            .add(
+                "-object",
+                format!(
+                    "memory-backend-file,id=ram,mem-path={file},size={size},merge=off,dump=off,{sharing}"
+                ),
+            )
+            // The devices' state is saved with no such section.
+            .add("-global", "migration.send-configuration=off")
+            .add("-global", "apic-common.vapic=off")
+            .socket("console", CONSOLE_SOCKET)
+            .add("-serial", "chardev:console");
+        for (id, path, address, read_only) in [("root", &self.root, 3, "on"), ("disk", &self.disk, 4, "off")]
+        {
+            let Some(path) = path.as_deref().map(escaped_path) else { continue };
+            // A disk is used only with the RAM that it was saved with, and is synced with that.
+            let options = "format=raw,if=none,cache=unsafe,file.locking=off,werror=report,rerror=report";
+            arguments
+                .add("-drive", format!("id={id},file.filename={path},read-only={read_only},{options}"))
+                .add("-device", format!("virtio-blk-pci,drive={id},addr={address}"));
+        }
+        if self.agent {
+            arguments
+                .socket("agent", AGENT_SOCKET)
+                .add("-device", "virtio-serial-pci,max_ports=2,addr=5")
+                .add("-device", "virtserialport,chardev=agent,name=torpor");
+        }
+        if self.network {
+            let [backend, device] = network_device();
+            arguments.add("-netdev", backend.to_string()).add("-device", device.to_string());
+        }
+        arguments
+    }
+}

@@ -1,0 +1,119 @@
+//! Which VMM it is, and which snapshots it can restore.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+const EMULATION: &str = "QEMU is emulating the CPU, with no KVM: guests compute about ten times slower, each \
+    running one costs some 50 MiB more, and QEMU does not treat its emulator as a security boundary";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Dialect {
+    CloudHypervisor,
+    /// CubeSandbox's fork of Cloud Hypervisor v28.
+    CubeHypervisor,
+    #[value(skip)]
+    Qemu,
+}
+
+impl Dialect {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CloudHypervisor => "cloud-hypervisor",
+            Self::CubeHypervisor => "cube-hypervisor",
+            Self::Qemu => "qemu",
+        }
+    }
+}
+
+/// What runs a guest's instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Accelerator {
+    Kvm,
+    /// QEMU's emulator.
+    Tcg,
+}
+
+impl Accelerator {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kvm => "kvm",
+            Self::Tcg => "tcg",
+        }
+    }
+}
+
+/// The machine that a guest sees, where the VMM has a choice. A VM keeps the one that it booted on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Hardware {
+    pub accelerator: Accelerator,
+    /// A versioned machine type, such as `pc-i440fx-7.2`.
+    pub machine: String,
+    /// A model, and each feature that is added to it.
+    pub cpu: String,
+}
+
+/// One version of one VMM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    pub name: String,
+    pub(super) dialect: Dialect,
+    pub(super) version: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) hardware: Option<Hardware>,
+}
+
+impl Release {
+    /// Cloud Hypervisor does not carry snapshots across major versions. QEMU takes an earlier one's.
+    pub fn restores(&self, saved_by: &Self) -> bool {
+        let fits = match self.dialect {
+            Dialect::Qemu => self.series() >= saved_by.series(),
+            _ => self.version.split('.').next() == saved_by.version.split('.').next(),
+        };
+        fits && self.name == saved_by.name
+            && self.dialect == saved_by.dialect
+            && self.accelerator() == saved_by.accelerator()
+    }
+
+    /// Whether a restore lays a sparse memory file over the base. If not, it maps the memory file.
+    pub fn lays_diffs(&self) -> bool {
+        self.dialect != Dialect::CubeHypervisor
+    }
+
+    pub fn accelerator(&self) -> Accelerator {
+        self.hardware.as_ref().map_or(Accelerator::Kvm, |hardware| hardware.accelerator)
+    }
+
+    /// What users give up by running guests this way, if anything.
+    pub fn cost(&self) -> Option<&'static str> {
+        (self.accelerator() == Accelerator::Tcg).then_some(EMULATION)
+    }
+
+    /// Every field, one to a line, for a checksum.
+    pub fn fingerprint(&self) -> String {
+        let hardware = self
+            .hardware
+            .iter()
+            .flat_map(|Hardware { accelerator, machine, cpu }| [accelerator.name(), machine, cpu]);
+        [&self.name, self.dialect.name(), &self.version]
+            .into_iter()
+            .chain(hardware)
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+
+    /// The major and minor version.
+    pub(super) fn series(&self) -> [u32; 2] {
+        let mut numbers = self.version.split('.').map(|number| number.parse().unwrap_or_default());
+        [(); 2].map(|()| numbers.next().unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.name, self.version)?;
+        self.hardware.iter().try_for_each(|hardware| write!(f, " ({})", hardware.accelerator.name()))
+    }
+}
