@@ -10,7 +10,7 @@ use crate::vmm::{Accelerator, Kvm, release::Hardware};
 /// x86-64-v2, which today's Python wheels and some distributions' C libraries take for granted.
 const NEEDED: [&str; 7] = ["cx16", "lahf-lm", "pni", "popcnt", "sse4.1", "sse4.2", "ssse3"];
 /// x86-64-v3, and what cryptography uses. `host` and `max` would change with each host and upgrade.
-const WANTED: [&str; 13] = [
+const WANTED: [&str; 14] = [
     "abm",
     "aes",
     "avx",
@@ -24,6 +24,8 @@ const WANTED: [&str; 13] = [
     "rdrand",
     "rdtscp",
     "xsave",
+    // Without this one, the emulator refuses to switch `xsave` on, and Linux hangs before it prints a word.
+    "xsaveopt",
 ];
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
