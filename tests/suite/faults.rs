@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::Write,
+    io::{Read, Write},
     os::unix::{
         fs::FileExt,
         net::{UnixListener, UnixStream},
@@ -124,7 +124,13 @@ fn a_vmm_that_shuts_down_is_judged_by_its_exit(tier: Tier) {
     let host = Host::probing(tier, "", "64M");
     let sandbox = host.create();
     // The VMM may well exit before it replies.
-    let _ = request(&sandbox.dir().join("vm/run/api.sock"), "PUT", "/api/v1/vmm.shutdown", "");
+    if host.tier.is_qemu {
+        let mut monitor = UnixStream::connect(sandbox.dir().join("vm/run/monitor.sock")).unwrap();
+        monitor.write_all(br#"{"execute":"qmp_capabilities"}{"execute":"quit"}"#).unwrap();
+        let _ = monitor.read_to_end(&mut Vec::new());
+    } else {
+        let _ = request(&sandbox.dir().join("vm/run/api.sock"), "PUT", "/api/v1/vmm.shutdown", "");
+    }
     sandbox.becomes("failed");
     sandbox.post("/resume", json!({})).refused(409, "sandbox_failed", "told to shut down");
     host.assert_no_leaks();
@@ -147,6 +153,10 @@ fn a_vmm_may_be_upgraded_under_a_running_daemon(tier: Tier) {
         install(&script, stand_in.as_ref());
     };
     let install_same = || match tier.is_real {
+        // QEMU finds its modules from where its binary is.
+        true if tier.is_qemu => {
+            install(r#"printf '#!/bin/sh\nexec "%s" "$@"\n' "$1" >"$0.new""#, tier.vmm.as_ref())
+        }
         true => install(r#"cp "$1" "$0.new""#, tier.vmm.as_ref()),
         false => install_stand_in("cloud-hypervisor"),
     };
@@ -166,7 +176,8 @@ fn a_vmm_may_be_upgraded_under_a_running_daemon(tier: Tier) {
     fs::remove_file(&vmm).unwrap();
     paused.post("/resume", json!({})).refused(503, "vmm_unavailable", "cannot find the VMM");
     install_stand_in("cube-hypervisor");
-    paused.post("/resume", json!({})).refused(409, "snapshot_incompatible", "made by cloud-hypervisor");
+    let maker = if tier.is_qemu { "made by qemu" } else { "made by cloud-hypervisor" };
+    paused.post("/resume", json!({})).refused(409, "snapshot_incompatible", maker);
     host.post("/v1/sandboxes", json!({})).refused(409, "snapshot_incompatible", "rebuild the template");
     host.crash_and_restart();
     running.becomes("running");

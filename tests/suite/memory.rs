@@ -40,7 +40,13 @@ fn run_model(tier: Tier, memory: &str, windows: &[Range<u64>]) {
     let (mut sandboxes, mut snapshots) = (Vec::<(Sandbox, Model)>::new(), Vec::<(String, Model)>::new());
     for step in 0..setting("TORPOR_MODEL_STEPS", 120) {
         if sandboxes.is_empty() {
-            sandboxes.push((host.create(), Model::default()));
+            let sandbox = host.create();
+            if host.tier.is_qemu {
+                // Its firmware leaves tables at the top of the RAM below the hole.
+                let top = windows[windows.len() - 1].end.min(3 << 18);
+                sandbox.probe().write(top - 64..top, 0);
+            }
+            sandboxes.push((sandbox, Model::default()));
         }
         let (at, count) = (random.usize(..sandboxes.len()), sandboxes.len());
         let (sandbox, model) = &mut sandboxes[at];
@@ -141,8 +147,12 @@ fn a_bare_kernel_has_metrics_but_no_exec(tier: Tier) {
     let host = Host::probing(tier, "", "64M");
     let sandbox = host.create();
     let private = || sandbox.get("/metrics")["private_bytes"].as_u64().unwrap();
-    let idle = private();
-    sandbox.probe().write(4096..8192, 1);
-    assert!(private() >= idle + (16 << 20));
+    let grows = |pages| {
+        let before = private();
+        sandbox.probe().write(pages, 1);
+        private() >= before + (16 << 20)
+    };
+    // QEMU gives some of its heap back once, soon after it starts.
+    assert!(grows(4096..8192) || host.tier.is_qemu && grows(8192..12_288));
     sandbox.post("/exec", json!({ "command": "true" })).refused(501, "not_supported", "bare kernel");
 }

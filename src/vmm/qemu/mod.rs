@@ -345,6 +345,7 @@ impl Driver for Qemu {
         match self.qmp.shutdown_reason().await? {
             "guest-reset" | "guest-panic" => Some("the guest panicked or rebooted"),
             "guest-shutdown" => Some("the guest powered off"),
+            "host-qmp-quit" | "host-signal" => Some("its VMM was told to shut down"),
             _ => None,
         }
     }

@@ -8,10 +8,7 @@ use std::{
     os::unix::{fs::PermissionsExt, net::UnixStream},
     path::{Path, PathBuf},
     process::Command,
-    sync::{
-        LazyLock,
-        atomic::{AtomicU16, Ordering},
-    },
+    sync::LazyLock,
 };
 
 use serde_json::{Value, json};
@@ -201,14 +198,13 @@ pub fn values<'a>(argv: &'a [String], flag: &str) -> Vec<&'a str> {
     argv.windows(2).filter(|pair| pair[0] == flag).map(|pair| pair[1].as_str()).collect()
 }
 
-/// A range below the ephemeral ports. A listener just before it keeps other test runs off it.
+/// A range below the ephemeral ports, which no earlier test's workload still holds. A listener just
+/// before it keeps other tests off it.
 fn free_ports() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(20000);
-    loop {
-        let guard = NEXT.fetch_add(PORTS + 1, Ordering::Relaxed);
-        if let Ok(listener) = TcpListener::bind(("127.0.0.1", guard)) {
-            std::mem::forget(listener);
-            return guard + 1;
-        }
-    }
+    let bind = |port| TcpListener::bind(("127.0.0.1", port)).ok();
+    let mut guards =
+        (20000..32000).step_by(usize::from(PORTS) + 1).filter_map(|port| Some((port, bind(port)?)));
+    let (port, guard) = guards.find(|(port, _)| (1..=PORTS).all(|next| bind(port + next).is_some())).unwrap();
+    std::mem::forget(guard);
+    port + 1
 }
