@@ -31,8 +31,8 @@ pub struct Config {
     pub guest_agent: Option<PathBuf>,
     pub cape: crate::backend::cape::Settings,
     pub log: String,
-    pub metrics: crate::metrics::Settings,
-    pub cube: crate::cube::Settings,
+    pub metrics: crate::observe::Settings,
+    pub cube: crate::observe::cube::Settings,
     pub qemu: QemuSettings,
     pub snapshots: Snapshots,
     pub admission: Admission,
@@ -69,9 +69,7 @@ pub struct Idle {
     pub action: IdleAction,
 }
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IdleAction {
     #[default]

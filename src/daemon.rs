@@ -120,7 +120,7 @@ fn inherited_listener() -> io::Result<Option<UnixListener>> {
 
 /// Repeats a claim for a moment while another process holds the thing. A VMM that a daemon forked just
 /// before it died has that daemon's lock and socket until it executes.
-fn outwait<T>(claim: impl Fn() -> T, is_held: impl Fn(&T) -> bool) -> T {
+fn retry_while_held<T>(claim: impl Fn() -> T, is_held: impl Fn(&T) -> bool) -> T {
     let deadline = Instant::now() + HANDOVER;
     loop {
         let outcome = claim();
@@ -134,7 +134,10 @@ fn outwait<T>(claim: impl Fn() -> T, is_held: impl Fn(&T) -> bool) -> T {
 
 fn lock_state(dir: &Path) -> anyhow::Result<fs::File> {
     let opened = fs::File::open(dir)?;
-    match outwait(|| opened.file().try_lock(), |tried| matches!(tried, Err(TryLockError::WouldBlock))) {
+    match retry_while_held(
+        || opened.file().try_lock(),
+        |tried| matches!(tried, Err(TryLockError::WouldBlock)),
+    ) {
         Err(TryLockError::WouldBlock) => {
             bail!(
                 "another torpor daemon is using the state directory {}; stop it, or pass --state-dir",
@@ -149,7 +152,7 @@ fn bind(socket: &Path) -> anyhow::Result<UnixListener> {
     let bound = || {
         if let Ok(found) = fs::symlink_metadata(socket) {
             ensure!(found.file_type().is_socket(), "it exists, and is not a socket");
-            match outwait(|| UnixStream::connect(socket), Result::is_ok) {
+            match retry_while_held(|| UnixStream::connect(socket), Result::is_ok) {
                 Ok(_) => bail!("another daemon is listening there; stop it, or pass --socket"),
                 Err(stale) if stale.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(socket)?,
                 Err(error) => return Err(error.into()),

@@ -25,7 +25,7 @@ pub use client::{Answer, Client};
 pub use routes::{ForwardLine, check_forwards};
 
 use self::{error::Failure, listen::Caller};
-use crate::{host::error::Code, metrics, sandbox::Sandboxes};
+use crate::{host::error::Code, observe, sandbox::Sandboxes};
 
 /// Each scrape measures every VMM, and a host has few scrapers.
 const MOST_SCRAPERS: usize = 64;
@@ -53,7 +53,7 @@ pub async fn serve(listener: UnixListener, sandboxes: Arc<Sandboxes>) {
 pub async fn serve_metrics(listener: TcpListener, sandboxes: Arc<Sandboxes>) {
     let stopping = sandboxes.stopping.clone();
     let scrape = async |State(sandboxes): State<Arc<Sandboxes>>| match sandboxes.scrape().await {
-        Ok(text) => Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
+        Ok(text) => Ok(([(header::CONTENT_TYPE, observe::CONTENT_TYPE)], text)),
         Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
     };
     let app = axum::Router::new().route("/metrics", get(scrape)).layer(from_fn(listen::screen));

@@ -17,9 +17,7 @@ use crate::{
     template::{Draft, Template},
 };
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Backend {
     #[default]
@@ -48,13 +46,11 @@ pub enum Phase {
 }
 
 /// A snapshot's sizes, as recorded when it was taken.
-#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SnapshotSizes {
     #[serde(flatten)]
     pub sizes: Sizes,
-    /// Counts the sandbox's pauses from 1.
     pub pause_seq: u64,
-    /// Bytes of guest RAM that the pause wrote.
     pub written_bytes: u64,
 }
 

@@ -10,10 +10,10 @@ use crate::{
     api::{Client, wire::Health},
     backend::cape,
     config::Config,
-    host::{output, size::Size},
+    host::{free_space, output, sparse},
     jail::{Jail, Measure},
-    net,
-    snapshot::{self, Method},
+    launcher, net,
+    snapshot::Method,
     vmm::{Kvm, Release, Starter},
 };
 
@@ -102,18 +102,16 @@ async fn vmm_and_disk(config: &Config, starter: &Starter) -> (Vec<Check>, Option
         }
     };
     let mut checks = vec![disk(config, &dir)];
-    let examined = snapshot::examine(starter, &dir, config.snapshots.method).await;
-    let release = examined.as_ref().ok().map(|examined| examined.technique.vmm.clone());
-    match examined {
+    let report = launcher::prove(starter, &dir, config.snapshots.method).await;
+    let release = report.as_ref().ok().map(|report| report.proven.vmm.clone());
+    match report {
         Err(error) => checks.push(Status::Fail.check("vmm", format!("{error:#}"))),
-        Ok(examined) => {
+        Ok(report) => {
             checks.push(match starter.program.caveat {
                 Some(caveat) => Status::Warn.check("vmm", caveat),
-                None => {
-                    Status::Ok.check("vmm", format!("{} boots and snapshots a VM", examined.technique.vmm))
-                }
+                None => Status::Ok.check("vmm", format!("{} boots and snapshots a VM", report.proven.vmm)),
             });
-            checks.push(match (examined.technique.method, examined.shortfall) {
+            checks.push(match (report.proven.method, report.shortfall) {
                 (Method::Diff, _) => {
                     Status::Ok.check("snapshots", "diff: a pause writes only the pages that changed")
                 }
@@ -131,9 +129,8 @@ fn disk(config: &Config, scratch: &std::path::Path) -> Check {
     let measured = || {
         let (original, copy) = (scratch.join("original"), fs::File::create(scratch.join("copy"))?);
         fs::write(&original, [1; 4096])?;
-        let reflinks = rustix::fs::ioctl_ficlone(&copy, fs::File::open(original)?).is_ok();
-        let space = rustix::fs::statvfs(scratch)?;
-        anyhow::Ok((Size(space.f_bavail * space.f_frsize), reflinks))
+        let reflinks = sparse::reflink(&fs::File::open(original)?, &copy).is_ok();
+        anyhow::Ok((free_space(scratch)?, reflinks))
     };
     match measured() {
         Err(error) => Status::Fail.check("state directory", format!("{error:#}")),

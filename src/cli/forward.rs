@@ -30,7 +30,7 @@ use crate::{
         error::{Code, Coded},
         output,
     },
-    sandbox::View,
+    sandbox::SandboxInfo,
 };
 
 /// Between looks at whether the sandbox still exists.
@@ -75,7 +75,7 @@ impl PortForward {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let id = resolve(client, &self.id).await?;
         let path = format!("/v1/sandboxes/{id}");
-        api::check_forwards(client.get::<View>(&path).await?.backend)?;
+        api::check_forwards(client.get::<SandboxInfo>(&path).await?.backend)?;
         crate::host::allow_many_files()?;
 
         // Nothing is announced unless every port can be had.
@@ -97,7 +97,7 @@ impl PortForward {
         loop {
             tokio::time::sleep(WATCH).await;
             // Any other error may pass: a sandbox outlives a restart of the daemon, and so does this.
-            if let Err(error) = client.get::<View>(&path).await
+            if let Err(error) = client.get::<SandboxInfo>(&path).await
                 && Coded::from(&error).code == Code::SandboxNotFound
             {
                 bail!("the sandbox {id} is gone");

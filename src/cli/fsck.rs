@@ -13,8 +13,8 @@ use serde::Serialize;
 use crate::{
     config::Config,
     host::output,
-    sandbox::audit::{self, Audit},
-    snapshot::audit::{Finding, Kind, Remedy},
+    sandbox::fsck::{self, Report},
+    snapshot::fsck::{Finding, Kind, Remedy},
 };
 
 const STATUSES: &str = "The exit status is 0 if nothing is left to report, 3 if only orphans or unknown files are, \
@@ -59,7 +59,7 @@ impl Fsck {
              sandboxes running",
             root.display()
         );
-        let Audit { mut findings, sandboxes, templates, busy, .. } = Audit::of(&root)?;
+        let Report { mut findings, sandboxes, templates, busy, .. } = Report::of(&root)?;
         let in_use = !self.remove_orphans && (was_in_use || is_in_use()?);
         let socket = fs::canonicalize(socket.unwrap_or(config.socket)).ok();
         findings
@@ -122,7 +122,7 @@ async fn remove_orphans(findings: &[Finding], rows: &mut [Row]) {
     // A VMM could still be writing in a directory that is to go.
     orphans.sort_by_key(|(_, row)| row.pid.is_none());
     for (orphan, row) in orphans {
-        match audit::remove(orphan).await {
+        match fsck::remove(orphan).await {
             Ok(removed) => row.removed = removed,
             Err(error) => row.detail += &format!(", and it cannot be removed: {error:#}"),
         }

@@ -19,7 +19,7 @@ use crate::{
     backend::Backend,
     host::{id::Id, output, size::Size},
     net::Network,
-    sandbox::{Event, IdleAction, View},
+    sandbox::{Event, IdleAction, SandboxInfo},
     sim,
 };
 
@@ -117,7 +117,7 @@ impl Create {
         if let Some(url) = view.runtime_url.as_ref().filter(|_| !context.json) {
             output::note(format_args!("the bundle answers at {url}"));
         }
-        if view.vmm == sim::NAME {
+        if view.vmm == crate::vmm::STAND_IN {
             output::note(sim::WARNING);
         }
         if context.json { output::json(&view) } else { Ok(output::line(view.id)?) }
@@ -125,14 +125,15 @@ impl Create {
 }
 
 /// Shows a CAPE request's way through the queue. Until the reply, only its task id says which it is.
-async fn create(client: &Client, request: &CreateRequest) -> anyhow::Result<View> {
+async fn create(client: &Client, request: &CreateRequest) -> anyhow::Result<SandboxInfo> {
     let created = client.post("/v1/sandboxes", request);
     let Some(task_id) = &request.task_id else { return created.await };
     let mut events = client.send(Method::GET, "/v1/events", Body::empty()).await?.lines::<Event>();
     let narrate = async {
         while let Some(Ok(Event { event, id, detail, .. })) = events.next().await {
             if let ("cape_state", Some(id), Some(state)) = (event.as_str(), id, detail)
-                && let Ok(View { cape: Some(cape), .. }) = client.get(&format!("/v1/sandboxes/{id}")).await
+                && let Ok(SandboxInfo { cape: Some(cape), .. }) =
+                    client.get(&format!("/v1/sandboxes/{id}")).await
                 && cape.task_id == *task_id
             {
                 output::note(format_args!("{} is {state}", cape.request_id.unwrap_or_default()));
@@ -163,7 +164,7 @@ impl Snapshot {
 impl Rollback {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let path = format!("/v1/sandboxes/{}/rollback", resolve(client, &self.id).await?);
-        let view: View =
+        let view: SandboxInfo =
             client.post(&path, &RollbackRequest { snapshot: self.snapshot.trim().into() }).await?;
         if *json { output::json(&view) } else { Ok(()) }
     }
@@ -172,7 +173,7 @@ impl Rollback {
 impl Fork {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let path = format!("/v1/sandboxes/{}/fork", resolve(client, &self.id).await?);
-        let forks: Vec<View> = client.post(&path, &ForkRequest { count: Some(self.count) }).await?;
+        let forks: Vec<SandboxInfo> = client.post(&path, &ForkRequest { count: Some(self.count) }).await?;
         if *json {
             output::json(&forks)
         } else {
@@ -187,7 +188,8 @@ pub async fn transition(
     verb: &str,
 ) -> anyhow::Result<ExitCode> {
     let ids = selection.resolve(client).await?;
-    let ask = async |id: &Id| client.post::<View>(&format!("/v1/sandboxes/{id}/{verb}"), &json!({})).await;
+    let ask =
+        async |id: &Id| client.post::<SandboxInfo>(&format!("/v1/sandboxes/{id}/{verb}"), &json!({})).await;
     let (views, status) = for_each(&ids, ask).await;
     if *json {
         output::json(&views)?;
@@ -200,7 +202,7 @@ pub async fn kill(Context { client, .. }: &Context, selection: Selection) -> any
     let kill = async |id: &Id| {
         let path = format!("/v1/sandboxes/{id}");
         client.delete(&path).await?;
-        if let Ok(View { error: Some(why), .. }) = client.get(&path).await {
+        if let Ok(SandboxInfo { error: Some(why), .. }) = client.get(&path).await {
             output::note(format_args!("{id} stays listed: {why}"));
         }
         Ok(())

@@ -8,16 +8,18 @@ mod forward;
 mod fsck;
 mod lifecycle;
 mod observe;
+mod replay;
 mod report;
 mod select;
 mod serve;
 mod template;
+mod values;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{api::Client, config::DEFAULT_SOCKET, host::output, sim};
+use crate::{api::Client, config::DEFAULT_SOCKET, host::output, replay::Replay, sim, vmm::Dialect};
 
 /// Pauses AI-agent sandboxes to disk in milliseconds, on an unpatched Cloud Hypervisor.
 ///
@@ -78,7 +80,7 @@ enum Command {
     #[command(subcommand)]
     Template(template::Template),
     /// Replay recorded agent trajectories, and report what they cost
-    Replay(crate::replay::Replay),
+    Replay(replay::Arguments),
     /// Check that this host can run sandboxes
     Doctor(serve::Settings),
     /// Check the state directory in full, and report or remove orphans
@@ -91,7 +93,15 @@ enum Command {
     #[command(hide = true)]
     ManPages { dir: PathBuf },
     #[command(hide = true)]
-    Sim(sim::Arguments),
+    Sim {
+        #[arg(long, value_enum, default_value = "cloud-hypervisor")]
+        dialect: Dialect,
+        #[arg(long, value_name = "[path=]PATH")]
+        api_socket: String,
+        /// Accepted as the real VMM does; the stand-in logs to standard error.
+        #[arg(long)]
+        log_file: Option<PathBuf>,
+    },
     #[command(hide = true)]
     SimSweep { leader: i32 },
 }
@@ -130,7 +140,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
     let context = &Context { client: Client::new(socket.clone().unwrap_or(DEFAULT_SOCKET.into())), json };
     match command {
         Command::Exec(exec) => return exec.run(context).await,
-        Command::Replay(replay) => return replay.run(context.client.clone(), json).await,
+        Command::Replay(arguments) => return Replay::from(arguments).run(context.client.clone(), json).await,
         Command::Pause(selection) => return lifecycle::transition(context, selection, "pause").await,
         Command::Resume(selection) => return lifecycle::transition(context, selection, "resume").await,
         Command::Kill(selection) => return lifecycle::kill(context, selection).await,
@@ -157,7 +167,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
             io::Write::write_all(&mut io::stdout(), &script)?;
         }
         Command::ManPages { dir } => clap_mangen::generate_to(Cli::command(), dir)?,
-        Command::Sim(arguments) => sim::run(arguments).await?,
+        Command::Sim { dialect, api_socket, .. } => sim::run(dialect, &api_socket).await?,
         Command::SimSweep { leader } => sim::sweep_after_parent(leader)?,
     }
     Ok(ExitCode::SUCCESS)

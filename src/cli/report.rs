@@ -15,7 +15,6 @@ use super::{
 };
 use crate::{
     backend::SnapshotSizes,
-    cube,
     host::{
         error::{Code, Coded},
         id::Id,
@@ -23,6 +22,7 @@ use crate::{
         size::Size,
     },
     metrics::Metrics,
+    observe::cube,
     sandbox::{Event, State},
 };
 

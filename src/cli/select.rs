@@ -2,7 +2,7 @@
 
 use anyhow::{bail, ensure};
 
-use crate::{api::Client, host::id::Id, sandbox::View};
+use crate::{api::Client, host::id::Id, sandbox::SandboxInfo};
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
@@ -28,8 +28,8 @@ impl Selection {
     }
 }
 
-pub async fn labelled(client: &Client, labels: &[String]) -> anyhow::Result<Vec<View>> {
-    let mut views: Vec<View> = client.get("/v1/sandboxes").await?;
+pub async fn labelled(client: &Client, labels: &[String]) -> anyhow::Result<Vec<SandboxInfo>> {
+    let mut views: Vec<SandboxInfo> = client.get("/v1/sandboxes").await?;
     views.retain(|view| {
         labels.iter().all(|label| match label.split_once('=') {
             Some((key, value)) => view.metadata.get(key).is_some_and(|found| found == value),

@@ -14,7 +14,7 @@ use crate::{
     daemon::Daemon,
     sandbox::Sandboxes,
     sim,
-    template::Traits,
+    template::VmProfile,
     vmm::{Dialect, Program},
 };
 
@@ -104,14 +104,16 @@ async fn prepare(sandboxes: &std::sync::Arc<Sandboxes>) -> anyhow::Result<()> {
     {
         tracing::warn!("{}", measure.detail);
     }
-    if let Some(cost) = sandboxes.launcher().technique().await?.vmm.cost() {
+    if let Some(cost) = sandboxes.launcher().proven().await?.vmm.cost() {
         tracing::warn!("{cost}");
     }
     let Some(caveat) = sandboxes.launcher().caveat() else { return Ok(()) };
     tracing::warn!("{caveat}");
     if sandboxes.templates.get("default").is_err() {
-        let traits = Traits { shape: sim::DEFAULT_SHAPE, agent: true, ..Traits::default() };
-        sandboxes.build_with("default".into(), traits, false, |image, _| sim::default_payload(image)).await?;
+        let profile = VmProfile { shape: sim::DEFAULT_SHAPE, agent: true, ..VmProfile::default() };
+        sandboxes
+            .build_with("default".into(), profile, false, |image, _| sim::default_payload(image))
+            .await?;
     }
     Ok(())
 }

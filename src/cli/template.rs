@@ -9,20 +9,23 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::Context;
 use crate::{
-    api::{Client, wire},
+    api::{
+        Client,
+        wire::{self, TemplateRequest},
+    },
     host::{
         blocking,
         output::{self, or_none},
         size::Size,
     },
     sandbox::Event,
-    template::{Debian, Recipe, check_name},
+    template::{Debian, check_name},
 };
 
 #[derive(clap::Subcommand)]
 pub enum Template {
     /// Boot a kernel and a root once, and save the VM for sandboxes to start from
-    Build(Box<Recipe>),
+    Build(Box<TemplateRequest>),
     /// Make the Debian guest that `build` uses by default, unless it is cached, and print where its kernel
     /// and root are
     ///
@@ -113,7 +116,7 @@ pub async fn fetch() -> anyhow::Result<Debian> {
     blocking(move || Debian::fetch(|step| steps.show(step))).await
 }
 
-pub async fn build(client: &Client, recipe: &Recipe) -> anyhow::Result<wire::Template> {
+pub async fn build(client: &Client, recipe: &TemplateRequest) -> anyhow::Result<wire::Template> {
     let mut events = client.send(Method::GET, "/v1/events", Body::empty()).await?.lines::<Event>();
     let steps = Steps::new()?;
     let follow = async {

@@ -108,9 +108,8 @@ pub enum Reply {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
-    /// 124 after a timeout, and 128 plus the number after a signal.
     pub exit_code: i32,
     pub timed_out: bool,
 }
@@ -131,22 +130,20 @@ pub enum Refusal {
     Invalid,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FileEntry {
     pub name: String,
     pub path: String,
     pub kind: FileKind,
     pub size_bytes: u64,
-    /// Permission bits.
     pub mode: u32,
     pub owner: String,
     pub group: String,
-    /// Seconds since 1970.
     pub modified: i64,
     pub symlink_target: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileKind {
     File,

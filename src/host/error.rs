@@ -8,7 +8,7 @@ use std::{io, path::Path};
 use serde::{Deserialize, Serialize};
 
 /// Why a request was not carried out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     BadRequest,
@@ -52,12 +52,10 @@ impl Code {
 }
 
 /// An error as clients get it.
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error, utoipa::ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
-#[schema(as = Error)]
 pub struct Coded {
     pub code: Code,
-    /// The cause and, where one exists, the remedy.
     pub message: String,
 }
 
@@ -85,10 +83,8 @@ impl From<&anyhow::Error> for Coded {
 pub fn blame_full_disk(error: anyhow::Error, path: &Path) -> anyhow::Error {
     /// A file system may refuse a large write while it has a little left.
     const DREGS: u64 = 4 << 20;
-    match rustix::fs::statvfs(path) {
-        Ok(disk) if disk.f_bavail * disk.f_frsize < DREGS => {
-            error.context(Code::NoDiskSpace.with("the host's disk is full"))
-        }
+    match super::free_space(path) {
+        Ok(free) if free.0 < DREGS => error.context(Code::NoDiskSpace.with("the host's disk is full")),
         _ => error,
     }
 }

@@ -69,3 +69,9 @@ pub async fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 
         Err(failure) => std::panic::resume_unwind(failure.into_panic()),
     }
 }
+
+/// What an ordinary user may still write on the file system that holds `path`.
+pub fn free_space(path: &std::path::Path) -> std::io::Result<size::Size> {
+    let disk = nix::sys::statvfs::statvfs(path)?;
+    Ok(size::Size(disk.blocks_available() * disk.fragment_size()))
+}

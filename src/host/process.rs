@@ -2,13 +2,19 @@
 
 use std::{
     fmt, io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
     sync::{LazyLock, OnceLock},
 };
 
-use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use nix::{
+    errno::Errno,
+    sys::wait::{Id, WaitPidFlag, WaitStatus, waitid},
+};
 use serde::{Deserialize, Serialize};
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    signal::unix::{SignalKind, signal},
+};
 
 static BOOT_ID: LazyLock<String> =
     LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default().trim().to_owned());
@@ -69,8 +75,10 @@ impl fmt::Display for Exit {
 impl Process {
     /// Opens whatever has this pid now. Check that it is the right process afterwards, not before.
     pub fn open(pid: i32) -> io::Result<Self> {
-        let raw = Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidInput)?;
-        let pidfd = rustix::process::pidfd_open(raw, PidfdFlags::empty())?;
+        // SAFETY: no memory is passed.
+        let opened = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+        // SAFETY: the descriptor is new, and nothing else has it.
+        let pidfd = unsafe { OwnedFd::from_raw_fd(opened.try_into().map_err(io::Error::other)?) };
         // SAFETY: an `OwnedFd` is one open descriptor for as long as it lives.
         let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
         Ok(Self { identity: Identity::of(pid)?, pidfd, exit: OnceLock::new() })
@@ -86,20 +94,33 @@ impl Process {
 
     /// Sends SIGKILL. A process that has already exited needs none.
     pub fn kill(&self) {
-        let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+        // SAFETY: the descriptor is open, and no memory is passed.
+        unsafe {
+            libc::syscall(libc::SYS_pidfd_send_signal, self.pidfd.as_raw_fd(), libc::SIGKILL, 0usize, 0)
+        };
     }
 
     /// Waits until every thread is gone, reaps the process if it is a child, and says how it ended.
     pub async fn exited(&self) -> Exit {
         let _ = self.pidfd.readable().await;
         *self.exit.get_or_init(|| {
-            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-            let status = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok().flatten();
-            match status.map(|status| (status.exit_status(), status.terminating_signal())) {
-                Some((Some(code), _)) => Exit::Status(code),
-                Some((_, Some(signal))) => Exit::Signal(signal),
+            match waitid(Id::PIDFd(self.pidfd.as_fd()), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG) {
+                Ok(WaitStatus::Exited(_, code)) => Exit::Status(code),
+                Ok(WaitStatus::Signaled(_, signal, _)) => Exit::Signal(signal as i32),
                 _ => Exit::Unknown,
             }
         })
     }
+}
+
+/// From now on, the signals that would end the process complete this instead.
+pub fn interruption() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
 }

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// A number of bytes. As input it may also be text such as `512M` or `2GiB`; every unit is binary.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Size(pub u64);
 
 impl Size {
@@ -51,4 +51,8 @@ impl<'de> Deserialize<'de> for Size {
             Written::Text(text) => text.parse().map_err(de::Error::custom),
         }
     }
+}
+
+pub fn page_size() -> usize {
+    in_memory(procfs::page_size())
 }

@@ -1,9 +1,12 @@
 //! Reading and copying sparse files.
 
-use std::{io, path::Path};
+use std::{io, os::fd::AsRawFd, path::Path};
 
 use fs_err::{self as fs, os::unix::fs::FileExt};
-use rustix::{fs::SeekFrom, io::Errno};
+use nix::{
+    errno::Errno,
+    unistd::{Whence, lseek},
+};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
@@ -26,12 +29,12 @@ pub fn blank(path: &Path, len: u64) -> io::Result<fs::File> {
 pub fn data_ranges(file: &fs::File) -> io::Result<Ranges> {
     let (mut ranges, mut at) = (Ranges::default(), 0);
     loop {
-        let start = match rustix::fs::seek(file, SeekFrom::Data(at)) {
-            Err(Errno::NXIO) => return Ok(ranges),
+        let start = match lseek(file, at, Whence::SeekData) {
+            Err(Errno::ENXIO) => return Ok(ranges),
             start => start?,
         };
-        at = rustix::fs::seek(file, SeekFrom::Hole(start))?;
-        ranges.push(start..at);
+        at = lseek(file, start, Whence::SeekHole)?;
+        ranges.push(start.cast_unsigned()..at.cast_unsigned());
     }
 }
 
@@ -80,12 +83,18 @@ pub fn copy_ranges(from: &fs::File, to: &fs::File, ranges: &Ranges) -> io::Resul
     })
 }
 
+/// Makes `to` share all of `from`'s extents, where the file system can.
+pub fn reflink(from: &fs::File, to: &fs::File) -> nix::Result<()> {
+    // SAFETY: both descriptors are open, and no memory is passed.
+    Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONE, from.as_raw_fd()) }).map(drop)
+}
+
 /// Copies a file and its modification time: as a reflink where that works, else hole for hole.
 pub fn clone(from: &Path, to: &Path) -> io::Result<fs::File> {
     let source = fs::File::open(from)?;
     let found = source.metadata()?;
     let copy = fs::File::create_new(to)?;
-    if rustix::fs::ioctl_ficlone(&copy, &source).is_err() {
+    if reflink(&source, &copy).is_err() {
         copy.set_len(found.len())?;
         copy_ranges(&source, &copy, &data_ranges(&source)?)?;
     }

@@ -23,7 +23,7 @@ use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
 pub use self::spawn::Launch;
-use self::{cgroup::Cgroup, view::View};
+use self::{cgroup::Cgroup, view::HostView};
 use crate::{
     host::{blocking, error::Code, size::Size},
     net::{self, Namespace, Network},
@@ -60,19 +60,17 @@ impl Settings {
 }
 
 /// One way in which VMMs are confined.
-#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Measure {
-    /// `vmm user` or `vmm limits`.
     pub name: String,
     pub in_force: bool,
-    /// What it does, or why it is not in force.
     pub detail: String,
 }
 
 /// What this host lets the daemon confine VMMs with.
 #[derive(Debug)]
 pub struct Jail {
-    view: Result<View, String>,
+    view: Result<HostView, String>,
     cgroups: Result<PathBuf, String>,
     settings: Settings,
     network: net::Settings,
@@ -83,7 +81,7 @@ impl Jail {
     pub fn open(settings: Settings, network: net::Settings, exemption: Option<&str>) -> Arc<Self> {
         let view = match exemption {
             Some(why) => Err(why.to_owned()),
-            None => View::make(settings.first_uid + PIDS).map_err(|cause| {
+            None => HostView::make(settings.first_uid + PIDS).map_err(|cause| {
                 format!("VMMs run as the daemon's user, since only root can give each its own: {cause:#}")
             }),
         };

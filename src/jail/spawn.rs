@@ -20,14 +20,12 @@ use nix::{
     errno::Errno,
     sched::{CloneFlags, setns},
     sys::{
+        prctl,
         signal::{SIGKILL, kill},
+        stat::{Mode, fchmod},
         wait::waitpid,
     },
-    unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, fchdir, setsid},
-};
-use rustix::{
-    process::{Gid, Uid},
-    thread::{self, CapabilitiesSecureBits},
+    unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, fchdir, fchown, setsid},
 };
 
 use super::{Cell, cgroup::Cgroup, trace};
@@ -106,7 +104,7 @@ impl Cell {
         enter().map_err(|cause| ("enter its namespaces", cause))?;
         if view.is_some() {
             become_user(self.jail.settings.first_uid, launch.log, writable)
-                .map_err(|cause| ("give it a user of its own", Errno::from_raw(cause.raw_os_error())))?;
+                .map_err(|cause| ("give it a user of its own", cause))?;
         }
         if self.traced(launch).is_some() {
             nix::sys::ptrace::traceme().map_err(|cause| ("trace it, which QEMU before 8.2 needs", cause))?;
@@ -122,20 +120,23 @@ impl Cell {
 }
 
 /// These calls change one thread. The C library's would signal threads that the child does not have.
-fn become_user(first: u32, log: &fs::File, writable: &[fs::File]) -> rustix::io::Result<()> {
+fn become_user(first: u32, log: &fs::File, writable: &[fs::File]) -> nix::Result<()> {
     let id = first + std::process::id();
-    let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
-    writable.iter().try_for_each(|file| rustix::fs::fchown(file, Some(user), Some(group)))?;
+    writable.iter().try_for_each(|file| fchown(file, Some(id.into()), Some(id.into())))?;
     // It opens the log again, and must not own it, or it could put a link in its place.
-    rustix::fs::fchown(log, None, Some(group))?;
-    rustix::fs::fchmod(log, rustix::fs::Mode::from_raw_mode(0o620))?;
-    // Capabilities then last until the exec, so the program may lie where only root can reach.
-    thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
-    thread::clear_ambient_capability_set()?;
-    thread::set_no_new_privs(true)?;
-    thread::set_thread_groups(&[Gid::from_raw(first)])?;
-    thread::set_thread_res_gid(group, group, group)?;
-    thread::set_thread_res_uid(user, user, user)
+    fchown(log, None, Some(id.into()))?;
+    fchmod(log, Mode::from_bits_truncate(0o620))?;
+    prctl::set_no_new_privs()?;
+    let [keep, clear] = [libc::SECBIT_NO_SETUID_FIXUP, libc::PR_CAP_AMBIENT_CLEAR_ALL].map(i64::from);
+    // SAFETY: the only memory passed is the list of one group.
+    unsafe {
+        // Capabilities then last until the exec, so the program may lie where only root can reach.
+        Errno::result(libc::prctl(libc::PR_SET_SECUREBITS, keep))?;
+        Errno::result(libc::prctl(libc::PR_CAP_AMBIENT, clear, 0i64, 0i64, 0i64))?;
+        Errno::result(libc::syscall(libc::SYS_setgroups, 1, &first))?;
+        Errno::result(libc::syscall(libc::SYS_setresgid, id, id, id))?;
+        Errno::result(libc::syscall(libc::SYS_setresuid, id, id, id)).map(drop)
+    }
 }
 
 /// Returns in the parent once the child has executed a program or exited.

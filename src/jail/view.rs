@@ -19,13 +19,13 @@ const DEVICES: [(&str, u64, u64); 4] =
     [("/dev/null", 1, 3), ("/dev/urandom", 1, 9), ("/dev/kvm", 10, 232), ("/dev/net/tun", 10, 200)];
 
 #[derive(Debug)]
-pub struct View {
+pub struct HostView {
     pub mounts: fs::File,
     /// Has no interface that is up.
     pub network: fs::File,
 }
 
-impl View {
+impl HostView {
     pub fn make(last_uid: u32) -> anyhow::Result<Self> {
         // VMMs read their files as other users. What keeps those private is the directories above them.
         umask(Mode::from_bits_truncate(0o022));

@@ -27,15 +27,12 @@ pub struct Totals {
 
 /// CPU time and device counters cover the sandbox's whole life. Memory is its VMM's now, and zero
 /// while it has none.
-#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Metrics {
     pub cpu_seconds: f64,
-    /// The part of `cpu_seconds` spent running the guest.
     pub vcpu_seconds: f64,
     #[serde(flatten)]
     pub memory: Memory,
-    /// The VMM's counters, by device and by name.
-    #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
     pub devices: DeviceCounters,
 }
 

@@ -49,7 +49,7 @@ impl Operations {
         self.ended_vmms.inc_by(cpu.as_secs_f64());
     }
 
-    pub(super) fn register(&self, registry: &mut Registry) {
+    pub fn register(&self, registry: &mut Registry) {
         let Self { durations, failures, ended_vmms } = self;
         registry.register("operation_duration_seconds", "Time taken, failures included", durations.clone());
         registry.register("operation_failures", "Operations that failed", failures.clone());

@@ -13,13 +13,10 @@ pub struct Cpu {
     pub vcpu: Duration,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Memory {
     pub rss_bytes: u64,
-    /// RSS, with each shared page divided among the processes that map it.
     pub pss_bytes: u64,
-    /// Anonymous pages: what the guest has written since its restore, and the VMM's heap. Ending
-    /// the VMM frees these. The rest of RSS is page cache.
     pub private_bytes: u64,
     pub swap_bytes: u64,
 }

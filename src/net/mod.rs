@@ -10,6 +10,7 @@
 //! while the daemon or the VMM holds it, and the kernel then removes its devices. So no crash can
 //! leak one, and since the daemon holds it through a pause, a resume has only to enter it.
 
+mod links;
 mod namespace;
 mod rules;
 mod settings;
@@ -28,15 +29,13 @@ pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 pub const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 252);
 pub const GUEST_MAC: &str = "02:00:00:00:00:02";
-const GATEWAY_MAC: &str = "02:00:00:00:00:01";
+const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 
 const UPLINK: &str = "uplink";
 /// Starts the name of each uplink's other end.
 const DOWNLINK: &str = "torpor-";
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Network {
     /// Loopback only

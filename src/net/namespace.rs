@@ -2,7 +2,7 @@
 
 use std::{
     net::Ipv4Addr,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd},
     sync::Mutex,
 };
 
@@ -10,10 +10,10 @@ use anyhow::Context;
 use fs_err as fs;
 
 use super::{
-    DOWNLINK, GATEWAY, GATEWAY_MAC, NETMASK, Network, Settings, TAP, UPLINK, rules,
-    tools::{in_new_namespace, inside, ip, nft, this_namespace},
+    DOWNLINK, GATEWAY, GATEWAY_MAC, NETMASK, Network, Settings, TAP, UPLINK, links, rules,
+    tools::{in_new_namespace, inside, nft, this_namespace},
 };
-use crate::host::{fault, lock};
+use crate::host::{fault, lock, on_own_thread};
 
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
@@ -25,12 +25,9 @@ impl Namespace {
     pub fn create(network: Network, group: u32, settings: &Settings) -> anyhow::Result<Self> {
         let namespace = Self(in_new_namespace(|| {
             fs::write(FORWARDING, "1")?;
-            ip(&format!(
-                "link set lo up
-                tuntap add {TAP} mode tap vnet_hdr group {group}
-                address add {GATEWAY}/{NETMASK} dev {TAP}
-                link set {TAP} address {GATEWAY_MAC} up"
-            ))
+            links::raise("lo", None)?;
+            links::add_tap(TAP, group, GATEWAY_MAC)?;
+            links::raise(TAP, Some((GATEWAY, ipnet::ipv4_mask_to_prefix(NETMASK)?)))
         })?);
         fault::step("network.made")?;
         if network == Network::Outbound {
@@ -74,17 +71,13 @@ impl Namespace {
         let [outer, inner] =
             [0, 1].map(|end| Ipv4Addr::from(settings.range.network().to_bits() + 2 * number + end));
         let host = this_namespace()?;
-        let host = format!("/proc/{}/fd/{}", std::process::id(), host.as_raw_fd());
         inside(&self.0, || {
-            ip(&format!(
-                "link add {UPLINK} type veth peer name {name} netns {host}
-                address add {inner}/31 dev {UPLINK}
-                link set {UPLINK} up
-                route add default via {outer}"
-            ))
+            links::add_pair(UPLINK, &name, &host)?;
+            links::raise(UPLINK, Some((inner, 31)))?;
+            links::add_default_route(outer)
         })?;
         drop(next);
-        ip(&format!("address add {outer}/31 dev {name}\nlink set {name} up"))
+        on_own_thread(|| links::raise(&name, Some((outer, 31))))?
     }
 }
 

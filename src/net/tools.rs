@@ -1,4 +1,4 @@
-//! Running `ip` and `nft`, here or in another namespace.
+//! Running `nft`, and working in another namespace.
 
 use std::{
     io::{Seek, Write},
@@ -7,24 +7,20 @@ use std::{
 
 use anyhow::{Context, ensure};
 use fs_err as fs;
-use nix::sched::{CloneFlags, setns, unshare};
+use nix::{
+    sched::{CloneFlags, setns, unshare},
+    sys::memfd::{MFdFlags, memfd_create},
+};
 
 use crate::host::{find_tool, on_own_thread};
 
-pub fn ip(commands: &str) -> anyhow::Result<()> {
-    run("ip", "iproute2", &["-batch", "-"], commands)
-}
-
 pub fn nft(rules: &str) -> anyhow::Result<()> {
-    run("nft", "nftables", &["-f", "-"], rules)
-}
-
-fn run(tool: &str, package: &str, arguments: &[&str], script: &str) -> anyhow::Result<()> {
-    let mut input = std::fs::File::from(rustix::fs::memfd_create(tool, rustix::fs::MemfdFlags::CLOEXEC)?);
-    writeln!(input, "{script}")?;
+    let mut input = std::fs::File::from(memfd_create("nft", MFdFlags::MFD_CLOEXEC)?);
+    writeln!(input, "{rules}")?;
     input.rewind()?;
-    let ran = Command::new(find_tool(tool, package)?).args(arguments).env_clear().stdin(input).output()?;
-    ensure!(ran.status.success(), "{tool} failed: {}", String::from_utf8_lossy(&ran.stderr).trim_end());
+    let ran =
+        Command::new(find_tool("nft", "nftables")?).args(["-f", "-"]).env_clear().stdin(input).output()?;
+    ensure!(ran.status.success(), "nft failed: {}", String::from_utf8_lossy(&ran.stderr).trim_end());
     Ok(())
 }
 

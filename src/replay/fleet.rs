@@ -22,7 +22,7 @@ use crate::{
     },
     backend::SnapshotSizes,
     host::{id::Id, output},
-    sandbox::View,
+    sandbox::SandboxInfo,
 };
 
 /// Its value is the run's id. Cleaning up goes by it, so even a create whose reply was never read is undone.
@@ -96,8 +96,8 @@ impl<'a> Fleet<'a> {
     }
 
     /// This run's sandboxes, as the daemon has them.
-    pub async fn list(&self) -> anyhow::Result<Vec<View>> {
-        let mut views: Vec<View> = self.client.get("/v1/sandboxes").await?;
+    pub async fn list(&self) -> anyhow::Result<Vec<SandboxInfo>> {
+        let mut views: Vec<SandboxInfo> = self.client.get("/v1/sandboxes").await?;
         views.retain(|view| view.metadata.get(LABEL).is_some_and(|run| run == self.id.as_str()));
         Ok(views)
     }
@@ -288,11 +288,11 @@ impl<'a> Fleet<'a> {
             idle_ttl_s: Some(0.0),
             ..CreateRequest::default()
         };
-        let create = async { Ok(self.client.post::<View>("/v1/sandboxes", &request).await?.id) };
+        let create = async { Ok(self.client.post::<SandboxInfo>("/v1/sandboxes", &request).await?.id) };
         self.series.time(Operation::Create, create).await
     }
 
-    async fn post(&self, id: &Id, verb: &str) -> anyhow::Result<View> {
+    async fn post(&self, id: &Id, verb: &str) -> anyhow::Result<SandboxInfo> {
         self.client.post(&format!("/v1/sandboxes/{id}/{verb}"), &json!({})).await
     }
 

@@ -31,59 +31,27 @@ const SERIES: &str = "replay_lifecycle_series.jsonl";
 const SUMMARY: &str = "summary.json";
 const PAGE: &str = "report.html";
 
-#[derive(clap::Args)]
-#[command(after_help = "The exit status is 1 if torpor failed a step, and 130 after Ctrl-C. A recorded \
-    command's own exit code is only counted.")]
+/// `torpor replay --help` describes each.
 pub struct Replay {
-    /// A directory of .json and .traj files, or single files
-    #[arg(value_name = "DIR", required = true)]
-    paths: Vec<PathBuf>,
-    /// When sandboxes are created, paused and killed
-    #[arg(short, long, value_enum, default_value = "lifecycle")]
-    mode: Mode,
-    /// How many sandboxes replay side by side [default: one for each trajectory]
-    #[arg(short = 'n', long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
-    fleet: Option<u16>,
-    /// How many of them may run at once, in the modes that pause [default: all]
-    #[arg(short, long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
-    slots: Option<u16>,
-    /// What each recorded delay is multiplied by; 0 leaves them out
-    #[arg(short, long, value_name = "FACTOR", default_value = "1", value_parser = factor)]
-    #[arg(allow_negative_numbers = true)]
-    delay_scale: f64,
-    /// How many trajectories each sandbox replays [default: enough to replay them all]
-    #[arg(short, long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: Option<u16>,
-    /// The sandboxes' template
-    #[arg(short, long, value_name = "NAME", default_value = "default")]
-    template: String,
-    /// The directory that commands run in [default: the template's]
-    #[arg(short, long, value_name = "DIR")]
-    workdir: Option<String>,
-    /// Kill a command after this long; 0 is never
-    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = time)]
-    timeout: Duration,
-    /// Where to write the series, the summary and the page [default: replay-DATE-TIME]
-    #[arg(short, long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Go ahead on the stand-in VMM, where the recorded commands run on this host
-    #[arg(long)]
-    allow_stand_in: bool,
+    pub paths: Vec<PathBuf>,
+    pub mode: Mode,
+    pub fleet: Option<u16>,
+    pub slots: Option<u16>,
+    pub delay_scale: f64,
+    pub rounds: Option<u16>,
+    pub template: String,
+    pub workdir: Option<String>,
+    pub timeout: Duration,
+    pub out: Option<PathBuf>,
+    pub allow_stand_in: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[value(rename_all = "snake_case")]
-enum Mode {
-    /// Create the fleet, then only run commands
-    #[value(alias = "exec-only")]
+pub enum Mode {
     ExecOnly,
-    /// Create the fleet, and keep each sandbox paused between its commands
     Lifecycle,
-    /// Create a sandbox for each trajectory, and never pause it
-    #[value(alias = "exec-ephemeral")]
     ExecEphemeral,
-    /// Create a sandbox for each trajectory, pause it after each command, and hold one slot throughout
     Trajectory,
 }
 
@@ -188,15 +156,4 @@ impl Signals {
             _ = self.terminate.recv() => 143,
         }
     }
-}
-
-fn factor(text: &str) -> Result<f64, &'static str> {
-    let factor = text.parse().ok().filter(|factor: &f64| factor.is_finite() && *factor >= 0.0);
-    factor.ok_or("expected a number that is 0 or more, such as 0.1")
-}
-
-fn time(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().or(humantime::parse_duration(text).ok().map(|time| time.as_secs_f64()));
-    let time = seconds.and_then(|seconds| wire::seconds("", seconds).ok());
-    time.ok_or("expected seconds, or a time such as 90s or 5m, of up to a year")
 }

@@ -52,12 +52,10 @@ pub struct Charge {
     key: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Usage {
     pub budget_bytes: u64,
-    /// The RAM of all running guests.
     pub charged_bytes: u64,
-    /// Creates and resumes that are waiting for room.
     pub waiting: usize,
 }
 
@@ -121,8 +119,7 @@ impl Admission {
 
     /// Refuses unless `needed` is free beyond the reserve. Gives all that is.
     pub fn check_disk(&self, needed: Size) -> anyhow::Result<Size> {
-        let disk = rustix::fs::statvfs(&self.state_dir)?;
-        let (free, reserve) = (Size(disk.f_bavail * disk.f_frsize), self.settings.disk_reserve);
+        let (free, reserve) = (crate::host::free_space(&self.state_dir)?, self.settings.disk_reserve);
         if free.0 < needed.0.saturating_add(reserve.0) {
             return Err(Code::NoDiskSpace.error(format!(
                 "{} has {free} of disk space free, and saving this guest may take {needed} beyond the reserve of \

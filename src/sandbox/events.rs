@@ -9,27 +9,22 @@ use tokio::sync::broadcast::{self, error::RecvError};
 use super::{Sandboxes, State};
 use crate::{
     host::{error::Coded, id::Id, lock, timestamp},
-    metrics::{self, OPERATIONS, SandboxFigures},
+    metrics::OPERATIONS,
+    observe::{self, SandboxFigures},
 };
 
 /// A follower that falls this far behind loses events, and is told so.
 const BACKLOG: usize = 4096;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Event {
     pub time: String,
-    /// `create`, `pause`, `resume`, `merge`, `snapshot`, `rollback`, `adopt`, `fail`, `kill`,
-    /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. More may be added.
     pub event: String,
-    /// The sandbox.
     pub id: Option<Id>,
-    /// The sandbox's state afterwards.
     pub state: Option<State>,
     pub template: Option<String>,
-    /// Why it happened, where no client asked; or the step that a build has reached.
     pub detail: Option<String>,
     pub duration_ms: Option<f64>,
-    /// Set if the operation failed.
     pub error: Option<Coded>,
 }
 
@@ -94,7 +89,7 @@ impl Sandboxes {
                 snapshot: published.status.sizes.as_ref().map(|recorded| recorded.sizes.clone()),
             }
         });
-        let states = <State as clap::ValueEnum>::value_variants().iter().map(State::to_string);
-        metrics::scrape(states.collect(), figures.collect()).await
+        let states = State::ALL.iter().map(State::to_string);
+        observe::scrape(states.collect(), figures.collect()).await
     }
 }

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     IdleAction, Labels, Lease, State,
     activity::{Activity, InUse},
-    record::Record,
+    record::SandboxRecord,
 };
 use crate::{
     backend::{Backend, Guest, Phase, SnapshotSizes, Status, cape},
@@ -31,12 +31,12 @@ const MOST_LEASES: usize = 1000;
 pub type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
 
 pub enum Command {
-    Pause(Reply<View>),
-    Resume(Reply<View>),
+    Pause(Reply<SandboxInfo>),
+    Resume(Reply<SandboxInfo>),
     Lease(Reply<Guest>),
     Snapshot(Draft, Reply<()>),
-    Rollback(Arc<Template>, Reply<View>),
-    SetIdle(Option<Duration>, Option<IdleAction>, Reply<View>),
+    Rollback(Arc<Template>, Reply<SandboxInfo>),
+    SetIdle(Option<Duration>, Option<IdleAction>, Reply<SandboxInfo>),
 }
 
 pub struct Handle {
@@ -49,52 +49,39 @@ pub struct Handle {
 }
 
 pub(super) struct Published {
-    pub record: Arc<Record>,
+    pub record: Arc<SandboxRecord>,
     pub state: State,
     pub status: Status,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
-#[schema(as = Sandbox)]
-pub struct View {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SandboxInfo {
     pub id: Id,
     pub state: State,
-    /// Why the state is `failed`.
     pub error: Option<String>,
     pub backend: Backend,
-    /// On CAPE, the image.
     pub template: String,
-    /// The sandbox that this one was forked from.
     pub parent: Option<Id>,
-    #[schema(value_type = BTreeMap<String, String>)]
     pub metadata: Labels,
     pub created_at: String,
     pub vcpus: u8,
     pub memory_bytes: u64,
-    /// Null on CAPE, where the pool decides.
     pub network: Option<Network>,
     pub idle_ttl_s: Option<f64>,
     pub idle_action: IdleAction,
-    /// `cloud-hypervisor`, `cube-hypervisor`, `cape`, or `stand-in`, which isolates nothing.
     pub vmm: String,
     pub vmm_pid: Option<i32>,
-    /// Set while paused.
-    #[schema(value_type = Option<String>)]
     pub snapshot_dir: Option<PathBuf>,
-    /// The guest's first serial port, while running.
-    #[schema(value_type = Option<String>)]
     pub console_socket: Option<PathBuf>,
-    /// How often it has been paused.
     pub pause_seq: u64,
-    /// Where a running Agentix bundle answers.
     pub runtime_url: Option<String>,
     pub cape: Option<cape::Standing>,
 }
 
 impl Handle {
-    pub fn view(&self) -> View {
+    pub fn info(&self) -> SandboxInfo {
         let Published { record, state, status } = &*lock(&self.published);
-        View {
+        SandboxInfo {
             id: self.id.clone(),
             state: *state,
             error: if let Phase::Failed(reason) = &status.phase { Some(reason.clone()) } else { None },
@@ -103,9 +90,9 @@ impl Handle {
             parent: record.parent.clone(),
             metadata: record.metadata.clone(),
             created_at: record.created_at.clone(),
-            vcpus: record.traits.shape.vcpus,
-            memory_bytes: record.traits.shape.memory.0,
-            network: (record.backend == Backend::Microvm).then_some(record.traits.network),
+            vcpus: record.profile.shape.vcpus,
+            memory_bytes: record.profile.shape.memory.0,
+            network: (record.backend == Backend::Microvm).then_some(record.profile.network),
             idle_ttl_s: record.idle_ttl.map(|ttl| ttl.as_secs_f64()),
             idle_action: record.idle_action,
             vmm: record.vmm.clone(),
@@ -118,7 +105,7 @@ impl Handle {
         }
     }
 
-    pub(super) fn record(&self) -> Arc<Record> {
+    pub(super) fn record(&self) -> Arc<SandboxRecord> {
         lock(&self.published).record.clone()
     }
 
@@ -131,12 +118,12 @@ impl Handle {
         meter.read().await
     }
 
-    pub async fn pause(&self) -> anyhow::Result<View> {
+    pub async fn pause(&self) -> anyhow::Result<SandboxInfo> {
         self.record().backend.check_saves("pause")?;
         Ok(self.ask(Command::Pause).await?.0)
     }
 
-    pub async fn resume(&self) -> anyhow::Result<View> {
+    pub async fn resume(&self) -> anyhow::Result<SandboxInfo> {
         Ok(self.ask(Command::Resume).await?.0)
     }
 
@@ -148,7 +135,7 @@ impl Handle {
             return Err(Code::Busy.error(message));
         }
         let (guest, _in_use) = self.ask(Command::Lease).await?;
-        Ok(Lease { guest, defaults: self.record().traits.defaults.clone(), _in_use })
+        Ok(Lease { guest, defaults: self.record().profile.defaults.clone(), _in_use })
     }
 
     pub(super) async fn snapshot(&self, draft: Draft) -> anyhow::Result<()> {
@@ -156,8 +143,8 @@ impl Handle {
     }
 
     /// A paused sandbox stays paused. Any other is running afterwards.
-    pub async fn rollback(&self, snapshot: Arc<Template>) -> anyhow::Result<View> {
-        let (own, other) = (&self.record().traits, &snapshot.record.traits);
+    pub async fn rollback(&self, snapshot: Arc<Template>) -> anyhow::Result<SandboxInfo> {
+        let (own, other) = (&self.record().profile, &snapshot.record.profile);
         if own.shape != other.shape || own.agent != other.agent {
             return Err(Code::Conflict.error(format!(
                 "{:?} is of a different kind of VM than the sandbox; create a sandbox from it instead",
@@ -168,7 +155,11 @@ impl Handle {
     }
 
     /// Replaces the idle TTL, and starts it afresh.
-    pub async fn set_idle(&self, ttl: Option<Duration>, action: Option<IdleAction>) -> anyhow::Result<View> {
+    pub async fn set_idle(
+        &self,
+        ttl: Option<Duration>,
+        action: Option<IdleAction>,
+    ) -> anyhow::Result<SandboxInfo> {
         Ok(self.ask(|reply| Command::SetIdle(ttl, action, reply)).await?.0)
     }
 

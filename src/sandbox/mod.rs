@@ -18,8 +18,8 @@
 
 mod activity;
 mod admission;
-pub mod audit;
 mod events;
+pub mod fsck;
 mod handle;
 mod lease;
 mod owner;
@@ -31,7 +31,7 @@ mod templates;
 
 pub use admission::Usage;
 pub use events::Event;
-pub use handle::{Handle, View};
+pub use handle::{Handle, SandboxInfo};
 pub use lease::Lease;
 pub use record::Labels;
 pub use service::{Sandboxes, Spec};

@@ -10,8 +10,8 @@ use super::{
     Event, IdleAction, Sandboxes, State,
     activity::{Activity, InUse},
     admission::Charge,
-    handle::{Command, Handle, Published, QUEUE, Reply, View},
-    record::Record,
+    handle::{Command, Handle, Published, QUEUE, Reply, SandboxInfo},
+    record::SandboxRecord,
     state::{Request, Verdict, judge},
 };
 use crate::{
@@ -47,13 +47,13 @@ impl Owner {
     pub fn spawn(
         service: &Arc<Sandboxes>,
         entry: Entry,
-        record: Record,
+        record: SandboxRecord,
         machine: Box<dyn Machine>,
-        created: Option<Reply<View>>,
+        created: Option<Reply<SandboxInfo>>,
     ) -> Arc<Handle> {
         let (status, activity) = (machine.status(), Activity::new());
         let charge =
-            status.vmm_pid.map(|_| service.admission.impose(record.traits.shape.memory, activity.clone()));
+            status.vmm_pid.map(|_| service.admission.impose(record.profile.shape.memory, activity.clone()));
         let (sender, commands) = mpsc::channel(QUEUE);
         let handle = Arc::new(Handle {
             id: entry.id.clone(),
@@ -79,11 +79,11 @@ impl Owner {
     }
 
     // Operations are boxed so that a sandbox which only waits takes little memory.
-    async fn live(mut self, created: Option<Reply<View>>) {
+    async fn live(mut self, created: Option<Reply<SandboxInfo>>) {
         let doomed = self.handle.doomed.clone();
         if let Some(reply) = created {
             match doomed.run_until_cancelled(Box::pin(self.create())).await {
-                Some(Ok(())) => drop(reply.send(Ok(self.handle.view()))),
+                Some(Ok(())) => drop(reply.send(Ok(self.handle.info()))),
                 failed => {
                     doomed.cancel();
                     Box::pin(self.die()).await;
@@ -159,8 +159,8 @@ impl Owner {
 
     async fn obey(&mut self, command: Command) {
         match command {
-            Command::Pause(reply) => drop(reply.send(self.pause(None).await.map(|()| self.handle.view()))),
-            Command::Resume(reply) => drop(reply.send(self.resume().await.map(|()| self.handle.view()))),
+            Command::Pause(reply) => drop(reply.send(self.pause(None).await.map(|()| self.handle.info()))),
+            Command::Resume(reply) => drop(reply.send(self.resume().await.map(|()| self.handle.info()))),
             Command::Lease(reply) => {
                 drop(reply.send(self.resume().await.and_then(|()| self.machine.guest())))
             }
@@ -176,7 +176,7 @@ impl Owner {
                 let _ = reply.send(saved);
             }
             Command::Rollback(snapshot, reply) => {
-                drop(reply.send(self.rollback(snapshot).await.map(|()| self.handle.view())));
+                drop(reply.send(self.rollback(snapshot).await.map(|()| self.handle.info())));
             }
             // Its record is marked as rubbish, and must stay so.
             Command::SetIdle(.., reply) if self.is_lingering() => {
@@ -184,14 +184,17 @@ impl Owner {
             }
             Command::SetIdle(idle_ttl, action, reply) => {
                 let old = self.handle.record();
-                let record =
-                    Record { idle_ttl, idle_action: action.unwrap_or(old.idle_action), ..(*old).clone() };
+                let record = SandboxRecord {
+                    idle_ttl,
+                    idle_action: action.unwrap_or(old.idle_action),
+                    ..(*old).clone()
+                };
                 // Not on another thread, where it could put the record back after a kill.
                 let store = |()| Ok(tokio::task::block_in_place(|| self.entry.rewrite(&record))?);
                 let stored = record.check_idle().and_then(store);
                 let _ = reply.send(stored.map(|()| {
                     lock(&self.handle.published).record = record.into();
-                    self.handle.view()
+                    self.handle.info()
                 }));
             }
         }
@@ -275,7 +278,7 @@ impl Owner {
     }
 
     async fn admit(&mut self) -> anyhow::Result<()> {
-        let memory = self.handle.record().traits.shape.memory;
+        let memory = self.handle.record().profile.shape.memory;
         if self.charge.is_none() && self.handle.record().backend == Backend::Microvm {
             self.charge =
                 Some(self.service.admission.admit(memory, Some(self.handle.activity.clone())).await?);

@@ -9,13 +9,13 @@ use crate::{
     backend::Backend,
     config::IdleAction,
     host::{durable::Stored, id::Id},
-    template::Traits,
+    template::VmProfile,
 };
 
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Record {
+pub struct SandboxRecord {
     pub created_at: String,
     pub backend: Backend,
     pub template: String,
@@ -25,12 +25,13 @@ pub struct Record {
     pub vmm: String,
     pub metadata: Labels,
     /// The template's, with the sandbox's own environment added.
-    pub traits: Traits,
+    #[serde(rename = "traits")]
+    pub profile: VmProfile,
     pub idle_ttl: Option<Duration>,
     pub idle_action: IdleAction,
 }
 
-impl Record {
+impl SandboxRecord {
     /// Refuses an idle TTL that could never be acted on.
     pub fn check_idle(&self) -> anyhow::Result<()> {
         if self.idle_ttl.is_none() || self.idle_action == IdleAction::Kill {
@@ -40,6 +41,6 @@ impl Record {
     }
 }
 
-impl Stored for Record {
+impl Stored for SandboxRecord {
     const FORMAT: u32 = 1;
 }

@@ -8,7 +8,9 @@ use procfs::{Current, Meminfo};
 use tokio::time::{Instant, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Event, Sandboxes, State, admission::Admission, events::Events, owner::Owner, record::Record};
+use super::{
+    Event, Sandboxes, State, admission::Admission, events::Events, owner::Owner, record::SandboxRecord,
+};
 use crate::{
     backend::{
         Backend, Machine,
@@ -22,8 +24,8 @@ use crate::{
         id::Id,
         size::Size,
     },
+    launcher::Launcher,
     metrics::Memory,
-    snapshot::Launcher,
     template::Store,
     vmm::{self, Program},
 };
@@ -53,7 +55,8 @@ impl Sandboxes {
         let cape = cape_pool(&config, &stopping, &events, &owners)?;
         // Even one that is rubbish has a request to cancel first.
         let on_cape = |entry: &Entry| {
-            Cape::is_in(entry) || entry.load::<Record>().is_ok_and(|record| record.backend == Backend::Cape)
+            Cape::is_in(entry)
+                || entry.load::<SandboxRecord>().is_ok_and(|record| record.backend == Backend::Cape)
         };
         let (leased, local): (Vec<_>, Vec<_>) = Entry::list(&dir)?.into_iter().partition(on_cape);
         let leased = leased.into_iter().map(|entry| load_leased(&cape, entry));
@@ -61,14 +64,16 @@ impl Sandboxes {
         let (rubbish, entries): (Vec<_>, Vec<_>) = local.into_iter().partition(Entry::is_rubbish);
         let mut found = Vec::new();
         for entry in entries {
-            let (record, machine) = match entry.load::<Record>() {
+            let (record, machine) = match entry.load::<SandboxRecord>() {
                 Ok(record) => {
-                    let machine = MicroVm::load(microvms.clone(), &entry, &record.traits, &mut vmms)?;
+                    let machine = MicroVm::load(microvms.clone(), &entry, &record.profile, &mut vmms)?;
                     (record, machine)
                 }
                 // Its VMM would be taken for a stray.
                 Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
-                Err(damage) => (Record::default(), MicroVm::unreadable(microvms.clone(), &entry, damage)),
+                Err(damage) => {
+                    (SandboxRecord::default(), MicroVm::unreadable(microvms.clone(), &entry, damage))
+                }
             };
             found.push((entry, record, machine));
         }
@@ -105,7 +110,7 @@ impl Sandboxes {
             .map(|(entry, record, machine)| Owner::spawn(&service, entry, record, Box::new(machine), None));
         let deadline = Instant::now() + ADOPTION_WAIT;
         for handle in found.into_iter().map(spawn).chain(leased).collect::<Vec<_>>() {
-            while handle.view().state == State::Resuming && Instant::now() < deadline {
+            while handle.info().state == State::Resuming && Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         }
@@ -127,14 +132,14 @@ fn cape_pool(
     Ok(cape::Pool::new(settings, agent, patience, stopping.clone(), tasks.clone(), announce))
 }
 
-fn load_leased(pool: &Arc<cape::Pool>, entry: Entry) -> anyhow::Result<(Entry, Record, Cape)> {
+fn load_leased(pool: &Arc<cape::Pool>, entry: Entry) -> anyhow::Result<(Entry, SandboxRecord, Cape)> {
     let record = match entry.load_any() {
         Ok(record) => record,
         Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
         // The request is on record by itself, and can still be used and cancelled.
         Err(damage) => {
             tracing::warn!(id = %entry.id, "its labels and variables are lost: {damage}");
-            Record { backend: Backend::Cape, vmm: cape::NAME.into(), ..Record::default() }
+            SandboxRecord { backend: Backend::Cape, vmm: cape::NAME.into(), ..SandboxRecord::default() }
         }
     };
     Ok((entry.clone(), record, Cape::load(pool.clone(), entry)?))

@@ -12,8 +12,8 @@ use tokio::sync::oneshot;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Event, Handle, IdleAction, Labels, Usage, View, admission::Admission, events::Events, owner::Owner,
-    record::Record,
+    Event, Handle, IdleAction, Labels, SandboxInfo, Usage, admission::Admission, events::Events,
+    owner::Owner, record::SandboxRecord,
 };
 use crate::{
     backend::{
@@ -24,9 +24,9 @@ use crate::{
     config::Config,
     guest::protocol::Env,
     host::{blocking, detached, entry::Entry, error::Code, id::Id, lock, size::Size, timestamp},
+    launcher::Launcher,
     net::Network,
-    snapshot::Launcher,
-    template::{Defaults, Shape, Store, Template, Traits},
+    template::{Defaults, Shape, Store, Template, VmProfile},
 };
 
 pub struct Sandboxes {
@@ -86,10 +86,10 @@ impl Sandboxes {
     }
 
     /// Oldest first. Views are large, so each is made only when it is asked for.
-    pub fn list(&self) -> impl Iterator<Item = View> + use<> {
+    pub fn list(&self) -> impl Iterator<Item = SandboxInfo> + use<> {
         let mut handles = self.handles();
         handles.sort_by_cached_key(|handle| handle.record().created_at.clone());
-        handles.into_iter().map(|handle| handle.view())
+        handles.into_iter().map(|handle| handle.info())
     }
 
     pub fn get(&self, id: &str) -> anyhow::Result<Arc<Handle>> {
@@ -100,22 +100,22 @@ impl Sandboxes {
     }
 
     /// Gives a sandbox that answers commands. After a failure, or if the caller leaves, none exists.
-    pub async fn create(self: &Arc<Self>, spec: Spec) -> anyhow::Result<View> {
+    pub async fn create(self: &Arc<Self>, spec: Spec) -> anyhow::Result<SandboxInfo> {
         if spec.backend == Backend::Cape {
             return self.create_on_cape(spec).await;
         }
         let template = self.templates.get(spec.template.as_deref().unwrap_or("default"))?;
-        let mut traits = template.record.traits.clone();
-        traits.defaults.env.extend(spec.env);
-        traits.network = spec.network.unwrap_or(traits.network);
-        let record = Record {
+        let mut profile = template.record.profile.clone();
+        profile.defaults.env.extend(spec.env);
+        profile.network = spec.network.unwrap_or(profile.network);
+        let record = SandboxRecord {
             created_at: timestamp(),
             backend: spec.backend,
             template: template.record.name.clone(),
             parent: None,
             vmm: template.record.vmm.clone(),
             metadata: spec.metadata,
-            traits,
+            profile,
             idle_ttl: spec.idle_ttl.or(self.config.idle.ttl).filter(|ttl| !ttl.is_zero()),
             idle_action: spec.idle_action.unwrap_or(self.config.idle.action),
         };
@@ -123,7 +123,7 @@ impl Sandboxes {
         Ok(views.remove(0))
     }
 
-    async fn create_on_cape(self: &Arc<Self>, spec: Spec) -> anyhow::Result<View> {
+    async fn create_on_cape(self: &Arc<Self>, spec: Spec) -> anyhow::Result<SandboxInfo> {
         let (order, idle_action) = (spec.cape, spec.idle_action.unwrap_or(self.config.idle.action));
         let shape = Shape {
             vcpus: order.cpu_cores.map_or(0, |cores| cores.try_into().unwrap_or(u8::MAX)),
@@ -131,14 +131,14 @@ impl Sandboxes {
         };
         let defaults = Defaults { env: spec.env.clone(), ..Defaults::default() };
         let default_ttl = self.config.idle.ttl.filter(|_| idle_action == IdleAction::Kill);
-        let record = Record {
+        let record = SandboxRecord {
             created_at: timestamp(),
             backend: Backend::Cape,
             template: order.image.clone().unwrap_or("default".into()),
             parent: None,
             vmm: cape::NAME.into(),
             metadata: spec.metadata,
-            traits: Traits { shape, agent: order.bundle.is_none(), defaults, ..Traits::default() },
+            profile: VmProfile { shape, agent: order.bundle.is_none(), defaults, ..VmProfile::default() },
             idle_ttl: spec.idle_ttl.or(default_ttl).filter(|ttl| !ttl.is_zero()),
             idle_action,
         };
@@ -149,10 +149,17 @@ impl Sandboxes {
     }
 
     /// Gives `count` copies of a sandbox as it is now, or none.
-    pub async fn fork(self: &Arc<Self>, parent: Arc<Handle>, count: usize) -> anyhow::Result<Vec<View>> {
+    pub async fn fork(
+        self: &Arc<Self>,
+        parent: Arc<Handle>,
+        count: usize,
+    ) -> anyhow::Result<Vec<SandboxInfo>> {
         parent.record().backend.check_saves("fork")?;
-        let record =
-            Record { parent: Some(parent.id.clone()), created_at: timestamp(), ..(*parent.record()).clone() };
+        let record = SandboxRecord {
+            parent: Some(parent.id.clone()),
+            created_at: timestamp(),
+            ..(*parent.record()).clone()
+        };
         let service = self.clone();
         let image = detached(async move { service.capture(&parent, String::new()).await }).await?.0;
         let forks = self.create_all(image.clone(), record, count).await;
@@ -164,11 +171,11 @@ impl Sandboxes {
     async fn create_all(
         self: &Arc<Self>,
         template: Arc<Template>,
-        record: Record,
+        record: SandboxRecord,
         count: usize,
-    ) -> anyhow::Result<Vec<View>> {
+    ) -> anyhow::Result<Vec<SandboxInfo>> {
         let new = |entry: Entry| -> (Entry, Box<dyn Machine>) {
-            let machine = MicroVm::new(self.microvms.clone(), &entry, &record.traits, template.clone());
+            let machine = MicroVm::new(self.microvms.clone(), &entry, &record.profile, template.clone());
             (entry, Box::new(machine))
         };
         let machines = (0..count).map(|_| new(Entry::fresh(&self.dir))).collect();
@@ -179,8 +186,8 @@ impl Sandboxes {
     async fn start_all(
         self: &Arc<Self>,
         machines: Vec<(Entry, Box<dyn Machine>)>,
-        record: Record,
-    ) -> anyhow::Result<Vec<View>> {
+        record: SandboxRecord,
+    ) -> anyhow::Result<Vec<SandboxInfo>> {
         let (mut unclaimed, replies): (Vec<_>, Vec<_>) = machines
             .into_iter()
             .map(|(entry, machine)| {

@@ -6,19 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::Phase;
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    clap::ValueEnum,
-    utoipa::ToSchema,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Creating,
@@ -29,6 +17,11 @@ pub enum State {
     Paused,
     Resuming,
     Failed,
+}
+
+impl State {
+    pub const ALL: [Self; 6] =
+        [Self::Creating, Self::Running, Self::Pausing, Self::Paused, Self::Resuming, Self::Failed];
 }
 
 impl From<&Phase> for State {

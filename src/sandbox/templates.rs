@@ -8,23 +8,25 @@ use super::{Event, Handle, Sandboxes};
 use crate::{
     host::{blocking, detached, fault, timestamp},
     snapshot::Image,
-    template::{self, Draft, Payload, Progress, Recipe, Record, Template, Traits},
+    template::{self, Draft, Payload, Progress, Recipe, Template, TemplateRecord, VmProfile},
 };
 
 impl Sandboxes {
     pub async fn build_template(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Arc<Template>> {
-        let traits = recipe.check()?;
+        let profile = recipe.check()?;
         let agent = self.config.guest_agent()?;
         let (name, replace) = (recipe.name.clone(), recipe.replace);
-        self.build_with(name, traits, replace, move |image, progress| recipe.lay_out(image, &agent, progress))
-            .await
+        self.build_with(name, profile, replace, move |image, progress| {
+            recipe.lay_out(image, &agent, progress)
+        })
+        .await
     }
 
     /// Builds a template whose disks and kernel `lay_out` provides.
     pub async fn build_with(
         self: &Arc<Self>,
         name: String,
-        traits: Traits,
+        profile: VmProfile,
         replace: bool,
         lay_out: impl FnOnce(&Image, &Progress) -> anyhow::Result<Payload> + Send + 'static,
     ) -> anyhow::Result<Arc<Template>> {
@@ -40,12 +42,17 @@ impl Sandboxes {
             });
         });
         detached(self.owners.track_future(async move {
-            let (start, shape) = (Instant::now(), traits.shape);
+            let (start, shape) = (Instant::now(), profile.shape);
             let built = async {
-                let vmm = service.launcher().technique().await?.vmm.name;
+                let vmm = service.launcher().proven().await?.vmm.name;
                 let _room = service.admission.admit(shape.memory, None).await?;
-                let record =
-                    Record { name: name.clone(), created_at: timestamp(), sandbox: None, vmm, traits };
+                let record = TemplateRecord {
+                    name: name.clone(),
+                    created_at: timestamp(),
+                    sandbox: None,
+                    vmm,
+                    profile,
+                };
                 let mut draft = service.templates.draft(record)?;
                 let (image, report) = (draft.0.image(), progress.clone());
                 let payload = blocking(move || {
@@ -106,9 +113,10 @@ impl Sandboxes {
 
     pub(super) async fn capture(&self, sandbox: &Handle, name: String) -> anyhow::Result<Draft> {
         let source = sandbox.record();
-        self.admission.check_disk(source.traits.shape.memory)?;
-        let (vmm, traits) = (source.vmm.clone(), source.traits.clone());
-        let record = Record { name, created_at: timestamp(), sandbox: Some(sandbox.id.clone()), vmm, traits };
+        self.admission.check_disk(source.profile.shape.memory)?;
+        let (vmm, profile) = (source.vmm.clone(), source.profile.clone());
+        let record =
+            TemplateRecord { name, created_at: timestamp(), sandbox: Some(sandbox.id.clone()), vmm, profile };
         let draft = self.templates.draft(record)?;
         sandbox.snapshot(draft.clone()).await?;
         Ok(draft)

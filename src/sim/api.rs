@@ -161,7 +161,7 @@ impl Vmm {
         if self.is_cube() {
             return json!({ "version": "28.0.0" });
         }
-        json!({ "build_version": super::NAME, "version": "53.0.0", "pid": std::process::id(), "features": [] })
+        json!({ "build_version": crate::vmm::STAND_IN, "version": "53.0.0", "pid": std::process::id(), "features": [] })
     }
 
     fn info(&self) -> Result<Value, Failure> {

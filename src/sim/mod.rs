@@ -10,10 +10,7 @@ mod ram;
 mod session;
 mod vm;
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-};
+use std::{io, path::Path};
 
 pub use session::sweep_after_parent;
 
@@ -21,23 +18,11 @@ use crate::{
     host::size::Size,
     snapshot::Image,
     template::{Payload, Shape},
-    vmm::{Dialect, Program},
+    vmm::{Dialect, Program, STAND_IN},
 };
 
-pub const NAME: &str = "stand-in";
 pub const WARNING: &str = "this is the stand-in VMM: commands run on the host, with no isolation";
 pub const DEFAULT_SHAPE: Shape = Shape { vcpus: 1, memory: Size::mib(64) };
-
-#[derive(Debug, clap::Args)]
-pub struct Arguments {
-    #[arg(long, value_enum, default_value = "cloud-hypervisor")]
-    dialect: Dialect,
-    #[arg(long, value_name = "[path=]PATH")]
-    api_socket: String,
-    /// Accepted as the real VMM does; the stand-in logs to standard error.
-    #[arg(long)]
-    log_file: Option<PathBuf>,
-}
 
 /// How the daemon starts a stand-in: as a hidden command of its own program.
 pub fn program(dialect: Dialect) -> io::Result<Program> {
@@ -45,7 +30,7 @@ pub fn program(dialect: Dialect) -> io::Result<Program> {
     Ok(Program {
         path: std::env::current_exe()?,
         leading_arguments,
-        alias: Some(NAME),
+        alias: Some(STAND_IN),
         caveat: Some(WARNING),
     })
 }
@@ -57,7 +42,6 @@ pub fn default_payload(image: &Image) -> anyhow::Result<Payload> {
 }
 
 /// Serves the API until the VMM is shut down.
-pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let socket = &arguments.api_socket;
-    api::serve(Path::new(socket.strip_prefix("path=").unwrap_or(socket)), arguments.dialect).await
+pub async fn run(dialect: Dialect, socket: &str) -> anyhow::Result<()> {
+    api::serve(Path::new(socket.strip_prefix("path=").unwrap_or(socket)), dialect).await
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use memmap2::{MmapMut, MmapOptions};
-use rustix::fs::{SeekFrom, seek};
+use nix::unistd::{Whence, lseek};
 
 use crate::host::{lock, size::in_memory};
 
@@ -54,8 +54,9 @@ impl Ram {
     /// Copies a file's data over RAM and skips its holes, as Cloud Hypervisor does from v52.
     pub fn overlay(&self, path: &Path) -> io::Result<()> {
         let (file, mut at) = (File::open(path)?, 0);
-        while let Ok(start) = seek(&file, SeekFrom::Data(at)) {
-            at = seek(&file, SeekFrom::Hole(start))?;
+        while let Ok(start) = lseek(&file, at, Whence::SeekData) {
+            at = lseek(&file, start, Whence::SeekHole)?;
+            let (start, at) = (start.cast_unsigned(), at.cast_unsigned());
             self.write(in_memory(start)..in_memory(at), |bytes| file.read_exact_at(bytes, start))
                 .transpose()?;
         }

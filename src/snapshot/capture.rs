@@ -5,7 +5,7 @@ use std::io;
 use anyhow::Context;
 use fs_err as fs;
 
-use super::{Image, Method, Technique, manifest::Manifest, merge};
+use super::{Image, Method, ProvenVmm, manifest::Manifest, merge};
 use crate::{
     host::{blocking, fault, ranges::Ranges, sparse},
     vmm::{GuestMemory, Ram, Release, Vmm},
@@ -35,12 +35,12 @@ impl Captured {
 /// Whether it succeeds or fails, the VM is unharmed and can be resumed or captured again.
 pub async fn capture(
     vmm: &Vmm,
-    technique: &Technique,
+    proven: &ProvenVmm,
     image: &Image,
     copy: Option<&Image>,
 ) -> anyhow::Result<Captured> {
     let memory = blocking({
-        let (pid, image, method) = (vmm.process().pid(), image.clone(), technique.method);
+        let (pid, image, method) = (vmm.process().pid(), image.clone(), proven.method);
         move || {
             image.expire()?;
             let warn = |error: &io::Error| tracing::warn!("taking a full snapshot: cannot read RAM: {error}");
@@ -52,7 +52,7 @@ pub async fn capture(
     let saved = vmm.save(if memory.is_some() { Ram::Skip } else { Ram::All }).await?;
     fault::step("capture.state")?;
 
-    let (image, copy, technique) = (image.clone(), copy.cloned(), technique.clone());
+    let (image, copy, proven) = (image.clone(), copy.cloned(), proven.clone());
     blocking(move || {
         if let Some(copy) = &copy {
             image.share_storage(copy)?;
@@ -61,7 +61,7 @@ pub async fn capture(
         image.write_state(&saved)?;
         let len = fs::metadata(image.base())?.len();
         let (diff, written) = match memory {
-            Some(memory) => save_changes(&memory, &image, &technique, len)?,
+            Some(memory) => save_changes(&memory, &image, &proven, len)?,
             None => {
                 saved.memory.context("the VMM saved no memory")?.move_to(&image.diff(), len)?;
                 (Ranges::whole(len), len)
@@ -77,7 +77,7 @@ pub async fn capture(
 fn save_changes(
     memory: &GuestMemory,
     image: &Image,
-    technique: &Technique,
+    proven: &ProvenVmm,
     len: u64,
 ) -> anyhow::Result<(Ranges, u64)> {
     let changed = memory.changed().context("cannot list the guest's changed pages")?;
@@ -87,7 +87,7 @@ fn save_changes(
         Ok((changed, written))
     } else {
         memory.save(&changed, &fs::File::options().write(true).open(image.base())?)?;
-        merge::create_empty_diff(image, &image.diff(), technique)?;
+        merge::create_empty_diff(image, &image.diff(), proven)?;
         Ok((Ranges::default(), written))
     }
 }

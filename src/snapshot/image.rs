@@ -64,11 +64,11 @@ impl Image {
         self.file("disk.img")
     }
 
-    pub(super) fn base(&self) -> PathBuf {
+    pub fn base(&self) -> PathBuf {
         self.file("base.mem")
     }
 
-    pub(super) fn diff(&self) -> PathBuf {
+    pub fn diff(&self) -> PathBuf {
         self.file(MEMORY_FILE)
     }
 
@@ -81,7 +81,7 @@ impl Image {
     }
 
     /// The files that a restore uses up.
-    fn moment(&self) -> [PathBuf; 4] {
+    fn per_pause_files(&self) -> [PathBuf; 4] {
         [self.manifest(), self.diff(), self.file(CONFIG_FILE), self.file(STATE_FILE)]
     }
 
@@ -112,8 +112,12 @@ impl Image {
 
     /// Makes `copy`, which does not exist yet, a clone of this snapshot. Nothing is synced.
     pub fn clone_to(&self, copy: &Self) -> anyhow::Result<()> {
-        let link =
-            |()| self.moment().iter().zip(copy.moment()).try_for_each(|(from, to)| fs::hard_link(from, to));
+        let link = |()| {
+            self.per_pause_files()
+                .iter()
+                .zip(copy.per_pause_files())
+                .try_for_each(|(from, to)| fs::hard_link(from, to))
+        };
         // Where a file is missing, the manifest says so better.
         self.share_storage(copy).and_then(link).or_else(|error| super::verify(self).and(Err(error.into())))
     }
@@ -138,7 +142,7 @@ impl Image {
 
     /// Drops a snapshot that no longer matches the disk, because the guest has run since.
     pub fn expire(&self) -> io::Result<()> {
-        self.moment().iter().try_for_each(|path| durable::remove(path))
+        self.per_pause_files().iter().try_for_each(|path| durable::remove(path))
     }
 
     /// Removes what only a VMM or a merge uses. Neither may be at work.
@@ -167,7 +171,7 @@ impl Image {
     }
 
     /// Makes the rest durable, with the entry that holds the image. That is needed once in an image's life.
-    pub fn sync_surroundings(&self) -> io::Result<()> {
+    pub fn sync_root_and_entry(&self) -> io::Result<()> {
         let paths: Vec<_> =
             [self.root(), self.dir.clone()].into_iter().filter(|path| path.exists()).collect();
         durable::sync_all(&paths)?;

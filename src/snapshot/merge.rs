@@ -8,7 +8,7 @@ use std::{io, os::unix::fs::MetadataExt, path::Path};
 use fs_err as fs;
 
 use super::{
-    Image, Technique,
+    Image, ProvenVmm,
     manifest::{self, Manifest},
 };
 use crate::host::{durable, error::Code, fault, ranges::Ranges, size::Size, sparse};
@@ -18,54 +18,49 @@ pub fn verify(image: &Image) -> anyhow::Result<()> {
     Manifest::verify(image).map(drop)
 }
 
-/// Checks a snapshot and puts it in a form that `technique` restores correctly. Gives the nonces
+/// Checks a snapshot and puts it in a form that `proven` restores correctly. Gives the nonces
 /// that its guest may answer with.
-pub fn prepare(image: &Image, technique: &Technique) -> anyhow::Result<Vec<String>> {
+pub fn prepare(image: &Image, proven: &ProvenVmm) -> anyhow::Result<Vec<String>> {
     let mut manifest = Manifest::verify(image)?;
-    if !technique.vmm.restores(&manifest.vmm) {
+    if !proven.vmm.restores(&manifest.vmm) {
         return Err(Code::SnapshotIncompatible.error(format!(
             "the snapshot was made by {}, and {} cannot restore it; serve with that VMM, or rebuild the template",
-            manifest.vmm, technique.vmm
+            manifest.vmm, proven.vmm
         )));
     }
-    if !is_restorable(image, &manifest, technique)? {
+    if !is_restorable(image, &manifest, proven)? {
         tracing::info!(image = %image.dir().display(), "rebuilding guest memory from the manifest");
-        merge(image, &mut manifest, technique)?;
+        merge(image, &mut manifest, proven)?;
     }
     Ok(manifest.nonces)
 }
 
 /// Merges a fresh snapshot's diff if carrying it would cost too much. Says whether it did.
-pub fn settle(image: &Image, technique: &Technique, threshold: Size) -> anyhow::Result<bool> {
+pub fn settle(image: &Image, proven: &ProvenVmm, threshold: Size) -> anyhow::Result<bool> {
     let mut manifest: Manifest = durable::load(&image.manifest())?;
-    let due = manifest.diff.bytes() > threshold.0 || !is_restorable(image, &manifest, technique)?;
+    let due = manifest.diff.bytes() > threshold.0 || !is_restorable(image, &manifest, proven)?;
     if due {
-        merge(image, &mut manifest, technique)?;
+        merge(image, &mut manifest, proven)?;
     }
     Ok(due)
 }
 
-fn is_restorable(image: &Image, manifest: &Manifest, technique: &Technique) -> io::Result<bool> {
+fn is_restorable(image: &Image, manifest: &Manifest, proven: &ProvenVmm) -> io::Result<bool> {
     let diff = fs::File::open(image.diff())?;
-    if technique.overlays() {
+    if proven.overlays() {
         Ok(sparse::data_ranges(&diff)? == manifest.diff)
     } else {
         Ok(manifest.diff.is_empty() && diff.metadata()?.ino() == fs::metadata(image.base())?.ino())
     }
 }
 
-fn merge(image: &Image, manifest: &mut Manifest, technique: &Technique) -> io::Result<()> {
+fn merge(image: &Image, manifest: &mut Manifest, proven: &ProvenVmm) -> io::Result<()> {
     let draft = image.merge_draft();
-    let merged = replace_files(image, manifest, technique, &draft);
+    let merged = replace_files(image, manifest, proven, &draft);
     durable::remove(&draft).and(merged)
 }
 
-fn replace_files(
-    image: &Image,
-    manifest: &mut Manifest,
-    technique: &Technique,
-    draft: &Path,
-) -> io::Result<()> {
+fn replace_files(image: &Image, manifest: &mut Manifest, proven: &ProvenVmm, draft: &Path) -> io::Result<()> {
     if !manifest.diff.is_empty() {
         durable::remove(draft)?;
         let base = if manifest.diff == Ranges::whole(manifest.memory_bytes) {
@@ -87,15 +82,15 @@ fn replace_files(
         fault::step("merge.recorded")?;
     }
     durable::remove(draft)?;
-    create_empty_diff(image, draft, technique)?;
+    create_empty_diff(image, draft, proven)?;
     fs::File::open(draft)?.sync_all()?;
     fs::rename(draft, image.diff())?;
     durable::sync_parent(&image.diff())
 }
 
 /// Makes at `path` a memory file that changes nothing in the image's base.
-pub(super) fn create_empty_diff(image: &Image, path: &Path, technique: &Technique) -> io::Result<()> {
-    if technique.overlays() {
+pub(super) fn create_empty_diff(image: &Image, path: &Path, proven: &ProvenVmm) -> io::Result<()> {
+    if proven.overlays() {
         sparse::blank(path, fs::metadata(image.base())?.len()).map(drop)
     } else {
         // With a second name it would pass for shared.

@@ -13,32 +13,29 @@
 //! Sharing is counted by the file system. Every user of a base holds a hard link to it for as long
 //! as its VMM may map it, and only a link's holder makes more, so a count of one cannot race.
 
-pub mod audit;
 mod base;
 mod capture;
 pub mod extents;
+pub mod fsck;
 mod image;
-mod launcher;
 mod manifest;
 mod merge;
-mod proof;
 mod sizes;
 
 use serde::{Deserialize, Serialize};
 
-pub use base::{capture_base, start_for_base};
+pub use base::capture_base;
 use capture::Captured;
 pub use capture::capture;
 pub use image::Image;
-pub use launcher::Launcher;
+pub use manifest::Manifest;
 pub use merge::{prepare, settle, verify};
-pub use proof::{Examined, examine};
 pub use sizes::Sizes;
 
 use crate::vmm::Release;
 
 /// How a VMM's memory is saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
     /// torpor writes the pages that changed.
@@ -49,12 +46,12 @@ pub enum Method {
 
 /// A VMM, and the method that has been proved for it on the state directory's file system.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Technique {
+pub struct ProvenVmm {
     pub vmm: Release,
     pub method: Method,
 }
 
-impl Technique {
+impl ProvenVmm {
     /// Whether a restore takes the memory file's holes from the base. If not, the memory file is
     /// made a second name for the base, which is right however it is read.
     fn overlays(&self) -> bool {

@@ -9,21 +9,14 @@ use super::extents;
 
 /// The sizes of a snapshot directory. A file is inherited if it is also named elsewhere, as a
 /// template's memory is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sizes {
-    /// Apparent size of all files.
     pub logical_bytes: u64,
-    /// Allocated bytes of the files that are not inherited, each inode once.
     pub disk_bytes: u64,
-    /// Apparent size of the inherited files.
     pub inherited_bytes: u64,
-    /// Allocated bytes of all files, each inode once.
     pub cumulative_bytes: u64,
-    /// Generations on disk. Each pause replaces the one before.
     pub generations: u64,
     pub files: u64,
-    /// `disk_bytes` less extents shared through reflinks: what deleting the snapshot would free.
-    /// Null if the file system does not report extents.
     pub exclusive_bytes: Option<u64>,
 }
 

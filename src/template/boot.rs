@@ -14,8 +14,9 @@ use crate::{
         fault,
         id::Id,
     },
+    launcher::{Launcher, start_for_base},
     net::Network,
-    snapshot::{self, Image, Launcher},
+    snapshot::{self, Image},
     vmm::{Blueprint, Vmm},
 };
 
@@ -43,7 +44,7 @@ pub async fn boot(
     progress: &Progress,
     stopping: &tokio_util::sync::CancellationToken,
 ) -> anyhow::Result<()> {
-    let technique = launcher.technique().await?;
+    let proven = launcher.proven().await?;
     let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
     if network {
@@ -63,8 +64,7 @@ pub async fn boot(
         ..Blueprint::default()
     };
     progress("booting");
-    let vmm =
-        snapshot::start_for_base(&launcher.starter, &cell, &technique.vmm, image, &mut blueprint).await?;
+    let vmm = start_for_base(&launcher.starter, &cell, &proven.vmm, image, &mut blueprint).await?;
     let saved = async {
         vmm.boot(&blueprint).await.context(Code::VmmFailed.with("cannot boot the kernel"))?;
         fault::step("template.booted")?;
@@ -75,7 +75,7 @@ pub async fn boot(
             setup::run(&Endpoint::new(vmm.clone(), patience), command, &payload.defaults, patience).await?;
         }
         progress("saving the snapshot");
-        let captured = snapshot::capture_base(&vmm, &technique, image).await?;
+        let captured = snapshot::capture_base(&vmm, &proven, image).await?;
         Ok(blocking(move || captured.seal(nonces)).await?)
     };
     let saved = stopping.run_until_cancelled(saved).await;

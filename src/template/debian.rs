@@ -93,5 +93,5 @@ fn make(dir: &Path, progress: impl Fn(&str)) -> anyhow::Result<()> {
     let last_words = complaints[complaints.len().saturating_sub(8)..].join("; ");
     ensure!(child.wait()?.success(), "mmdebstrap failed: {last_words}");
     // A cache that a power cut has emptied would pass for a whole one.
-    Ok(rustix::fs::syncfs(fs::File::open(dir)?)?)
+    Ok(nix::unistd::syncfs(fs::File::open(dir)?)?)
 }

@@ -1,10 +1,10 @@
 //! Templates: snapshots that sandboxes start from. A named snapshot of a sandbox is one too.
 
-pub mod audit;
 mod boot;
 mod container;
 mod debian;
 mod disks;
+pub mod fsck;
 mod initramfs;
 mod modules;
 mod recipe;
@@ -22,8 +22,9 @@ pub use store::{Draft, Store, Template};
 
 use crate::{
     guest::protocol::Env,
-    host::{durable::Stored, error::Code, size::Size},
+    host::{durable::Stored, entry::Entry, error::Code, size::Size},
     net::Network,
+    snapshot::Image,
 };
 
 /// Says what a build is doing now.
@@ -45,7 +46,7 @@ pub struct Defaults {
 
 /// What a sandbox takes from its template, and passes on to its snapshots.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Traits {
+pub struct VmProfile {
     pub shape: Shape,
     /// Whether the guest runs `torpor-guest`.
     pub agent: bool,
@@ -55,17 +56,18 @@ pub struct Traits {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct TemplateRecord {
     pub name: String,
     pub created_at: String,
     /// The sandbox that this is a snapshot of.
     pub sandbox: Option<crate::host::id::Id>,
     /// The name of the VMM that made it.
     pub vmm: String,
-    pub traits: Traits,
+    #[serde(rename = "traits")]
+    pub profile: VmProfile,
 }
 
-impl Stored for Record {
+impl Stored for TemplateRecord {
     const FORMAT: u32 = 1;
 }
 
@@ -81,4 +83,8 @@ pub fn check_name(name: &str) -> anyhow::Result<()> {
     Err(Code::BadRequest.error(format!(
         "{name:.140?} is not a usable name: use up to 128 ASCII letters, digits and . _ - :, and start with a letter or digit"
     )))
+}
+
+fn image_of(entry: &Entry) -> Image {
+    Image::at(entry.dir.join("vm"))
 }

@@ -7,9 +7,8 @@ use std::{
 
 use anyhow::Context;
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
 
-use super::{Debian, Payload, Progress, Shape, Traits, check_name, disks, initramfs, modules};
+use super::{Payload, Progress, Shape, VmProfile, check_name, disks, initramfs, modules};
 use crate::{
     host::{error::Code, size::Size},
     net::Network,
@@ -20,116 +19,28 @@ use crate::{
 const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests";
 
 /// Paths are on the daemon's host.
-#[derive(Clone, Debug, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
-#[serde(deny_unknown_fields)]
-#[schema(as = TemplateRequest)]
+#[derive(Clone, Debug)]
 pub struct Recipe {
-    /// The template's name; `default` is the one that `create` uses unless told otherwise
-    #[arg(default_value_t = name())]
-    #[serde(default = "name")]
     pub name: String,
-    /// A Linux bzImage or vmlinux, or any other kernel that the VMM boots. The command line has a
-    /// default: Debian's cloud kernel, with a small Debian for the root unless one is named
-    #[arg(long, value_name = "FILE", value_parser = absolute)]
-    #[serde(deserialize_with = "Option::deserialize")]
-    #[schema(value_type = String)]
-    pub kernel: Option<PathBuf>,
-    /// The root file system: a directory, or a tar archive that may be compressed. A kernel with neither
-    /// this nor an image is bare, and has no exec
-    #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
-    #[schema(value_type = Option<String>)]
+    pub kernel: PathBuf,
     pub root: Option<PathBuf>,
-    /// A container image for the root: an OCI layout or a `docker save` archive. Commands get its
-    /// environment, user and working directory
-    #[arg(long, value_name = "PATH", value_parser = absolute)]
-    #[schema(value_type = Option<String>)]
     pub image: Option<PathBuf>,
-    /// Which image, where there are several
-    #[arg(long)]
     pub tag: Option<String>,
-    /// Shell text to run before the snapshot; repeat it for several. What it leaves in the
-    /// background is running in every sandbox
-    #[arg(long, value_name = "COMMAND")]
-    #[serde(default)]
     pub setup: Vec<String>,
-    /// What set-up commands can reach, and its sandboxes unless they choose otherwise
-    #[arg(long, value_enum, default_value_t)]
-    #[serde(default)]
     pub network: Network,
-    /// The kernel's modules [default: ../lib/modules/VERSION from a kernel named vmlinuz-VERSION]
-    #[arg(long, value_name = "DIR", value_parser = absolute)]
-    #[schema(value_type = Option<String>)]
     pub modules: Option<PathBuf>,
-    /// An initramfs for a bare kernel
-    #[arg(long, value_name = "FILE", value_parser = absolute)]
-    #[schema(value_type = Option<String>)]
     pub initramfs: Option<PathBuf>,
-    /// More words for the kernel's command line
-    #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
-    /// Virtual CPUs
-    #[arg(long, alias = "cpus", default_value_t = vcpus())]
-    #[serde(default = "vcpus")]
     pub vcpus: u8,
-    /// Guest RAM, in whole MiB
-    #[arg(long, value_name = "SIZE", default_value_t = memory())]
-    #[serde(default = "memory")]
     pub memory: Size,
-    /// The size of each sandbox's sparse writable disk
-    #[arg(long, value_name = "SIZE", default_value_t = disk())]
-    #[serde(default = "disk")]
     pub disk: Size,
-    /// How long a bare kernel runs before its snapshot, in seconds
-    #[arg(long = "boot-wait", value_name = "SECONDS", default_value_t = boot_wait_s())]
-    #[serde(default = "boot_wait_s")]
     pub boot_wait_s: f64,
-    /// Replace a template of the same name. Its sandboxes are not affected
-    #[arg(long)]
-    #[serde(default)]
     pub replace: bool,
 }
 
-fn name() -> String {
-    "default".into()
-}
-
-fn vcpus() -> u8 {
-    1
-}
-
-fn memory() -> Size {
-    Size::mib(512)
-}
-
-fn disk() -> Size {
-    Size::gib(4)
-}
-
-fn boot_wait_s() -> f64 {
-    1.0
-}
-
-fn absolute(path: &str) -> std::io::Result<PathBuf> {
-    std::path::absolute(path)
-}
-
 impl Recipe {
-    fn kernel(&self) -> anyhow::Result<&PathBuf> {
-        self.kernel
-            .as_ref()
-            .context(Code::BadRequest.with("kernel must be a path; `torpor template fetch` gives one"))
-    }
-
-    /// Takes the kernel from `debian`, and the root too unless the recipe has its own.
-    pub fn complete(&mut self, debian: Debian) {
-        self.kernel = Some(debian.kernel);
-        if self.root.is_none() && self.image.is_none() && self.initramfs.is_none() {
-            self.root = Some(debian.root);
-        }
-    }
-
     /// Refuses what cannot work, before anything is written.
-    pub fn check(&self) -> anyhow::Result<Traits> {
+    pub fn check(&self) -> anyhow::Result<VmProfile> {
         check_name(&self.name)?;
         let require =
             |holds: bool, message: &str| if holds { Ok(()) } else { Err(Code::BadRequest.error(message)) };
@@ -146,7 +57,7 @@ impl Recipe {
         require(!agent || self.initramfs.is_none(), "an initramfs is for a bare kernel, with no root")?;
         require(agent || self.setup.is_empty(), "set-up commands need a root or an image")?;
         for (what, path, is_right) in [
-            ("kernel", Some(self.kernel()?), Path::is_file as fn(&Path) -> bool),
+            ("kernel", Some(&self.kernel), Path::is_file as fn(&Path) -> bool),
             ("initramfs", self.initramfs.as_ref(), Path::is_file),
             ("root", self.root.as_ref(), |path| path.is_file() || path.is_dir()),
             ("image", self.image.as_ref(), |path| path.is_file() || path.is_dir()),
@@ -158,14 +69,14 @@ impl Recipe {
             require(is_right(path), &format!("{what} {} is the wrong kind of file", path.display()))?;
         }
         let shape = Shape { vcpus: self.vcpus, memory: self.memory };
-        Ok(Traits { shape, agent, network: self.network, ..Traits::default() })
+        Ok(VmProfile { shape, agent, network: self.network, ..VmProfile::default() })
     }
 
     /// Writes the disks into `image`, and gathers what to boot them with.
     pub fn lay_out(&self, image: &Image, guest_agent: &Path, progress: &Progress) -> anyhow::Result<Payload> {
         let extra = self.cmdline.clone().unwrap_or_default();
         let mut payload =
-            Payload { kernel: fs::read(self.kernel()?)?, network: self.network, ..Payload::default() };
+            Payload { kernel: fs::read(&self.kernel)?, network: self.network, ..Payload::default() };
         let Some(root) = self.root.as_ref().or(self.image.as_ref()) else {
             payload.initramfs = self.initramfs.as_ref().map(fs::read).transpose()?;
             return Ok(Payload {
@@ -175,7 +86,7 @@ impl Recipe {
             });
         };
         progress("packing the guest agent");
-        let modules = match self.modules.clone().or(modules::beside(self.kernel()?)) {
+        let modules = match self.modules.clone().or(modules::beside(&self.kernel)) {
             Some(dir) => modules::in_load_order(&dir)?,
             None => Vec::new(),
         };

@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::Context;
 
-use super::{Defaults, Record, audit};
+use super::{Defaults, TemplateRecord, fsck, image_of};
 use crate::{
     host::{
         durable::LoadError,
@@ -31,7 +31,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Template {
     entry: Entry,
-    pub record: Record,
+    pub record: TemplateRecord,
     /// Whether the files stay when this is dropped.
     kept: AtomicBool,
 }
@@ -47,10 +47,6 @@ pub struct Store {
     nameless: Mutex<BTreeMap<Id, (Entry, String)>>,
     /// Held across the disk writes that change which names exist.
     naming: Mutex<()>,
-}
-
-pub(super) fn image_of(entry: &Entry) -> Image {
-    Image::at(entry.dir.join("vm"))
 }
 
 impl Template {
@@ -73,7 +69,7 @@ impl Draft {
     /// Adds what is known only once the root is unpacked. Nothing else may hold the draft yet.
     pub fn set_defaults(&mut self, defaults: Defaults) -> anyhow::Result<()> {
         let template = Arc::get_mut(&mut self.0).context("the draft is in use")?;
-        template.record.traits.defaults = defaults;
+        template.record.profile.defaults = defaults;
         Ok(template.entry.amend(&template.record)?)
     }
 }
@@ -151,7 +147,7 @@ impl Store {
     }
 
     /// Makes a directory for a new template. One with an empty name is named by its id.
-    pub fn draft(&self, mut record: Record) -> io::Result<Draft> {
+    pub fn draft(&self, mut record: TemplateRecord) -> io::Result<Draft> {
         let entry = Entry::fresh(&self.dir);
         if record.name.is_empty() {
             record.name = entry.id.to_string();
@@ -165,9 +161,9 @@ impl Store {
     pub fn publish(&self, Draft(template): Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
         // A build can spare the time to read its files again. A snapshot cannot.
         if template.record.sandbox.is_none() {
-            audit::take_digests(&template.entry)?;
+            fsck::take_digests(&template.entry)?;
         }
-        template.image().sync_surroundings()?;
+        template.image().sync_root_and_entry()?;
         fault::step("template.synced")?;
         let _naming = lock(&self.naming);
         if !replace {

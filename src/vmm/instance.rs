@@ -179,3 +179,8 @@ pub fn running_under(root: &Path) -> anyhow::Result<HashMap<i32, Process>> {
     });
     Ok(found.collect())
 }
+
+/// Whether a thread of this name runs a guest. QEMU's emulator may run all vCPUs on one.
+pub fn is_vcpu(thread: &str) -> bool {
+    ["vcpu", "CPU ", "ALL CPUs"].iter().any(|start| thread.starts_with(start))
+}

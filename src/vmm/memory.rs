@@ -19,7 +19,7 @@ use procfs::process::{MMPermissions, Process};
 use crate::host::{
     durable,
     ranges::{CHUNK, Ranges},
-    size::in_memory,
+    size::{in_memory, page_size},
 };
 
 nix::ioctl_readwrite!(pagemap_scan, b'f', 16, pm_scan_arg);
@@ -150,7 +150,7 @@ impl GuestMemory {
         const PRESENT: u64 = 1 << 63;
         const SWAPPED: u64 = 1 << 62;
         const FILE: u64 = 1 << 61;
-        let page = rustix::param::page_size() as u64;
+        let page = page_size() as u64;
         let mut ranges = Ranges::default();
         let mut entries = vec![[0; 8]; 1 << 16];
         for Mapping { address, offsets } in &self.mappings {
@@ -182,7 +182,7 @@ mod tests {
 
     #[test]
     fn both_ways_of_finding_changed_pages_see_writes_and_not_reads() {
-        let page = rustix::param::page_size();
+        let page = page_size();
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("base");
         sparse::blank(&path, 20_000 * page as u64).unwrap();

@@ -1,16 +1,13 @@
 //! The VMMs: Cloud Hypervisor, its fork cube-hypervisor, and QEMU. Nothing else tells them apart.
 //!
 //! A [`Starter`] gives a [`Vmm`], which boots or restores one VM, saves it, and reaches its agent.
-//! [`Found`] and [`Foreign`] deal with VMMs that others started.
+//! The two API clients are exported only to reach VMMs that others started.
 
 mod blueprint;
 mod cloud;
-mod discovery;
 mod driver;
 mod error;
-mod foreign;
 mod instance;
-mod line;
 mod memory;
 mod outbox;
 mod program;
@@ -19,16 +16,14 @@ mod release;
 mod starter;
 
 pub use blueprint::{Blueprint, Source};
-pub use cloud::{Overrides, SnapshotType, VSOCK_PORT};
-pub use discovery::{Found, Kind, Owner, is_vcpu, threads};
+pub use cloud::{Client, Info, Overrides, SnapshotType, VSOCK_PORT};
 pub use driver::{Channel, Deadlines, DeviceCounters, Ram, Saved, VmState, Vmm};
 pub use error::Error;
-pub use foreign::{Foreign, Saving};
-pub use instance::{Site, running_under};
+pub use instance::{Site, is_vcpu, running_under};
 pub use memory::GuestMemory;
-pub use outbox::OUTBOX_DIR;
-pub use program::{Kvm, Program};
-pub use qemu::Settings as QemuSettings;
+pub use outbox::{OUTBOX_DIR, check_json};
+pub use program::{Kvm, Program, STAND_IN};
+pub use qemu::{Qmp, Settings as QemuSettings};
 pub use release::{Accelerator, Dialect, Release};
 pub use starter::Starter;
 

@@ -12,6 +12,8 @@ use fs_err as fs;
 use super::Dialect;
 use crate::host::error::Code;
 
+/// What the stand-in is called, in either dialect.
+pub const STAND_IN: &str = "stand-in";
 const QEMU: &str = "qemu-system-x86_64";
 
 /// How to start a VMM.

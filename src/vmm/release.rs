@@ -7,13 +7,12 @@ use serde::{Deserialize, Serialize};
 const EMULATION: &str = "QEMU is emulating the CPU, with no KVM: guests compute about ten times slower, each \
     running one costs some 50 MiB more, and QEMU does not treat its emulator as a security boundary";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Dialect {
     CloudHypervisor,
     /// CubeSandbox's fork of Cloud Hypervisor v28.
     CubeHypervisor,
-    #[value(skip)]
     Qemu,
 }
 
@@ -28,7 +27,7 @@ impl Dialect {
 }
 
 /// What runs a guest's instructions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Accelerator {
     Kvm,

@@ -81,7 +81,12 @@ fn a_vmm_inherits_nothing() {
     let secret = fs::File::create(host.path("secret")).unwrap();
     let mut serve = host.serve_command();
     // SAFETY: this makes one system call.
-    unsafe { serve.pre_exec(move || Ok(rustix::io::fcntl_setfd(&secret, rustix::io::FdFlags::empty())?)) };
+    unsafe {
+        serve.pre_exec(move || {
+            Ok(nix::fcntl::fcntl(&secret, nix::fcntl::FcntlArg::F_SETFD(nix::fcntl::FdFlag::empty()))
+                .map(drop)?)
+        })
+    };
     host.start_with(serve);
     let holds_it = |pid: String| {
         let dir = PathBuf::from(format!("/proc/{pid}/fd"));

@@ -273,7 +273,7 @@ fn one_flipped_byte_in_a_diff_is_noticed() {
     let sandbox = host.create();
     let diff =
         fs::File::options().write(true).open(sandbox.pause_and_settle().join("memory-ranges")).unwrap();
-    let data = rustix::fs::seek(&diff, rustix::fs::SeekFrom::Data(0)).unwrap();
+    let data = nix::unistd::lseek(&diff, 0, nix::unistd::Whence::SeekData).unwrap().cast_unsigned();
     diff.write_all_at(&[0xff], data + 1000).unwrap();
     sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", "memory-ranges has been altered");
 }

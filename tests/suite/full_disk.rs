@@ -55,8 +55,8 @@ impl Trial {
     fn limit(&self, options: impl Fn(u64, u64) -> String) {
         // The daemon may add a file between the reading and the remount, which then fails.
         until("the disk is resized", || {
-            let now = rustix::fs::statvfs(self.disk.path()).unwrap();
-            let options = options(now.f_blocks - now.f_bfree, now.f_files - now.f_ffree);
+            let now = nix::sys::statvfs::statvfs(self.disk.path()).unwrap();
+            let options = options(now.blocks() - now.blocks_free(), now.files() - now.files_free());
             mount(None::<&str>, self.disk.path(), None::<&str>, MsFlags::MS_REMOUNT, Some(&*options)).is_ok()
         });
     }

@@ -7,8 +7,10 @@ use std::{
     time::Duration,
 };
 
-use nix::sys::signal::SIGSTOP;
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
+use nix::sys::{
+    resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit},
+    signal::SIGSTOP,
+};
 use serde_json::json;
 
 use crate::fixture::{Host, Reply, Tier, eventually, signal, skip, stdout, until};
@@ -84,11 +86,11 @@ pub fn peak_memory(host: &Host) -> u64 {
 
 /// For a test that holds thousands of connections.
 pub fn allow_many_files() -> Option<()> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if maximum.is_some_and(|maximum| maximum < 8192) {
+    let (_, maximum) = getrlimit(RLIMIT_NOFILE).unwrap();
+    if maximum < 8192 {
         return skip("too few open files are allowed");
     }
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    setrlimit(RLIMIT_NOFILE, maximum, maximum).unwrap();
     Some(())
 }
 
@@ -113,10 +115,7 @@ fn fill<S: Read>(count: usize, connect: impl Fn() -> S) -> (Vec<S>, Reply) {
 fn connections_past_the_limit_are_refused_and_others_are_served() {
     let (host, [e2b, metrics]) = listening();
     let (paused, killed) = (host.create(), host.create());
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let daemon = Pid::from_raw(host.pid().cast_signed());
-    let allow_files = |current| prlimit(daemon, Resource::Nofile, Rlimit { current, maximum }).unwrap();
-    allow_files(Some(512));
+    host.allow_files(512);
 
     let (held, refusal) = fill(120, || begin(&host, "GET /v1/health", ""));
     assert_eq!(refusal.headers["retry-after"], "1");
@@ -135,7 +134,7 @@ fn connections_past_the_limit_are_refused_and_others_are_served() {
         host.send("GET", "/v1/health", "").status == 200
             && reply(ask(tcp(&e2b), "GET /sandboxes", KEY, "")).status == 200
     });
-    allow_files(maximum);
+    host.allow_files(getrlimit(RLIMIT_NOFILE).unwrap().1);
 }
 
 #[test]

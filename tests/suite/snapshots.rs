@@ -146,8 +146,8 @@ fn the_sizes_of_ten_forks_on_xfs_agree_with_the_drop_in_free_space() {
     // Freezing has XFS finish freeing what was deleted.
     let free = || {
         stdout(shell("fsfreeze --freeze xfs && fsfreeze --unfreeze xfs"));
-        let found = rustix::fs::statvfs(&xfs.0).unwrap();
-        found.f_bfree * found.f_frsize
+        let found = nix::sys::statvfs::statvfs(&xfs.0).unwrap();
+        found.blocks_free() * found.fragment_size()
     };
     let mut host = Host::stopped(Tier::stand_in().unwrap(), "snapshots.merge_threshold = '1M'");
     host.state = xfs.0.join("state");

@@ -18,7 +18,7 @@ use crate::{
         extract::{Query, Sandbox},
     },
     host::error::{Code, Coded},
-    sandbox::{self, Labels, Sandboxes, View},
+    sandbox::{self, Labels, SandboxInfo, Sandboxes},
 };
 
 /// e2b chooses its requests by this. It is the first with streamed uploads, and has no file metadata.
@@ -59,7 +59,7 @@ pub enum Order {
 }
 
 /// e2b parses no other states than these two.
-fn state(view: &View) -> Option<&'static str> {
+fn state(view: &SandboxInfo) -> Option<&'static str> {
     match view.state {
         sandbox::State::Running | sandbox::State::Pausing | sandbox::State::Resuming => Some("running"),
         sandbox::State::Paused => Some("paused"),
@@ -67,7 +67,7 @@ fn state(view: &View) -> Option<&'static str> {
     }
 }
 
-pub fn describe(view: &View) -> Value {
+pub fn describe(view: &SandboxInfo) -> Value {
     let end = view.idle_ttl_s.map_or(NEVER.into(), |ttl| {
         let end = std::time::SystemTime::now() + std::time::Duration::from_secs_f64(ttl);
         humantime::format_rfc3339_micros(end).to_string()
@@ -126,7 +126,7 @@ async fn list(State(service): Service, Query(filter): Query<Filter>) -> Reply<Re
     if !states.iter().all(|state| ["running", "paused"].contains(state)) {
         return Err(Code::BadRequest.with("state may hold `running` and `paused`").into());
     }
-    let wanted = |view: &View| {
+    let wanted = |view: &SandboxInfo| {
         state(view).is_some_and(|state| states.contains(&state))
             && labels.iter().all(|(key, value)| view.metadata.get(key) == Some(value))
             && template.as_ref().is_none_or(|name| *name == view.template)
@@ -147,7 +147,7 @@ fn labels(query: &str) -> Result<Labels, Coded> {
 }
 
 async fn inspect(Sandbox(sandbox): Sandbox) -> Reply<Json<Value>> {
-    let view = sandbox.view();
+    let view = sandbox.info();
     match (state(&view), &view.error) {
         (Some(_), _) => Ok(Json(describe(&view))),
         (None, Some(why)) => Err(Code::SandboxFailed.with(format!("the sandbox has failed: {why}")).into()),
@@ -158,10 +158,10 @@ async fn inspect(Sandbox(sandbox): Sandbox) -> Reply<Json<Value>> {
 /// The daemon's health, or on the data plane, whether a sandbox is running.
 async fn health(State(service): Service, headers: HeaderMap) -> Reply<Response> {
     let Some((_, id)) = caller::destination(&headers) else {
-        let status = if service.launcher().examined().await.is_ok() { "ok" } else { "degraded" };
+        let status = if service.launcher().proof().await.is_ok() { "ok" } else { "degraded" };
         return Ok(Json(json!({ "status": status, "sandboxes": service.handles().len() })).into_response());
     };
-    let view = service.get(id).map_err(|_| not_running(id, "there is no such sandbox"))?.view();
+    let view = service.get(id).map_err(|_| not_running(id, "there is no such sandbox"))?.info();
     match state(&view) {
         Some("running") => Ok(StatusCode::NO_CONTENT.into_response()),
         _ => Err(not_running(id, &format!("its state is {}", view.state)).into()),

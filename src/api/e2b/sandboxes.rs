@@ -26,7 +26,7 @@ use crate::{
     guest::protocol::Env,
     host::{detached, error::Code},
     net::Network,
-    sandbox::{self, IdleAction, Labels, Spec, View},
+    sandbox::{self, IdleAction, Labels, SandboxInfo, Spec},
 };
 
 pub fn routes() -> Routes {
@@ -85,7 +85,7 @@ struct Fork {
 }
 
 /// e2b sends no API key on the data plane, only the token from here. So the token is the key.
-fn connection(view: &View, key: &Key) -> Value {
+fn connection(view: &SandboxInfo, key: &Key) -> Value {
     let mut description = describe(view);
     description["envdAccessToken"] = key.reveal().into();
     description
@@ -129,7 +129,7 @@ async fn connect(
     Body(request): Body<Timed>,
 ) -> Reply<Json<Value>> {
     request.others.refuse()?;
-    let was_paused = sandbox.view().state == sandbox::State::Paused;
+    let was_paused = sandbox.info().state == sandbox::State::Paused;
     let mut view = sandbox.resume().await?;
     if let Some(Timeout(ttl)) = request.timeout {
         // Connecting never shortens a timeout, but it may replace one that a pause cancelled.
@@ -146,7 +146,7 @@ async fn resume(
     Body(request): Body<Timed>,
 ) -> Reply<(StatusCode, Json<Value>)> {
     request.others.refuse()?;
-    if sandbox.view().state == sandbox::State::Running {
+    if sandbox.info().state == sandbox::State::Running {
         return Err(Code::Conflict.with("the sandbox is running already; connect works in any state").into());
     }
     let mut view = sandbox.resume().await?;
@@ -159,7 +159,7 @@ async fn resume(
 /// Replies once the pause is complete, so cubesandbox's first look finds it and it never sleeps.
 async fn pause(Sandbox(sandbox): Sandbox, sdk: Sdk, Body(others): Body<Others>) -> Reply<StatusCode> {
     others.refuse()?;
-    let was_paused = sandbox.view().state == sandbox::State::Paused;
+    let was_paused = sandbox.info().state == sandbox::State::Paused;
     detached(async move {
         let view = sandbox.pause().await?;
         // On E2B and on Cube no timeout kills a paused sandbox, and an idle TTL would.

@@ -69,7 +69,7 @@ async fn forward(
     Query(query): Query<ForwardQuery>,
     body: Body,
 ) -> Reply<Response> {
-    check_forwards(sandbox.view().backend)?;
+    check_forwards(sandbox.info().backend)?;
     let input = body.into_data_stream().map_err(io::Error::other).boxed();
     let flow = sandbox.lease().await?.forward(query.port.get(), input).await?;
     let lines = flow.map(|flow| match flow {

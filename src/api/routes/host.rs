@@ -17,18 +17,18 @@ pub fn routes() -> Router {
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, description = "The daemon is up", body = Health)))]
 async fn health(State(service): Service) -> Json<Health> {
     let mut sandboxes = BTreeMap::new();
-    service.handles().iter().for_each(|handle| *sandboxes.entry(handle.view().state).or_default() += 1);
-    let (examined, caveat) = (service.launcher().examined().await, service.launcher().caveat());
-    let technique = examined.as_ref().ok().map(|examined| &examined.technique);
+    service.handles().iter().for_each(|handle| *sandboxes.entry(handle.info().state).or_default() += 1);
+    let (report, caveat) = (service.launcher().proof().await, service.launcher().caveat());
+    let proven = report.as_ref().ok().map(|report| &report.proven);
     Json(Health {
-        status: if technique.is_some() { "ok" } else { "degraded" }.into(),
+        status: if proven.is_some() { "ok" } else { "degraded" }.into(),
         version: env!("CARGO_PKG_VERSION").into(),
-        vmm: technique.map(|technique| technique.vmm.to_string()),
-        accelerator: technique.filter(|_| caveat.is_none()).map(|technique| technique.vmm.accelerator()),
-        snapshot_method: technique.map(|technique| technique.method),
-        warning: match examined {
-            Ok(examined) => {
-                let warnings = [caveat, examined.technique.vmm.cost(), examined.shortfall.as_deref()];
+        vmm: proven.map(|proven| proven.vmm.to_string()),
+        accelerator: proven.filter(|_| caveat.is_none()).map(|proven| proven.vmm.accelerator()),
+        snapshot_method: proven.map(|proven| proven.method),
+        warning: match report {
+            Ok(report) => {
+                let warnings = [caveat, report.proven.vmm.cost(), report.shortfall.as_deref()];
                 Some(warnings.into_iter().flatten().collect::<Vec<_>>().join("; "))
                     .filter(|all| !all.is_empty())
             }

@@ -16,9 +16,9 @@ use utoipa_axum::routes;
 use super::{Router, Service};
 use crate::{
     api::{error::Reply, extract::Segment},
-    cube,
     host::blocking,
-    metrics::{self, Ask, OPERATIONS, Reading},
+    metrics::OPERATIONS,
+    observe::{self, Ask, Reading, cube},
 };
 
 pub fn routes() -> Router {
@@ -28,7 +28,7 @@ pub fn routes() -> Router {
 /// List and measure every VMM on the host, by pid. This changes no VM.
 #[utoipa::path(get, path = "/v1/vmms", responses((status = 200, description = "All of them", body = [Reading])))]
 async fn vmms() -> Reply<Json<Vec<Reading>>> {
-    Ok(Json(metrics::readings(Ask::All).await?))
+    Ok(Json(observe::readings(Ask::All).await?))
 }
 
 /// Give the host's, the VMMs' and the daemon's figures to Prometheus.
@@ -36,7 +36,7 @@ async fn vmms() -> Reply<Json<Vec<Reading>>> {
     (status = 200, description = "Text format 0.0.4", body = String, content_type = "text/plain"),
 ))]
 async fn scrape(State(service): Service) -> Reply<Response> {
-    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], service.scrape().await?).into_response())
+    Ok(([(header::CONTENT_TYPE, observe::CONTENT_TYPE)], service.scrape().await?).into_response())
 }
 
 /// Measure a CubeSandbox sandbox's pause snapshot, from the files under the configured directories.

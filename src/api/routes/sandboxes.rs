@@ -16,7 +16,7 @@ use crate::{
     backend::SnapshotSizes,
     host::error::Code,
     metrics::Metrics,
-    sandbox::View,
+    sandbox::SandboxInfo,
 };
 
 pub fn routes() -> Router {
@@ -38,25 +38,25 @@ pub fn routes() -> Router {
 /// It waits for room in the memory budget, or in CAPE's queue. After a failure, or if the client leaves first,
 /// no sandbox exists.
 #[utoipa::path(post, path = "/v1/sandboxes", request_body = Option<CreateRequest>,
-    responses((status = 201, description = "It answers commands", body = View)))]
+    responses((status = 201, description = "It answers commands", body = SandboxInfo)))]
 async fn create(
     State(service): Service,
     Body(request): Body<CreateRequest>,
-) -> Reply<(StatusCode, Json<View>)> {
+) -> Reply<(StatusCode, Json<SandboxInfo>)> {
     Ok((StatusCode::CREATED, Json(service.create(request.try_into()?).await?)))
 }
 
 /// List the sandboxes, oldest first.
-#[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "All of them", body = [View])))]
+#[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "All of them", body = [SandboxInfo])))]
 async fn list(State(service): Service) -> Response {
     json_array(service.list())
 }
 
 /// Describe a sandbox. This never waits for an operation.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
-    responses((status = 200, description = "The sandbox", body = View)))]
-async fn inspect(Sandbox(sandbox): Sandbox) -> Json<View> {
-    Json(sandbox.view())
+    responses((status = 200, description = "The sandbox", body = SandboxInfo)))]
+async fn inspect(Sandbox(sandbox): Sandbox) -> Json<SandboxInfo> {
+    Json(sandbox.info())
 }
 
 /// Kill a sandbox in any state, cutting into whatever it is doing.
@@ -75,8 +75,8 @@ async fn kill(State(service): Service, Segment(id): Segment) -> StatusCode {
 ///
 /// Commands in flight end with the error `interrupted`. After a failure the sandbox is still running.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
-    responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = View)))]
-async fn pause(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<View>> {
+    responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = SandboxInfo)))]
+async fn pause(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<SandboxInfo>> {
     Ok(Json(sandbox.pause().await?))
 }
 
@@ -84,15 +84,15 @@ async fn pause(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<
 ///
 /// It waits for room in the memory budget. After a failure the sandbox is still paused.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", params(("id" = String, Path)),
-    responses((status = 200, description = "The guest has answered, or was running already", body = View)))]
-async fn resume(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<View>> {
+    responses((status = 200, description = "The guest has answered, or was running already", body = SandboxInfo)))]
+async fn resume(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<SandboxInfo>> {
     Ok(Json(sandbox.resume().await?))
 }
 
 /// Replace a sandbox's idle TTL, and start it afresh.
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/idle", params(("id" = String, Path)), request_body = IdleRequest,
-    responses((status = 200, description = "The sandbox", body = View)))]
-async fn set_idle(Sandbox(sandbox): Sandbox, Body(request): Body<IdleRequest>) -> Reply<Json<View>> {
+    responses((status = 200, description = "The sandbox", body = SandboxInfo)))]
+async fn set_idle(Sandbox(sandbox): Sandbox, Body(request): Body<IdleRequest>) -> Reply<Json<SandboxInfo>> {
     let ttl = Some(wire::seconds("idle_ttl_s", request.idle_ttl_s)?).filter(|ttl| !ttl.is_zero());
     Ok(Json(sandbox.set_idle(ttl, request.idle_action).await?))
 }
@@ -115,13 +115,13 @@ async fn snapshot(
 ///
 /// A paused sandbox stays paused; a running or failed one is resumed. If the snapshot is refused, nothing changes.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/rollback", params(("id" = String, Path)),
-    request_body = RollbackRequest, responses((status = 200, description = "The sandbox", body = View)))]
+    request_body = RollbackRequest, responses((status = 200, description = "The sandbox", body = SandboxInfo)))]
 async fn rollback(
     State(service): Service,
     Sandbox(sandbox): Sandbox,
     Body(request): Body<RollbackRequest>,
-) -> Reply<Json<View>> {
-    sandbox.view().backend.check_saves("rollback")?;
+) -> Reply<Json<SandboxInfo>> {
+    sandbox.info().backend.check_saves("rollback")?;
     Ok(Json(sandbox.rollback(service.templates.get(&request.snapshot)?).await?))
 }
 
@@ -129,12 +129,12 @@ async fn rollback(
 ///
 /// They take its labels, environment and idle TTL. After a failure, or if the client leaves first, none exists.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Option<ForkRequest>,
-    responses((status = 201, description = "Each answers commands", body = [View])))]
+    responses((status = 201, description = "Each answers commands", body = [SandboxInfo])))]
 async fn fork(
     State(service): Service,
     Sandbox(sandbox): Sandbox,
     Body(request): Body<ForkRequest>,
-) -> Reply<(StatusCode, Json<Vec<View>>)> {
+) -> Reply<(StatusCode, Json<Vec<SandboxInfo>>)> {
     let count = request.count.unwrap_or(1);
     if !(1..=MOST_FORKS).contains(&count) {
         return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());

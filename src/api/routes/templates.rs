@@ -13,10 +13,9 @@ use crate::{
         Caller,
         error::Reply,
         extract::{Body, Segment},
-        wire::Template,
+        wire::{Template, TemplateRequest},
     },
     host::error::Code,
-    template::Recipe,
 };
 
 pub fn routes() -> Router {
@@ -28,18 +27,18 @@ pub fn routes() -> Router {
 /// Build a template from files on the daemon's host.
 ///
 /// Only root and the daemon's own user may. Progress is reported in events. After a failure nothing is left.
-#[utoipa::path(post, path = "/v1/templates", request_body = Recipe,
+#[utoipa::path(post, path = "/v1/templates", request_body = TemplateRequest,
     responses((status = 201, description = "It is durable", body = Template)))]
 async fn build_template(
     State(service): Service,
     ConnectInfo(caller): ConnectInfo<Caller>,
-    Body(recipe): Body<Recipe>,
+    Body(recipe): Body<TemplateRequest>,
 ) -> Reply<(StatusCode, Json<Template>)> {
     if !caller.uid.is_some_and(|uid| uid == 0 || uid == nix::unistd::geteuid().as_raw()) {
         let message = "a build reads host files with the daemon's rights, so only root or the daemon's user may ask for one";
         return Err(Code::Forbidden.with(message).into());
     }
-    Ok((StatusCode::CREATED, Json(service.build_template(recipe).await?.as_ref().into())))
+    Ok((StatusCode::CREATED, Json(service.build_template(recipe.try_into()?).await?.as_ref().into())))
 }
 
 /// List the templates and named snapshots, by name.

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use super::{
+    order::Order,
     process::{self, Finished, Running},
-    record::Order,
     settings::{Account, Settings},
-    token::{self, Token},
+    token::Token,
 };
 use crate::{
     guest::{protocol::Env, tame},
@@ -101,7 +101,7 @@ impl Cli<'_> {
         if let Ok(false) = receipt.try_exists() {
             return Harvest::NotSubmitted;
         }
-        process::outwait_writers(receipt, self.settings.call_timeout).await;
+        process::retry_while_held_writers(receipt, self.settings.call_timeout).await;
         let printed = std::fs::File::open(receipt).and_then(|file| process::tail(&file));
         printed_id(&printed.unwrap_or_default()).map(Harvest::Submitted).unwrap_or_else(|| {
             // Whatever it printed instead is of no use, and could hold the token.
@@ -179,7 +179,7 @@ impl Cli<'_> {
             blocking(move || anyhow::Ok((settings.binary()?, Token::read(&settings)?))).await?;
         let mut command = Command::new(binary);
         // It is a Python program, which would lose an id that it had printed if it were then killed.
-        command.env("PYTHONUNBUFFERED", "1").env_remove(token::VARIABLE);
+        command.env("PYTHONUNBUFFERED", "1").env_remove(super::settings::TOKEN_VARIABLE);
         command.arg(verb).args(id.map(|id| &id.0));
         option(&mut command, "--controller-url", self.controller_url);
         option(&mut command, "--token", token.expose());

@@ -13,6 +13,7 @@
 
 mod check;
 mod cli;
+mod order;
 mod ports;
 mod process;
 mod record;
@@ -37,14 +38,14 @@ use tokio_util::{
 
 pub use self::{
     check::check,
-    record::Order,
+    order::Order,
+    record::RequestRecord,
     request::Standing,
     settings::{Settings, check_bindable},
     workload::PORT_VARIABLE,
 };
 use self::{
     ports::{Port, Ports},
-    record::Record,
     request::{Release, Request, session_key},
     settings::Account,
 };
@@ -115,14 +116,14 @@ impl Cape {
     /// Takes a port, and touches nothing else.
     pub fn new(pool: Arc<Pool>, entry: Entry, order: Order, env: Env) -> anyhow::Result<Self> {
         let (account, port) = (pool.settings.account()?, pool.ports.take()?);
-        let record = Record {
+        let record = RequestRecord {
             order,
             controller_url: account.controller_url.clone(),
             port: port.number,
             meta_dir: account.meta_root.join(entry.id.as_str()),
             workspace: Path::new(&pool.settings.workspace_root).join(entry.id.as_str()),
             secret: Secret::random(),
-            ..Record::default()
+            ..RequestRecord::default()
         };
         Ok(Self { plan: Some((account, env)), ..Self::blank(Request::new(pool, entry, record), port) })
     }
@@ -143,18 +144,18 @@ impl Cape {
 
     /// Whether a request may ever have been submitted for this entry.
     pub fn is_in(entry: &Entry) -> bool {
-        Record::path(&entry.dir).exists()
+        RequestRecord::path(&entry.dir).exists()
     }
 
     /// Takes up what an earlier daemon left. If that was being created or killed, its release begins.
     pub fn load(pool: Arc<Pool>, entry: Entry) -> anyhow::Result<Self> {
-        let record = match durable::load(&Record::path(&entry.dir)) {
+        let record = match durable::load(&RequestRecord::path(&entry.dir)) {
             Ok(record) => record,
             Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
             Err(damage) => {
                 let (damage, key) = (anyhow::Error::from(damage), session_key(&entry.id));
                 let failure = format!("{damage:#}; its CAPE request has the session key {key}");
-                Record { failure: Some(failure), ..Record::default() }
+                RequestRecord { failure: Some(failure), ..RequestRecord::default() }
             }
         };
         let (unwanted, failure) = (entry.is_rubbish(), record.failure.clone());

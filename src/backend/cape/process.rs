@@ -10,11 +10,11 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::{
     sys::signal::{SIGKILL, killpg},
     unistd::Pid,
 };
-use rustix::fs::MemfdFlags;
 use tokio::{
     process::{Child, Command},
     time::timeout,
@@ -44,7 +44,7 @@ pub struct Finished {
 impl Running {
     /// Dropping the result kills the program, unless it has a `receipt` to write its output to.
     pub fn start(command: &mut Command, receipt: Option<File>) -> io::Result<Self> {
-        let unnamed = || rustix::fs::memfd_create("cape", MemfdFlags::CLOEXEC).map(File::from);
+        let unnamed = || memfd_create("cape", MFdFlags::MFD_CLOEXEC).map(File::from);
         let outlives_the_daemon = receipt.is_some();
         let outputs = [receipt.map_or_else(unnamed, Ok)?, unnamed()?];
         command.stdin(Stdio::null()).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
@@ -84,7 +84,7 @@ pub fn tail(file: &File) -> io::Result<String> {
 }
 
 /// Waits for whatever an earlier daemon left writing to `receipt`, and kills it after `limit`.
-pub async fn outwait_writers(receipt: &Path, limit: Duration) {
+pub async fn retry_while_held_writers(receipt: &Path, limit: Duration) {
     let receipt = receipt.to_owned();
     let writers: Vec<_> = blocking(move || {
         let writes =

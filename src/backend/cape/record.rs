@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 
-use super::{Cape, cli::RequestId};
+use super::{cli::RequestId, order::Order};
 use crate::{
     guest::Secret,
     host::{
@@ -13,24 +13,12 @@ use crate::{
         entry::Entry,
         id::Id,
     },
-    snapshot::audit::Findings,
+    snapshot::fsck::Findings,
 };
-
-/// What a client asks of CAPE. Whatever is unset is the pool's to choose.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Order {
-    pub image: Option<String>,
-    pub gpus: u32,
-    pub cpu_cores: Option<u32>,
-    pub memory_gib: Option<u64>,
-    /// An Agentix bundle, to run in place of the guest agent.
-    pub bundle: Option<String>,
-    pub task_id: Option<String>,
-}
 
 /// Durable before anything that it names exists. The default stands for one that is damaged.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Record {
+pub struct RequestRecord {
     pub order: Order,
     /// Another controller could know the same id as somebody else's request.
     pub controller_url: String,
@@ -46,11 +34,11 @@ pub struct Record {
     pub released: bool,
 }
 
-impl Stored for Record {
+impl Stored for RequestRecord {
     const FORMAT: u32 = 1;
 }
 
-impl Plausible for Record {
+impl Plausible for RequestRecord {
     fn check(&self) -> anyhow::Result<()> {
         // A release removes both, and each is named after the sandbox.
         let [meta, workspace] =
@@ -63,17 +51,15 @@ impl Plausible for Record {
     }
 }
 
-impl Cape {
+impl RequestRecord {
     /// Checks the record in a sandbox's directory, and gives the paths there that are CAPE's.
-    pub fn audit(entry: &Entry, findings: &mut Findings) -> Vec<PathBuf> {
-        let path = Record::path(&entry.dir);
-        findings.loaded(&path, durable::load::<Record>(&path));
+    pub fn fsck(entry: &Entry, findings: &mut Findings) -> Vec<PathBuf> {
+        let path = Self::path(&entry.dir);
+        findings.loaded(&path, durable::load::<Self>(&path));
         findings.unfinished(&durable::draft_of(&path));
         vec![durable::draft_of(&path), path.with_extension("receipt"), path]
     }
-}
 
-impl Record {
     pub fn path(dir: &Path) -> PathBuf {
         dir.join("cape.json")
     }

@@ -15,7 +15,7 @@ use tokio::{sync::watch, task::block_in_place, time::sleep};
 use super::{
     Pool,
     cli::{Cli, Harvest, Job, RequestId, State},
-    record::Record,
+    record::RequestRecord,
     settings::Account,
     workload,
 };
@@ -28,21 +28,15 @@ use crate::{
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 /// A sandbox's CAPE request.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
-#[schema(as = CapeRequest)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Standing {
-    /// Identifies the request at the controller even where its id is unknown.
     pub session_key: String,
     pub task_id: String,
     pub request_id: Option<String>,
-    /// CAPE's word for it at the last poll, such as `QUEUED`.
     pub state: Option<String>,
     pub gpus: u32,
-    /// The node's address, once the workload has answered.
     pub node: Option<String>,
     pub port: u16,
-    /// On the node.
-    #[schema(value_type = String)]
     pub workspace: PathBuf,
 }
 
@@ -63,7 +57,7 @@ pub struct Request {
     pub entry: Entry,
     pub standing: watch::Sender<Standing>,
     pub release: watch::Sender<Release>,
-    record: Mutex<Record>,
+    record: Mutex<RequestRecord>,
     /// Keeps writes in order, without making readers wait for the disk.
     storing: Mutex<()>,
     controller_url: String,
@@ -82,7 +76,7 @@ pub fn session_key(id: &Id) -> String {
 }
 
 impl Request {
-    pub fn new(pool: Arc<Pool>, entry: Entry, record: Record) -> Arc<Self> {
+    pub fn new(pool: Arc<Pool>, entry: Entry, record: RequestRecord) -> Arc<Self> {
         let session_key = session_key(&entry.id);
         let standing = Standing {
             task_id: record.order.task_id.clone().unwrap_or(session_key.clone()),
@@ -105,7 +99,7 @@ impl Request {
         })
     }
 
-    pub fn record(&self) -> Record {
+    pub fn record(&self) -> RequestRecord {
         lock(&self.record).clone()
     }
 
@@ -115,7 +109,7 @@ impl Request {
     }
 
     /// The change holds in memory even if it cannot be stored.
-    pub fn update(&self, change: impl FnOnce(&mut Record)) -> io::Result<()> {
+    pub fn update(&self, change: impl FnOnce(&mut RequestRecord)) -> io::Result<()> {
         // Not on another thread, where it could put the record back after a kill.
         block_in_place(|| {
             let _turn = lock(&self.storing);
@@ -125,7 +119,7 @@ impl Request {
                 standing.request_id = record.request.as_ref().map(ToString::to_string);
                 standing.node = record.node.clone();
             });
-            durable::replace(&Record::path(&self.entry.dir), &record)
+            durable::replace(&RequestRecord::path(&self.entry.dir), &record)
         })
     }
 
@@ -276,8 +270,8 @@ impl Request {
     async fn cancel(&self, reason: &'static str) -> Option<Release> {
         let warn = |error| tracing::warn!(id = %self.entry.id, "cannot record the CAPE request: {error}");
         let id = match self.record() {
-            Record { released: true, .. } => return Some(Release::Done),
-            Record { request: Some(id), .. } => id,
+            RequestRecord { released: true, .. } => return Some(Release::Done),
+            RequestRecord { request: Some(id), .. } => id,
             _ if self.controller_url.is_empty() => return Some(Release::Impossible),
             _ => match self.cli().harvest(&self.receipt()).await {
                 Harvest::NotSubmitted => return Some(Release::Done),

@@ -11,8 +11,9 @@ use anyhow::{Context, ensure};
 use hyper::Uri;
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::token;
 use crate::host::{LONGEST_WAIT, error::Code};
+
+pub(super) const TOKEN_VARIABLE: &str = "CAPE_TOKEN";
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -84,7 +85,7 @@ impl Default for Settings {
 impl Settings {
     /// Whether anybody has set out to use CAPE on this host.
     pub fn is_wanted(&self) -> bool {
-        let names = ["CAPE_BINARY", "CAPE_CONTROLLER_URL", "CAPE_TOKEN_FILE", token::VARIABLE];
+        let names = ["CAPE_BINARY", "CAPE_CONTROLLER_URL", "CAPE_TOKEN_FILE", TOKEN_VARIABLE];
         *self != Self::default() || names.into_iter().any(|name| variable(name).is_some())
     }
 
@@ -117,7 +118,7 @@ impl Settings {
             user: need("cape.user", self.user.clone()),
             meta_root: need("cape.meta_root", self.meta_root.clone()).into(),
         };
-        if self.token_file().is_none() && variable(token::VARIABLE).is_none() {
+        if self.token_file().is_none() && variable(TOKEN_VARIABLE).is_none() {
             missing.push("cape.token_file (or CAPE_TOKEN_FILE or CAPE_TOKEN)");
         }
         let usable = || {

@@ -8,10 +8,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use super::settings::{Settings, variable};
+use super::settings::{Settings, TOKEN_VARIABLE, variable};
 use crate::host::error::Code;
 
-pub const VARIABLE: &str = "CAPE_TOKEN";
 const LONGEST: usize = 16 << 10;
 
 /// It has no `Debug` and no `Display`, so that no message can take it in by accident.
@@ -21,7 +20,10 @@ impl Token {
     pub fn read(settings: &Settings) -> anyhow::Result<Self> {
         let (text, source) = match settings.token_file() {
             Some(path) => (read_private(&path), path.display().to_string()),
-            None => (variable(VARIABLE).context("it is not set, nor is cape.token_file"), VARIABLE.into()),
+            None => (
+                variable(TOKEN_VARIABLE).context("it is not set, nor is cape.token_file"),
+                TOKEN_VARIABLE.into(),
+            ),
         };
         let token = text.and_then(|text| {
             ensure!(text.len() <= LONGEST, "it is longer than the limit of 16 KiB");

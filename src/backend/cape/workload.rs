@@ -20,7 +20,7 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 
 use super::{
     cli::{Bind, Launch},
-    record::Record,
+    record::RequestRecord,
     settings::Settings,
 };
 use crate::{
@@ -36,7 +36,7 @@ const LONGEST_MARKER: u64 = 512;
 const PROBE_WAIT: Duration = Duration::from_secs(5);
 
 /// Makes the meta directory. The boot script knows it by the file that is named after the session.
-pub fn furnish(record: &Record, session_key: &str, agent: &Path) -> anyhow::Result<()> {
+pub fn furnish(record: &RequestRecord, session_key: &str, agent: &Path) -> anyhow::Result<()> {
     let dir = &record.meta_dir;
     let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
     made.with_context(|| format!("cannot create {}; check cape.meta_root", dir.display()))?;
@@ -54,14 +54,14 @@ pub fn furnish(record: &Record, session_key: &str, agent: &Path) -> anyhow::Resu
 }
 
 /// Without its meta directory a queued workload does not start, and a running agent exits.
-pub fn clear(record: &Record) -> io::Result<()> {
+pub fn clear(record: &RequestRecord) -> io::Result<()> {
     // The workload may be adding to it.
     (0..5).fold(durable::remove(&record.meta_dir), |removed, _| {
         removed.or_else(|_| durable::remove(&record.meta_dir))
     })
 }
 
-pub fn launch(record: &Record, session_key: &str, env: Env, settings: &Settings) -> Launch {
+pub fn launch(record: &RequestRecord, session_key: &str, env: Env, settings: &Settings) -> Launch {
     let [meta_dir, workspace] = [&record.meta_dir, &record.workspace].map(|dir| dir.display().to_string());
     let (bundle, port) = (record.order.bundle.clone(), record.port.to_string());
     let mut binds = vec![Bind { from: meta_dir.clone(), to: "/agentix-meta", writable: true }];
@@ -78,7 +78,7 @@ pub fn launch(record: &Record, session_key: &str, env: Env, settings: &Settings)
 }
 
 /// Gives the node's address, or else says what is still missing.
-pub fn read_marker(record: &Record) -> anyhow::Result<String> {
+pub fn read_marker(record: &RequestRecord) -> anyhow::Result<String> {
     let path = record.meta_dir.join("endpoint");
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let text = std::fs::File::options()
@@ -103,14 +103,14 @@ fn parse_marker(text: &str, port: u16) -> Option<&str> {
     (found.parse() == Ok(port) && (is_name || host.parse::<IpAddr>().is_ok())).then_some(host)
 }
 
-pub fn endpoint(record: &Record, url: &str, patience: Duration) -> anyhow::Result<Endpoint> {
+pub fn endpoint(record: &RequestRecord, url: &str, patience: Duration) -> anyhow::Result<Endpoint> {
     let url: Uri = url.parse()?;
     let address = format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(80));
     Ok(Endpoint::tcp(address, record.secret.clone(), patience))
 }
 
 /// Asks the workload once whether it is ready. No proxy is ever used.
-pub async fn probe(record: &Record, url: &str) -> anyhow::Result<()> {
+pub async fn probe(record: &RequestRecord, url: &str) -> anyhow::Result<()> {
     let asked = async {
         if record.order.bundle.is_none() {
             return Ok(endpoint(record, url, PROBE_WAIT)?.greet("", false).await.map(drop)?);

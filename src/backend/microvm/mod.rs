@@ -1,6 +1,6 @@
 //! A sandbox as a VM that has a process only while it runs.
 
-pub mod audit;
+pub mod fsck;
 mod record;
 mod save;
 mod start;
@@ -10,7 +10,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use tokio::sync::watch;
 
-use self::record::{Claim, Record, RunRecord};
+use self::record::{Claim, MachineRecord, RunRecord};
 use super::{Guest, Machine, Phase, SnapshotSizes, Status};
 use crate::{
     guest::Endpoint,
@@ -23,10 +23,11 @@ use crate::{
         size::Size,
     },
     jail::Cell,
+    launcher::Launcher,
     metrics::Meter,
     net::Network,
-    snapshot::{self, Image, Launcher, Technique},
-    template::{Draft, Template, Traits},
+    snapshot::{self, Image, ProvenVmm},
+    template::{Draft, Template, VmProfile},
     vmm::Vmm,
 };
 
@@ -62,22 +63,26 @@ struct Run {
 /// Work that no reply waits for.
 enum Chore {
     ExpireSnapshot,
-    Merge(Technique),
+    Merge(ProvenVmm),
 }
 
 impl MicroVm {
-    pub fn new(host: Arc<Host>, entry: &Entry, traits: &Traits, template: Arc<Template>) -> Self {
-        Self { template: Some(template), ..Self::blank(host, entry, traits) }
+    pub fn new(host: Arc<Host>, entry: &Entry, profile: &VmProfile, template: Arc<Template>) -> Self {
+        Self { template: Some(template), ..Self::blank(host, entry, profile) }
     }
 
-    fn blank(host: Arc<Host>, entry: &Entry, traits: &Traits) -> Self {
+    fn blank(host: Arc<Host>, entry: &Entry, profile: &VmProfile) -> Self {
         let (image, meter) = (Image::at(entry.dir.join("vm")), Arc::default());
         Self {
-            cell: host.launcher.starter.jail.cell(entry.id.as_str(), traits.shape.vcpus, traits.shape.memory),
+            cell: host.launcher.starter.jail.cell(
+                entry.id.as_str(),
+                profile.shape.vcpus,
+                profile.shape.memory,
+            ),
             host,
             image,
-            agent: traits.agent,
-            network: traits.network,
+            agent: profile.agent,
+            network: profile.network,
             template: None,
             phase: Phase::New,
             run: None,
@@ -91,11 +96,11 @@ impl MicroVm {
     pub fn load(
         host: Arc<Host>,
         entry: &Entry,
-        traits: &Traits,
+        profile: &VmProfile,
         vmms: &mut HashMap<i32, Process>,
     ) -> anyhow::Result<Self> {
-        let mut machine = Self::blank(host, entry, traits);
-        match Record::load(&machine.image) {
+        let mut machine = Self::blank(host, entry, profile);
+        match MachineRecord::load(&machine.image) {
             Ok(record) => machine.phase = machine.take_up(record, vmms)?,
             Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
             Err(damage) => return Ok(Self::unreadable(machine.host, entry, damage)),
@@ -107,12 +112,12 @@ impl MicroVm {
     pub fn unreadable(host: Arc<Host>, entry: &Entry, damage: LoadError) -> Self {
         Self {
             phase: Phase::Failed(format!("{:#}", anyhow::Error::from(damage))),
-            ..Self::blank(host, entry, &Traits::default())
+            ..Self::blank(host, entry, &VmProfile::default())
         }
     }
 
-    fn take_up(&mut self, record: Record, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<Phase> {
-        let Record { claim, sizes, totals } = record;
+    fn take_up(&mut self, record: MachineRecord, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<Phase> {
+        let MachineRecord { claim, sizes, totals } = record;
         (self.sizes, self.meter) = (sizes, Arc::new(Meter::new(totals)));
         let record = match claim {
             Claim::Paused => return Ok(Phase::Paused),
@@ -125,8 +130,7 @@ impl MicroVm {
         if vmms.get(&record.vmm.pid).is_some_and(|process| *process.identity() == record.vmm)
             && let Some(process) = vmms.remove(&record.vmm.pid)
         {
-            let vmm =
-                self.host.launcher.starter.adopt(process, &self.image.run_dir(), &record.technique.vmm)?;
+            let vmm = self.host.launcher.starter.adopt(process, &self.image.run_dir(), &record.proven.vmm)?;
             self.begin_run(vmm, record);
         }
         Ok(Phase::Unconfirmed)
@@ -135,7 +139,7 @@ impl MicroVm {
     /// Removes what a crash left beside the image. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
-        durable::remove(&durable::draft_of(&Record::path(&self.image)))?;
+        durable::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
         if self.phase == Phase::Paused {
             self.image.sweep()?;
         }
@@ -147,8 +151,8 @@ impl MicroVm {
         Image::at(self.image.dir().with_extension("next"))
     }
 
-    fn record(&self, claim: Claim) -> Record {
-        Record { claim, sizes: self.sizes.clone(), totals: self.meter.totals() }
+    fn record(&self, claim: Claim) -> MachineRecord {
+        MachineRecord { claim, sizes: self.sizes.clone(), totals: self.meter.totals() }
     }
 
     async fn store(&self, claim: Claim) -> std::io::Result<()> {
@@ -269,10 +273,10 @@ impl Machine for MicroVm {
         match self.chore.take() {
             None => Ok(false),
             Some(Chore::ExpireSnapshot) => Ok(blocking(move || image.expire()).await.map(|()| false)?),
-            Some(Chore::Merge(technique)) => {
+            Some(Chore::Merge(proven)) => {
                 let merged = blocking(move || {
                     image.sweep()?;
-                    let merged = snapshot::settle(&image, &technique, threshold)?;
+                    let merged = snapshot::settle(&image, &proven, threshold)?;
                     anyhow::Ok(merged.then(|| image.sizes()).transpose()?)
                 });
                 let (Some(sizes), Some(recorded)) = (merged.await?, &mut self.sizes) else {

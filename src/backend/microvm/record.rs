@@ -11,11 +11,11 @@ use crate::{
         process::Identity,
     },
     metrics::Totals,
-    snapshot::{Image, Technique},
+    snapshot::{Image, ProvenVmm},
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct MachineRecord {
     pub claim: Claim,
     pub sizes: Option<SnapshotSizes>,
     /// Up to the start of the current VMM.
@@ -35,7 +35,8 @@ pub enum Claim {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunRecord {
     pub vmm: Identity,
-    pub technique: Technique,
+    #[serde(rename = "technique")]
+    pub proven: ProvenVmm,
     /// What the guest may hold. The last is the one that handshakes leave with it.
     pub nonces: Vec<String>,
     /// Whether the VMM has a network namespace of its own.
@@ -43,11 +44,11 @@ pub struct RunRecord {
     pub is_wired: bool,
 }
 
-impl Stored for Record {
+impl Stored for MachineRecord {
     const FORMAT: u32 = 1;
 }
 
-impl Record {
+impl MachineRecord {
     pub fn path(image: &Image) -> PathBuf {
         image.dir().join("machine.json")
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rustix::fs::{CWD, RenameFlags};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
 use super::{Chore, MicroVm, record::Claim};
 use crate::{
@@ -14,14 +14,14 @@ use crate::{
 
 impl MicroVm {
     pub(super) async fn pause_to_disk(&mut self) -> anyhow::Result<()> {
-        let (technique, before) = (self.run()?.record.technique.clone(), self.sizes.clone());
+        let (proven, before) = (self.run()?.record.proven.clone(), self.sizes.clone());
         if let Err(error) = self.save_in_place().await {
             self.sizes = before;
             self.undo_freeze().await;
             return Err(error);
         }
         self.end_run("was paused").await;
-        (self.phase, self.chore) = (Phase::Paused, Some(Chore::Merge(technique)));
+        (self.phase, self.chore) = (Phase::Paused, Some(Chore::Merge(proven)));
         Ok(())
     }
 
@@ -30,7 +30,7 @@ impl MicroVm {
         let claim = Claim::Running(run.record.clone());
         run.vmm.pause().await?;
         fault::step("pause.frozen")?;
-        let captured = snapshot::capture(&run.vmm, &run.record.technique, &self.image, None).await?;
+        let captured = snapshot::capture(&run.vmm, &run.record.proven, &self.image, None).await?;
 
         let (image, nonces, written_bytes) =
             (self.image.clone(), run.record.nonces.clone(), captured.written);
@@ -38,7 +38,7 @@ impl MicroVm {
         let sealed = blocking(move || {
             captured.seal(nonces)?;
             if pause_seq == 1 {
-                image.sync_surroundings()?;
+                image.sync_root_and_entry()?;
             }
             fault::step("pause.synced")?;
             image.sizes()
@@ -58,7 +58,7 @@ impl MicroVm {
     }
 
     fn record_says_paused(&self) -> bool {
-        super::Record::load(&self.image).is_ok_and(|record| matches!(record.claim, Claim::Paused))
+        super::MachineRecord::load(&self.image).is_ok_and(|record| matches!(record.claim, Claim::Paused))
     }
 
     /// Lets the guest run on after a pause that failed, with no partial files left.
@@ -90,21 +90,20 @@ impl MicroVm {
     pub(super) async fn save_copy(&mut self, draft: &Draft) -> anyhow::Result<()> {
         let (image, draft, threshold) = (self.image.clone(), draft.clone(), self.host.merge_threshold);
         let Some(run) = &self.run else {
-            let technique = self.host.launcher.technique().await?;
+            let proven = self.host.launcher.proven().await?;
             return blocking(move || {
-                snapshot::prepare(&image, &technique)?;
+                snapshot::prepare(&image, &proven)?;
                 image.clone_to(&draft.0.image())?;
                 fault::step("snapshot.copied")?;
                 Ok(draft.0.image().sync_snapshot()?)
             })
             .await;
         };
-        let (technique, nonces, copy) =
-            (run.record.technique.clone(), run.record.nonces.clone(), draft.0.image());
+        let (proven, nonces, copy) = (run.record.proven.clone(), run.record.nonces.clone(), draft.0.image());
         let captured = async {
             run.vmm.pause().await?;
             fault::step("snapshot.frozen")?;
-            snapshot::capture(&run.vmm, &technique, &image, Some(&copy)).await
+            snapshot::capture(&run.vmm, &proven, &image, Some(&copy)).await
         };
         let captured = captured.await;
         self.thaw().await;
@@ -112,25 +111,26 @@ impl MicroVm {
             image.empty_outbox()?;
             captured?.seal(nonces)?;
             // Clones share a base, and would each hold a private copy of a diff.
-            snapshot::settle(&draft.0.image(), &technique, threshold).map(drop)
+            snapshot::settle(&draft.0.image(), &proven, threshold).map(drop)
         })
         .await
     }
 
     pub(super) async fn swap_image(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
-        let technique = self.host.launcher.technique().await?;
+        let proven = self.host.launcher.proven().await?;
         self.meter.update().await;
         let (image, spare, record) = (self.image.clone(), self.spare_image(), self.record(Claim::Paused));
         let swapped = blocking(move || {
             durable::remove(spare.dir())?;
             snapshot.image().clone_to(&spare)?;
-            snapshot::prepare(&spare, &technique)?;
+            snapshot::prepare(&spare, &proven)?;
             record.store(&spare)?;
             spare.sync_snapshot()?;
-            spare.sync_surroundings()?;
+            spare.sync_root_and_entry()?;
             fault::step("rollback.prepared")?;
             fs_err::create_dir_all(image.dir())?;
-            rustix::fs::renameat_with(CWD, spare.dir(), CWD, image.dir(), RenameFlags::EXCHANGE)?;
+            renameat2(AT_FDCWD, spare.dir(), AT_FDCWD, image.dir(), RenameFlags::RENAME_EXCHANGE)
+                .map_err(std::io::Error::from)?;
             anyhow::Ok(fault::step("rollback.swapped").and_then(|()| durable::sync_parent(image.dir())))
         })
         .await;

@@ -41,21 +41,21 @@ impl MicroVm {
 
     /// Loads the snapshot into a new VMM, and records that it is used up.
     async fn restore(&mut self) -> anyhow::Result<()> {
-        let technique = self.host.launcher.technique().await?;
+        let proven = self.host.launcher.proven().await?;
         let is_wired = self.network == Network::Outbound || self.image.needs_tap();
         if is_wired {
             self.cell.wire(self.network).await?;
         }
         let prepared = tokio::task::spawn_blocking({
-            let (image, technique) = (self.image.clone(), technique.clone());
-            move || snapshot::prepare(&image, &technique)
+            let (image, proven) = (self.image.clone(), proven.clone());
+            move || snapshot::prepare(&image, &proven)
         });
         let (starter, site, source) =
             (&self.host.launcher.starter, self.image.site(&self.cell), self.image.source());
         let (vmm, prepared) =
-            starter.to_restore(&site, &technique.vmm, &source, async { prepared.await? }).await?;
+            starter.to_restore(&site, &proven.vmm, &source, async { prepared.await? }).await?;
         let record =
-            RunRecord { vmm: vmm.process().identity().clone(), technique, nonces: Vec::new(), is_wired };
+            RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
         self.begin_run(vmm.clone(), record);
         let (prepared, ready) = tokio::join!(prepared, vmm.ready());
         let mut nonces = prepared?;
@@ -160,7 +160,7 @@ impl MicroVm {
             snapshot::verify(&image)?;
             image.sweep()?;
             image.sync_snapshot()?;
-            image.sync_surroundings()?;
+            image.sync_root_and_entry()?;
             anyhow::Ok(record.store(&image)?)
         });
         match paused.await {

@@ -13,9 +13,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::stage::Stage;
 use super::{serve::program, template};
 use crate::{
+    api::wire::TemplateRequest,
     host::output,
-    sim,
-    template::Recipe,
     vmm::{Kvm, Program},
 };
 
@@ -63,7 +62,7 @@ impl Demo {
     }
 
     /// A VMM that was asked for by name is never swapped for another. The stand-in needs no recipe.
-    async fn choose(&self) -> anyhow::Result<(Stage, Option<Recipe>)> {
+    async fn choose(&self) -> anyhow::Result<(Stage, Option<TemplateRequest>)> {
         if let Some(vmm) = &self.vmm {
             return match program(Some(vmm))? {
                 program if program.caveat.is_some() => Ok((Stage::open(vmm).await?, None)),
@@ -78,15 +77,15 @@ impl Demo {
                 }
             }
         }
-        output::note(format_args!("no real microVMs, so the {} will do; {REAL_THING}", sim::NAME));
+        output::note(format_args!("no real microVMs, so the {} will do; {REAL_THING}", crate::vmm::STAND_IN));
         Ok((Stage::open("sim".as_ref()).await?, None))
     }
 
-    async fn open_real(&self, program: &Program) -> anyhow::Result<(Stage, Option<Recipe>)> {
+    async fn open_real(&self, program: &Program) -> anyhow::Result<(Stage, Option<TemplateRequest>)> {
         let path = program.locate().map_err(|_| anyhow!("cannot find the VMM {:?}", program.path))?;
         let absolute = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
         let recipe = json!({ "kernel": absolute(&self.kernel)?, "root": absolute(&self.root)? });
-        let mut recipe: Recipe = serde_json::from_value(recipe)?;
+        let mut recipe: TemplateRequest = serde_json::from_value(recipe)?;
         if recipe.kernel.is_none() {
             recipe.complete(template::fetch().await?);
         }

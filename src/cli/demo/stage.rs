@@ -8,7 +8,7 @@ use tokio::process::{Child, Command};
 
 use crate::{
     api::{Client, wire::Health},
-    sandbox::View,
+    sandbox::SandboxInfo,
 };
 
 /// A daemon and its directory. Only [`Self::close`] ends its sandboxes.
@@ -45,7 +45,7 @@ impl Stage {
     }
 
     pub async fn close(mut self) -> anyhow::Result<()> {
-        for View { id, .. } in self.client.get::<Vec<View>>("/v1/sandboxes").await? {
+        for SandboxInfo { id, .. } in self.client.get::<Vec<SandboxInfo>>("/v1/sandboxes").await? {
             self.client.delete(&format!("/v1/sandboxes/{id}")).await?;
         }
         let pid =

@@ -11,7 +11,7 @@ use crate::{
     api::{Client, wire::ExecReply},
     host::{id::Id, output},
     metrics::Metrics,
-    sandbox::{State, View},
+    sandbox::{SandboxInfo, State},
 };
 
 const SANDBOXES: usize = 3;
@@ -46,7 +46,8 @@ pub async fn perform(Stage { client, health, .. }: &Stage) -> anyhow::Result<Fin
         tour.findings.sandboxes.push(cost);
     }
     let (source, forks) = (tour.findings.sandboxes[0].id.clone(), json!({ "count": FORKS }));
-    let forks: Vec<View> = tour.findings.time("fork", client.post(&route(&source, "fork"), &forks)).await?;
+    let forks: Vec<SandboxInfo> =
+        tour.findings.time("fork", client.post(&route(&source, "fork"), &forks)).await?;
     for fork in forks {
         let cost = tour.count_and_pause(&fork, CYCLES + 1).await?;
         output::note(format_args!("{}, a fork of {source}, went on to {}", fork.id, cost.count));
@@ -62,7 +63,7 @@ fn route(id: &Id, name: &str) -> String {
 impl Tour<'_> {
     async fn live(&mut self) -> anyhow::Result<Cost> {
         let (client, nothing) = (self.client, json!({}));
-        let view: View = self.findings.time("create", client.post("/v1/sandboxes", &nothing)).await?;
+        let view: SandboxInfo = self.findings.time("create", client.post("/v1/sandboxes", &nothing)).await?;
         if !self.findings.stand_in {
             let command = json!({ "command": START_COUNTER });
             let reply: ExecReply = client.post(&route(&view.id, "exec"), &command).await?;
@@ -70,7 +71,9 @@ impl Tour<'_> {
         }
         let mut cost = self.count_and_pause(&view, 1).await?;
         for count in 2..=CYCLES {
-            self.findings.time("resume", client.post::<View>(&route(&view.id, "resume"), &nothing)).await?;
+            self.findings
+                .time("resume", client.post::<SandboxInfo>(&route(&view.id, "resume"), &nothing))
+                .await?;
             cost = self.count_and_pause(&view, count).await?;
         }
         let place = if self.findings.stand_in { "on its disk" } else { "in a process's RAM" };
@@ -81,7 +84,7 @@ impl Tour<'_> {
         Ok(cost)
     }
 
-    async fn count_and_pause(&mut self, view: &View, count: usize) -> anyhow::Result<Cost> {
+    async fn count_and_pause(&mut self, view: &SandboxInfo, count: usize) -> anyhow::Result<Cost> {
         let (client, id, nothing) = (self.client, &view.id, json!({}));
         let command = if self.findings.stand_in { COUNT_ON_DISK } else { ASK_COUNTER };
         let command = json!({ "command": command, "timeout_s": 60 });
@@ -92,9 +95,13 @@ impl Tour<'_> {
         );
 
         let Metrics { memory, cpu_seconds, .. } = client.get(&route(id, "metrics")).await?;
-        let vmm =
-            client.get::<View>(&format!("/v1/sandboxes/{id}")).await?.vmm_pid.context("it has no VMM")?;
-        let paused: View = self.findings.time("pause", client.post(&route(id, "pause"), &nothing)).await?;
+        let vmm = client
+            .get::<SandboxInfo>(&format!("/v1/sandboxes/{id}"))
+            .await?
+            .vmm_pid
+            .context("it has no VMM")?;
+        let paused: SandboxInfo =
+            self.findings.time("pause", client.post(&route(id, "pause"), &nothing)).await?;
         let has_vmm = std::path::Path::new(&format!("/proc/{vmm}")).exists();
         ensure!(paused.state == State::Paused && !has_vmm, "{id} did not pause");
         let sizes = client.get(&route(id, "snapshot-sizes")).await?;

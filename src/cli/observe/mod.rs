@@ -1,14 +1,11 @@
 //! The commands that look at the host itself, and need no daemon.
 
 mod record;
-mod screen;
-mod top;
 mod vmm;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context as _;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::Context;
 use crate::{
@@ -17,20 +14,30 @@ use crate::{
         output::{self, or_none},
         size::Size,
     },
-    metrics::Tally,
+    observe::{
+        Tally,
+        top::{Sort, Top},
+    },
 };
 
 #[derive(clap::Subcommand)]
 pub enum Observe {
     /// Watch every VMM on this host
-    Top(top::Top),
+    Top {
+        /// The time between samples
+        #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = period)]
+        interval: Duration,
+        /// The column to sort by
+        #[arg(short, long, value_enum, default_value = "cpu")]
+        sort: Sort,
+    },
     /// List, pause, save and restore VMMs, whoever started them
     #[command(subcommand)]
     Vmm(vmm::Vmm),
     /// Measure files, allowing for holes, hard links and reflinks
     Du(Du),
     /// Write the host's and every VMM's figures to CSV files, as agent-benchmark's monitor does
-    Record(record::Record),
+    Record(record::Recording),
 }
 
 #[derive(clap::Args)]
@@ -48,7 +55,7 @@ impl Observe {
         crate::host::allow_many_files()?;
         match self {
             Self::Du(du) => return du.run(context.json),
-            Self::Top(top) => top.run(context.json).await?,
+            Self::Top { interval, sort } => Top { interval, sort }.run(context.json).await?,
             Self::Vmm(vmm) => vmm.run(context.json).await?,
             Self::Record(record) => record.run().await?,
         }
@@ -99,16 +106,4 @@ fn period(text: &str) -> Result<Duration, String> {
     let period = Duration::try_from_secs_f64(super::seconds(text)?).ok();
     let allowed = Duration::from_millis(10)..=LONGEST_WAIT;
     period.filter(|period| allowed.contains(period)).ok_or_else(|| "expected from 10ms to a year".into())
-}
-
-/// From now on, the signals that would end the process complete this instead.
-fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
 }

@@ -4,17 +4,17 @@ use std::{path::PathBuf, time::Duration};
 
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::{interruption, period};
+use super::period;
 use crate::{
-    host::output,
-    metrics::{HostProcess, Recorder},
+    host::{output, process::interruption},
+    observe::{HostProcess, Recorder},
 };
 
 const BENCH_LOCK: &str = "/dev/shm/bench_core_monitor.lock";
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
-pub struct Record {
+pub struct Recording {
     /// The files go in DIR/raw_data
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -39,7 +39,7 @@ pub struct Record {
     host_processes: Vec<HostProcess>,
 }
 
-impl Record {
+impl Recording {
     pub async fn run(self) -> anyhow::Result<()> {
         let dir = Recorder::prepare(&self.out)?;
         let mut interrupted = std::pin::pin!(interruption()?);

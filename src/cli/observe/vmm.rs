@@ -6,10 +6,11 @@ use crate::{
     cli::pair,
     host::{
         output::{self, or_none},
+        process::interruption,
         size::Size,
     },
-    metrics::{self, Ask, Reading},
-    vmm::{Deadlines, Foreign, Overrides, Owner, Saving, SnapshotType},
+    observe::{self, Ask, Foreign, Owner, Saving},
+    vmm::{Deadlines, Overrides, SnapshotType},
 };
 
 const DEADLINES: Deadlines = Deadlines { call: Duration::from_secs(10), snapshot: Duration::from_secs(600) };
@@ -92,7 +93,7 @@ impl Vmm {
             Self::Snapshot { target, dir, kind, base, delete } => {
                 let vmm = target.find().await?;
                 // Leaving half way would leave the VM paused.
-                let interrupted = super::interruption()?;
+                let interrupted = interruption()?;
                 tokio::spawn(async {
                     interrupted.await;
                     output::note("finishing the snapshot first, so that the VM is not left paused");
@@ -107,20 +108,15 @@ impl Vmm {
     }
 }
 
-/// What to call a VMM's kind, where there is no room for a column that marks the stand-in.
-pub fn kind(vmm: &Reading) -> &'static str {
-    if vmm.stand_in { crate::sim::NAME } else { vmm.kind.name() }
-}
-
 async fn list(json: bool) -> anyhow::Result<()> {
-    let vmms = metrics::readings(Ask::All).await?;
+    let vmms = observe::readings(Ask::All).await?;
     if json {
         return output::json(&vmms);
     }
     let rows = vmms.iter().map(|vmm| {
         [
             vmm.pid.to_string(),
-            kind(vmm).into(),
+            vmm.kind_name().into(),
             or_none(vmm.version.as_ref()),
             or_none(vmm.sandbox_id.as_ref()),
             vmm.state.into(),

@@ -3,11 +3,11 @@
 use std::{
     collections::HashMap,
     io,
-    process::{Child, Command},
+    os::unix::process::ExitStatusExt,
+    process::{Child, Command, ExitStatus},
     sync::{Arc, Mutex},
 };
 
-use rustix::process::{WaitOptions, wait};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::oneshot,
@@ -26,10 +26,10 @@ impl Children {
         tokio::spawn(async move {
             while deaths.recv().await.is_some() {
                 let mut awaited = lock(&shared.0);
-                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                    if let Some(waiter) = awaited.remove(&pid.as_raw_pid().cast_unsigned()) {
-                        let signalled = || 128 + status.terminating_signal().unwrap_or_default();
-                        let _ = waiter.send(status.exit_status().unwrap_or_else(signalled));
+                while let Some((pid, status)) = reap_one() {
+                    if let Some(waiter) = awaited.remove(&pid) {
+                        let signalled = || 128 + status.signal().unwrap_or_default();
+                        let _ = waiter.send(status.code().unwrap_or_else(signalled));
                     }
                 }
             }
@@ -45,4 +45,12 @@ impl Children {
         awaited.insert(child.id(), sender);
         Ok((child, receiver))
     }
+}
+
+/// nix's `waitpid` would reap a child that a real-time signal ended, and not say which.
+fn reap_one() -> Option<(u32, ExitStatus)> {
+    let mut status = 0;
+    // SAFETY: the kernel writes one `int`.
+    let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) };
+    (pid > 0).then(|| (pid.cast_unsigned(), ExitStatus::from_raw(status)))
 }

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    os::fd::AsRawFd,
     os::{fd::OwnedFd, unix::process::CommandExt},
     path::Path,
     process::{Command, Stdio},
@@ -176,8 +177,10 @@ impl Output {
     async fn finish(self, outgoing: &mut Outgoing) -> io::Result<()> {
         let Some(mut pipe) = self.pipe else { return Ok(()) };
         let mut held = Vec::new();
-        let count = rustix::io::ioctl_fionread(&pipe)?;
-        (&mut pipe).take(count).read_to_end(&mut held).await?;
+        let mut count: libc::c_int = 0;
+        // SAFETY: the descriptor is open, and the kernel writes one `int`.
+        nix::errno::Errno::result(unsafe { libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &raw mut count) })?;
+        (&mut pipe).take(count.cast_unsigned().into()).read_to_end(&mut held).await?;
         for piece in held.chunks(DATA_BYTES) {
             outgoing.feed((self.frame)(Bytes::copy_from_slice(piece))).await?;
         }

@@ -7,15 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// Which pages a snapshot writes. Upstream has only `Full`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SnapshotType {
-    /// All of memory
     #[default]
     Full,
-    /// The pages changed since the restore, over a copy of the memory that was restored
     Incremental,
-    /// The pages changed since the last soft-dirty snapshot, over a copy of --base
     SoftDirty,
 }
 

@@ -10,7 +10,6 @@ use nix::{
     sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr},
     unistd::{geteuid, setfsuid},
 };
-use rustix::thread::{Uid, set_thread_res_uid};
 use tokio::net::UnixStream;
 
 use crate::host::{blocking, on_own_thread};
@@ -28,7 +27,8 @@ pub async fn connect_as_owner(socket: PathBuf) -> io::Result<UnixStream> {
 fn connect_as(user: u32, path: &Path) -> io::Result<std::os::unix::net::UnixStream> {
     let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
     let (stream, daemon) = (socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?, geteuid());
-    set_thread_res_uid(None, Uid::from_raw(user), None)?;
+    // SAFETY: no memory is passed. The C library's call would change every thread.
+    nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_setresuid, u32::MAX, user, u32::MAX) })?;
     setfsuid(daemon);
     socket::connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
     Ok(stream.into())

@@ -55,7 +55,7 @@ pub fn write(path: &Path, mib: u64, apparent_mib: u64) {
 
 pub fn reflink(from: &Path, to: &Path) {
     fs::create_dir_all(to.parent().unwrap()).unwrap();
-    rustix::fs::ioctl_ficlone(fs::File::create(to).unwrap(), fs::File::open(from).unwrap()).unwrap();
+    stdout(Command::new("cp").arg("--reflink=always").args([from, to]).output().unwrap());
 }
 
 fn du(host: &Host, path: &str) -> Value {

@@ -1,7 +1,8 @@
 //! The text of `/metrics`. What is not known has no series, rather than a zero.
 
-use std::{fmt, time::Duration};
+use std::{fmt, net::SocketAddr, time::Duration};
 
+use anyhow::Context;
 use procfs::{CpuPressure, Current, IoPressure, Meminfo, MemoryPressure};
 use prometheus_client::{
     collector::Collector,
@@ -9,9 +10,26 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
+use serde::Deserialize;
+use tokio::net::TcpListener;
 
-use super::{Ask, OPERATIONS, Reading, readings};
-use crate::{host::blocking, snapshot::Sizes};
+use super::{Ask, Reading, readings};
+use crate::{host::blocking, metrics::OPERATIONS, snapshot::Sizes};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Where to serve `/metrics` over TCP.
+    pub listen: Option<SocketAddr>,
+}
+
+impl Settings {
+    pub async fn bind(&self) -> anyhow::Result<Option<TcpListener>> {
+        let Some(address) = self.listen else { return Ok(None) };
+        let listener = TcpListener::bind(address).await;
+        listener.map(Some).with_context(|| format!("cannot listen on {address}, which is metrics.listen"))
+    }
+}
 
 /// One of the daemon's own sandboxes, with or without a VMM.
 #[derive(Debug)]

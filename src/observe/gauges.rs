@@ -13,61 +13,55 @@ use nix::{
 };
 use serde::Serialize;
 
-use super::process::Memory;
-use crate::vmm::{self, Deadlines, DeviceCounters, Found, Kind, VmState};
+use super::{Found, Kind, discovery::threads};
+use crate::{
+    metrics::Memory,
+    vmm::{self, Deadlines, DeviceCounters, VmState},
+};
 
 /// A VMM answers nothing while it saves or hangs, and must not hold up the others' figures.
 const PATIENCE: Deadlines = Deadlines { call: Duration::from_secs(1), snapshot: Duration::ZERO };
 
 /// A VMM process. A figure is null if it has not been read yet, or this user may not read it.
-#[derive(Clone, Debug, Serialize, utoipa::ToSchema)]
-#[schema(as = Vmm)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Reading {
     pub pid: i32,
     pub kind: Kind,
-    /// Whether it is torpor's stand-in for that kind.
     pub stand_in: bool,
     pub version: Option<String>,
-    /// Cube's or torpor's.
     pub sandbox_id: Option<String>,
-    /// A path through `/proc` if the socket is in another mount namespace.
     pub api_socket: Option<String>,
-    /// `running`, `paused`, `created`, `shutdown`, `breakpoint`, `empty` (it holds no VM),
-    /// `unresponsive`, or `unknown` (its API cannot be reached).
     pub state: &'static str,
-    /// Why the state is `unresponsive` or `unknown`.
     pub error: Option<String>,
-    /// The VMM's counters, by device and by name.
-    #[schema(value_type = Option<BTreeMap<String, BTreeMap<String, u64>>>)]
     pub devices: Option<DeviceCounters>,
-    /// The age of `state` and `devices`.
     pub api_age_s: Option<f64>,
     pub cpu_seconds: f64,
-    /// The part of `cpu_seconds` spent by vCPU threads.
     pub vcpu_seconds: f64,
-    /// The part spent by all other threads.
     pub other_cpu_seconds: f64,
     pub rss_bytes: u64,
-    /// The part of RSS that is anonymous.
     pub private_bytes: u64,
     pub minor_faults: u64,
     pub major_faults: u64,
-    /// From storage, not counting what the page cache had.
     pub read_bytes: Option<u64>,
     pub write_bytes: Option<u64>,
     pub pss_bytes: Option<u64>,
     pub swap_bytes: Option<u64>,
-    /// Resident memory, by NUMA node.
     pub numa_bytes: Option<BTreeMap<u32, u64>>,
-    /// The age of `pss_bytes`, `swap_bytes` and `numa_bytes`.
     pub memory_age_s: Option<f64>,
     #[serde(skip)]
-    pub(super) stat: Stat,
+    pub stat: Stat,
+}
+
+impl Reading {
+    /// For where there is no room for a column that marks the stand-in.
+    pub fn kind_name(&self) -> &'static str {
+        if self.stand_in { vmm::STAND_IN } else { self.kind.name() }
+    }
 }
 
 /// The few fields of `/proc/PID/stat` that are wanted. Times are in clock ticks.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Stat {
+pub struct Stat {
     minor_faults: u64,
     major_faults: u64,
     /// User and system.
@@ -188,7 +182,7 @@ impl Gauges {
         let cpu = Duration::from(self.clock.now().ok()?);
         // Read second, this proves that the pid was still the VMM's. A zombie has no size.
         let [_, resident, shared] = self.statm.numbers().filter(|[size, _, _]| *size > 0)?;
-        let page = rustix::param::page_size() as u64;
+        let page = procfs::page_size();
         self.reading.rss_bytes = resident * page;
         self.reading.private_bytes = resident.saturating_sub(shared) * page;
         // The kernel can take pages from a process that has not run. Nothing else of it can change.
@@ -214,7 +208,7 @@ impl Gauges {
     }
 
     fn find_vcpus(&mut self) {
-        for (thread, _) in vmm::threads(self.found.pid).filter(|(_, name)| vmm::is_vcpu(name)) {
+        for (thread, _) in threads(self.found.pid).filter(|(_, name)| vmm::is_vcpu(name)) {
             self.vcpus.entry(thread).or_default();
         }
     }

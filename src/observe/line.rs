@@ -7,10 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{Mode, OFlags};
+use nix::{
+    fcntl::{OFlag, open},
+    sys::stat::Mode,
+};
 use serde_json::json;
 
-use super::{Deadlines, DeviceCounters, Dialect, Error, VmState, cloud::Client, qemu::Qmp};
+use crate::vmm::{Client, Deadlines, DeviceCounters, Dialect, Error, Qmp, VmState};
 
 /// One API socket, which stays that socket whatever happens to its name.
 pub struct Line {
@@ -27,7 +30,7 @@ pub(super) enum Api {
 
 /// Takes hold of a file without opening it.
 pub(super) fn pin(path: &Path) -> io::Result<File> {
-    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
+    Ok(open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?.into())
 }
 
 impl Line {

@@ -162,7 +162,7 @@ impl Digests {
         Ok(Self { files: files.collect::<io::Result<_>>()? })
     }
 
-    pub fn audit(&self, image: &Image, findings: &mut Findings) {
+    pub fn verify(&self, image: &Image, findings: &mut Findings) {
         for (name, expected) in &self.files {
             let path = image.dir().join(name);
             if findings.0.iter().any(|finding| finding.path == path) {

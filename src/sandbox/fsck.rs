@@ -13,9 +13,13 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use super::record::Record;
+use super::record::SandboxRecord;
 use crate::{
-    backend::{Backend, cape::Cape, microvm},
+    backend::{
+        Backend,
+        cape::{Cape, RequestRecord},
+        microvm,
+    },
     host::{
         LONGEST_WAIT,
         durable::{self, LoadError, Plausible},
@@ -23,7 +27,7 @@ use crate::{
         id::Id,
         process::Identity,
     },
-    snapshot::audit::{Finding, Findings, Kind, Remedy},
+    snapshot::fsck::{Finding, Findings, Kind, Remedy},
     template, vmm,
 };
 
@@ -31,16 +35,16 @@ use crate::{
 const TRIES: usize = 5;
 const EXIT_WAIT: Duration = Duration::from_secs(10);
 
-impl Plausible for Record {
+impl Plausible for SandboxRecord {
     fn check(&self) -> anyhow::Result<()> {
         ensure!(self.idle_ttl.is_none_or(|ttl| ttl <= LONGEST_WAIT), "its idle TTL is over a year");
         // On CAPE the shape is only what was asked of the pool, and nothing is charged for it.
-        if self.backend == Backend::Microvm { self.traits.check() } else { Ok(()) }
+        if self.backend == Backend::Microvm { self.profile.check() } else { Ok(()) }
     }
 }
 
 #[derive(Default)]
-pub struct Audit {
+pub struct Report {
     pub findings: Findings,
     /// How many were checked.
     pub sandboxes: usize,
@@ -51,7 +55,7 @@ pub struct Audit {
     spared: Vec<PathBuf>,
 }
 
-impl Audit {
+impl Report {
     /// Changes nothing. `root` is canonical, and the orphans found are true ones only if no daemon ran meanwhile.
     pub fn of(root: &Path) -> anyhow::Result<Self> {
         let dirs = ["sandboxes", "templates", "scratch"].map(|name| root.join(name));
@@ -61,32 +65,32 @@ impl Audit {
             "{} is not a state directory of torpor's; pass --state-dir",
             root.display()
         );
-        let mut audit = Self::default();
-        audit.findings.survey(root, |path| dirs.contains(path) || path.ends_with("lost+found"));
+        let mut report = Self::default();
+        report.findings.survey(root, |path| dirs.contains(path) || path.ends_with("lost+found"));
         let proof = scratch.join("vm");
-        audit.findings.survey(scratch, |path| *path == proof);
-        audit.findings.unfinished(&proof);
+        report.findings.survey(scratch, |path| *path == proof);
+        report.findings.unfinished(&proof);
 
-        let found = audit.each(templates, template::audit::check)?;
-        audit.templates = found.len();
-        audit.find_replaced(found);
-        let found = audit.each(sandboxes, check_sandbox)?;
-        audit.sandboxes = found.len();
+        let found = report.each(templates, template::fsck::check)?;
+        report.templates = found.len();
+        report.find_replaced(found);
+        let found = report.each(sandboxes, check_sandbox)?;
+        report.sandboxes = found.len();
 
         let claimed: Vec<_> = found.into_iter().filter_map(|(_, vmm)| vmm).collect();
         for (pid, process) in vmm::running_under(root)? {
             let Ok(dir) = std::fs::read_link(format!("/proc/{pid}/cwd")) else { continue };
             if !claimed.contains(process.identity()) && dirs.iter().any(|ours| dir.starts_with(ours)) {
                 let detail = format!("no sandbox owns the VMM that works here, process {pid}");
-                audit.findings.orphan(&dir, detail, Remedy::End(process));
+                report.findings.orphan(&dir, detail, Remedy::End(process));
             }
         }
-        let Self { findings: Findings(findings), spared, .. } = &mut audit;
+        let Self { findings: Findings(findings), spared, .. } = &mut report;
         findings.retain(|found| {
             found.kind != Kind::Orphan || !spared.iter().any(|dir| found.path.starts_with(dir))
         });
         findings.sort_by(|a, b| (a.kind, &a.path).cmp(&(b.kind, &b.path)));
-        Ok(audit)
+        Ok(report)
     }
 
     /// Checks the entries under `dir`, and gives what `check` said of each committed one.
@@ -114,7 +118,7 @@ impl Audit {
     }
 
     /// A crash during a build that replaces a template leaves two of one name.
-    fn find_replaced(&mut self, templates: Vec<(Entry, Option<template::Record>)>) {
+    fn find_replaced(&mut self, templates: Vec<(Entry, Option<template::TemplateRecord>)>) {
         let mut named: Vec<_> =
             templates.into_iter().filter_map(|(entry, record)| Some((entry, record?))).collect();
         named.sort_by(|(_, a), (_, b)| a.created_at.cmp(&b.created_at));
@@ -154,7 +158,7 @@ fn outline(dir: &Path) -> Vec<(PathBuf, u64, Option<std::time::SystemTime>)> {
 
 fn check_rubbish(entry: &Entry, findings: &mut Findings) {
     // The header is alike in every kind of record. The rest may never have been written.
-    if let Err(newer @ LoadError::Newer { .. }) = entry.load_any::<Record>() {
+    if let Err(newer @ LoadError::Newer { .. }) = entry.load_any::<SandboxRecord>() {
         findings.add(Kind::Newer, &entry.record(), newer.to_string());
     } else if Cape::is_in(entry) {
         let detail =
@@ -168,15 +172,15 @@ fn check_rubbish(entry: &Entry, findings: &mut Findings) {
 /// Gives the VMM that the sandbox claims.
 fn check_sandbox(entry: &Entry, findings: &mut Findings) -> Option<Identity> {
     let path = entry.record();
-    let record = findings.loaded(&path, entry.load::<Record>());
+    let record = findings.loaded(&path, entry.load::<SandboxRecord>());
     if findings.has(Kind::Newer) {
         return None;
     }
     let (mut known, vmm) =
         if Cape::is_in(entry) || record.is_some_and(|record| record.backend == Backend::Cape) {
-            (Cape::audit(entry, findings), None)
+            (RequestRecord::fsck(entry, findings), None)
         } else {
-            microvm::audit::check(&entry.dir, findings)
+            microvm::fsck::check(&entry.dir, findings)
         };
     findings.unfinished(&durable::draft_of(&path));
     known.extend([durable::draft_of(&path), path]);
@@ -185,7 +189,7 @@ fn check_sandbox(entry: &Entry, findings: &mut Findings) -> Option<Identity> {
 }
 
 /// Removes an orphan, if it can be, and says whether it was. The caller has held the state directory's
-/// lock since before the audit, and passes VMMs before files.
+/// lock since before the fsck, and passes VMMs before files.
 pub async fn remove(orphan: &Finding) -> anyhow::Result<bool> {
     match &orphan.remedy {
         None => return Ok(false),

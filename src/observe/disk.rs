@@ -7,21 +7,23 @@ use std::{
     io,
     ops::Range,
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd},
         unix::ffi::OsStrExt,
     },
     path::{Path, PathBuf},
 };
 
-use rustix::{
-    fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat},
-    io::Errno,
+use nix::{
+    dir::{Dir, OwningIter},
+    errno::Errno,
+    fcntl::{AT_FDCWD, AtFlags, OFlag, openat},
+    sys::stat::{FileStat, Mode, fstat, fstatat, lstat},
 };
 use serde::Serialize;
 
 use crate::snapshot::extents;
 
-const OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+const OPEN: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_NOCTTY).union(OFlag::O_CLOEXEC);
 
 /// Regular files only, each once however many names it has.
 #[derive(Clone, Debug, Serialize)]
@@ -68,14 +70,16 @@ impl Tally {
 
     /// Fails only if `path` itself cannot be found. What vanishes under it is left out.
     pub fn add(&mut self, path: &Path) -> io::Result<()> {
-        rustix::fs::lstat(path)?;
+        lstat(path)?;
         let name = std::ffi::CString::new(path.as_os_str().as_bytes())?;
-        let mut open = Vec::from_iter(self.visit(CWD, Path::new(""), &name));
+        let mut open = Vec::from_iter(self.visit(AT_FDCWD, Path::new(""), &name));
         while let Some((dir, path)) = open.last_mut() {
-            match dir.read() {
+            match dir.next() {
                 Some(Ok(entry)) if matches!(entry.file_name().to_bytes(), b"." | b"..") => {}
                 Some(Ok(entry)) => {
-                    let below = self.visit(dir.fd()?, path, entry.file_name());
+                    // SAFETY: `dir` stays open until it is popped.
+                    let parent = unsafe { BorrowedFd::borrow_raw(dir.as_raw_fd()) };
+                    let below = self.visit(parent, path, entry.file_name());
                     open.extend(below);
                 }
                 Some(Err(error)) => self.skip(path, error),
@@ -101,15 +105,15 @@ impl Tally {
     }
 
     /// Counts a file, or opens a directory.
-    fn visit(&mut self, parent: BorrowedFd, above: &Path, name: &CStr) -> Option<(Dir, PathBuf)> {
+    fn visit(&mut self, parent: BorrowedFd, above: &Path, name: &CStr) -> Option<(OwningIter, PathBuf)> {
         let path = || above.join(OsStr::from_bytes(name.to_bytes()));
-        let visited = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).and_then(|found| {
-            match FileType::from_raw_mode(found.st_mode) {
-                FileType::RegularFile => self.count(parent, name, found, path),
+        let visited = fstatat(parent, name, AtFlags::AT_SYMLINK_NOFOLLOW).and_then(|found| {
+            match found.st_mode & libc::S_IFMT {
+                libc::S_IFREG => self.count(parent, name, found, path),
                 // A bind mount can show a directory twice.
-                FileType::Directory if self.directories.insert((found.st_dev, found.st_ino)) => {
-                    let dir = rustix::fs::openat(parent, name, OPEN | OFlags::DIRECTORY, Mode::empty())?;
-                    return Ok(Some((Dir::new(dir)?, path())));
+                libc::S_IFDIR if self.directories.insert((found.st_dev, found.st_ino)) => {
+                    let dir = openat(parent, name, OPEN | OFlag::O_DIRECTORY, Mode::empty())?;
+                    return Ok(Some((Dir::from_fd(dir)?.into_iter(), path())));
                 }
                 _ => {}
             }
@@ -120,11 +124,11 @@ impl Tally {
 
     fn skip(&mut self, path: &Path, error: Errno) {
         if !has_vanished(error) {
-            self.skipped.push(format!("cannot read {}: {error}", path.display()));
+            self.skipped.push(format!("cannot read {}: {}", path.display(), io::Error::from(error)));
         }
     }
 
-    fn count(&mut self, parent: BorrowedFd, name: &CStr, mut found: Stat, path: impl Fn() -> PathBuf) {
+    fn count(&mut self, parent: BorrowedFd, name: &CStr, mut found: FileStat, path: impl Fn() -> PathBuf) {
         #[allow(clippy::useless_conversion, reason = "it is 32 bits on aarch64")]
         let (inode, names) = ((found.st_dev, found.st_ino), u64::from(found.st_nlink));
         if names > 1
@@ -140,7 +144,7 @@ impl Tally {
         {
             match self.note_reflinks(parent, name, &mut found) {
                 Ok(bytes) => shared = bytes,
-                Err(error) if Errno::from_io_error(&error).is_some_and(has_vanished) => return,
+                Err(error) if error.raw_os_error().map(Errno::from_raw).is_some_and(has_vanished) => return,
                 Err(error) => {
                     self.reason = Some(format!("cannot map the extents of {}: {error}", path().display()))
                 }
@@ -157,17 +161,17 @@ impl Tally {
     }
 
     /// Gives the file's reflinked bytes. Mapping them may write the file back, so `found` is read again.
-    fn note_reflinks(&mut self, parent: BorrowedFd, name: &CStr, found: &mut Stat) -> io::Result<u64> {
+    fn note_reflinks(&mut self, parent: BorrowedFd, name: &CStr, found: &mut FileStat) -> io::Result<u64> {
         if let Entry::Vacant(unknown) = self.has_reflinks.entry(found.st_dev) {
-            let pinned = rustix::fs::openat(parent, name, OPEN | OFlags::PATH, Mode::empty())?;
+            let pinned = openat(parent, name, OPEN | OFlag::O_PATH, Mode::empty())?;
             if !*unknown.insert(extents::can_be_shared(pinned)?) {
                 return Ok(0);
             }
         }
-        let file = File::from(rustix::fs::openat(parent, name, OPEN, Mode::empty())?);
+        let file = File::from(openat(parent, name, OPEN, Mode::empty())?);
         let shared =
             extents::shared(&file)?.ok_or_else(|| io::Error::other("its file system has no FIEMAP"))?;
-        *found = rustix::fs::fstat(file.as_fd())?;
+        *found = fstat(file.as_fd())?;
         let bytes = shared.iter().map(|extent| extent.end - extent.start).sum();
         self.reflinked.entry(found.st_dev).or_default().extend(shared);
         Ok(bytes)
@@ -176,7 +180,7 @@ impl Tally {
 
 /// The name is gone, or now stands for something of another type.
 fn has_vanished(error: Errno) -> bool {
-    [Errno::NOENT, Errno::NOTDIR, Errno::LOOP, Errno::STALE].contains(&error)
+    [Errno::ENOENT, Errno::ENOTDIR, Errno::ELOOP, Errno::ESTALE].contains(&error)
 }
 
 /// The bytes that are in any of the ranges.

@@ -14,13 +14,17 @@ use fs_err as fs;
 use procfs::process::{MMPermissions, MMapPath, Process};
 
 use super::{
-    CONFIG_FILE, Deadlines, Dialect, Found, Kind, MEMORY_FILE, Overrides, STATE_FILE, SnapshotType, VmState,
-    cloud::{Client, Info},
+    Found, Kind,
     discovery::{Owner, SHIM_SOCKET},
     line::{Api, Line, pin},
-    outbox::check_json,
 };
-use crate::host::{blocking, durable};
+use crate::{
+    host::{blocking, durable},
+    vmm::{
+        CONFIG_FILE, Client, Deadlines, Dialect, Info, MEMORY_FILE, Overrides, STATE_FILE, SnapshotType,
+        VmState, check_json,
+    },
+};
 
 /// In the order that they are put in place. A directory with the last is a whole snapshot.
 const FILES: [&str; 3] = [MEMORY_FILE, STATE_FILE, CONFIG_FILE];

@@ -4,17 +4,17 @@ use std::{io, path::PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::{Record, Traits, check_name, store::image_of};
+use super::{TemplateRecord, VmProfile, check_name, image_of};
 use crate::{
     host::{
         durable::{self, Plausible},
         entry::Entry,
         size::Size,
     },
-    snapshot::audit::{self, Digests, Findings},
+    snapshot::fsck::{self, Digests, Findings},
 };
 
-impl Plausible for Traits {
+impl Plausible for VmProfile {
     fn check(&self) -> anyhow::Result<()> {
         let memory = self.shape.memory;
         ensure!((Size::mib(1)..=Size::gib(4096)).contains(&memory), "no guest has {memory} of memory");
@@ -22,11 +22,11 @@ impl Plausible for Traits {
     }
 }
 
-impl Plausible for Record {
+impl Plausible for TemplateRecord {
     fn check(&self) -> anyhow::Result<()> {
         check_name(&self.name)?;
         humantime::parse_rfc3339(&self.created_at).context("created_at is not a time")?;
-        self.traits.check()
+        self.profile.check()
     }
 }
 
@@ -40,19 +40,19 @@ pub(super) fn take_digests(entry: &Entry) -> io::Result<()> {
 }
 
 /// Checks a committed template, and gives its record if that can be read.
-pub fn check(entry: &Entry, findings: &mut Findings) -> Option<Record> {
+pub fn check(entry: &Entry, findings: &mut Findings) -> Option<TemplateRecord> {
     let (image, path, digests) = (image_of(entry), entry.record(), digests(entry));
-    let record = findings.loaded(&path, entry.load::<Record>());
-    if findings.has(audit::Kind::Newer) {
+    let record = findings.loaded(&path, entry.load::<TemplateRecord>());
+    if findings.has(fsck::Kind::Newer) {
         return None;
     }
-    audit::at_rest(&image, findings);
+    fsck::at_rest(&image, findings);
     if digests.exists()
         && let Some(digests) = findings.loaded(&digests, durable::load::<Digests>(&digests))
     {
-        digests.audit(&image, findings);
+        digests.verify(&image, findings);
     }
-    audit::survey(&image, &[], findings);
+    fsck::survey(&image, &[], findings);
     let known = [path, digests, image.dir().into()];
     findings.survey(&entry.dir, |path| known.contains(path));
     record

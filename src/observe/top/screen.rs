@@ -10,10 +10,7 @@ use ratatui::{
     widgets::{self, Block, Cell, RenderDirection, Sparkline, Table},
 };
 
-use super::{
-    top::{Row, Sort, View},
-    vmm::kind,
-};
+use super::dashboard::{Dashboard, Row, Sort};
 use crate::host::{
     output::{self, or_none},
     size::Size,
@@ -54,7 +51,7 @@ const fn figure(
 const COLUMNS: [Column; 15] = [
     figure("PID", 7, 1, Some(Sort::Pid), |row| row.vmm.pid.to_string()),
     name("SANDBOX", 16, 4, Some(Sort::Id), |row| or_none(row.vmm.sandbox_id.as_ref())),
-    name("KIND", 16, 6, None, |row| kind(&row.vmm).into()),
+    name("KIND", 16, 6, None, |row| row.vmm.kind_name().into()),
     name("STATE", 12, 5, Some(Sort::State), |row| row.vmm.state.into()),
     figure("CPU%", 6, 2, Some(Sort::Cpu), |row| decimal(row.cpu_percent, 1)),
     figure("VCPU%", 6, 10, None, |row| decimal(row.vcpu_percent, 1)),
@@ -70,40 +67,40 @@ const COLUMNS: [Column; 15] = [
 ];
 
 /// The table alone, as plain text.
-pub fn print(view: &View) -> io::Result<()> {
+pub fn print(board: &Dashboard) -> io::Result<()> {
     let [columns @ .., _history] = COLUMNS.each_ref();
-    let rows = view.rows.iter().map(|row| columns.map(|column| (column.text)(row)));
+    let rows = board.rows.iter().map(|row| columns.map(|column| (column.text)(row)));
     output::table(columns.map(|column| column.title), rows)
 }
 
-pub fn draw(frame: &mut Frame, view: &mut View) {
+pub fn draw(frame: &mut Frame, board: &mut Dashboard) {
     let graph_height = if frame.area().height < 16 { 0 } else { (frame.area().height / 4).min(10) };
     let heights =
         [Constraint::Length(2), Constraint::Length(graph_height), Constraint::Fill(1), Constraint::Length(1)];
     let [summary, graphs, table, keys] = Layout::vertical(heights).areas(frame.area());
-    frame.render_widget(ratatui::text::Text::from(summarise(view)), summary);
+    frame.render_widget(ratatui::text::Text::from(summarise(board)), summary);
 
-    let (subject, history) = match view.selected() {
+    let (subject, history) = match board.selected() {
         Some(row) => (row.vmm.pid.to_string(), &row.history),
-        None => ("all".into(), &view.history),
+        None => ("all".into(), &board.history),
     };
     let [left, right] = Layout::horizontal([Constraint::Fill(1); 2]).areas(graphs);
     let percent = |percent| format!("{percent:.0}%");
     graph(frame, left, &format!("CPU of {subject}"), &history.cpu_percent, 10.0, percent, Color::Green);
     graph(frame, right, &format!("Private of {subject}"), &history.private_bytes, 1.0, bytes, Color::Cyan);
 
-    draw_table(frame, table, view);
+    draw_table(frame, table, board);
     frame.render_widget("q quit  ←→ sort  r reverse  ↑↓ graph one VMM  Esc graph all".dim(), keys);
 }
 
-fn summarise(view: &View) -> Vec<Line<'static>> {
-    let count = |state| view.rows.iter().filter(|row| row.vmm.state == state).count();
-    let (all, running, paused) = (view.rows.len(), count("running"), count("paused"));
+fn summarise(board: &Dashboard) -> Vec<Line<'static>> {
+    let count = |state| board.rows.iter().filter(|row| row.vmm.state == state).count();
+    let (all, running, paused) = (board.rows.len(), count("running"), count("paused"));
     let states = format!(": {running} running, {paused} paused, {} other", all - running - paused);
     let memory =
-        view.memory.as_ref().and_then(|memory| Some((Size(memory.mem_available?), Size(memory.mem_total))));
+        board.memory.as_ref().and_then(|memory| Some((Size(memory.mem_available?), Size(memory.mem_total))));
     let memory = or_none(memory.map(|(available, total)| format!("{available} of {total} available")));
-    let stalled = view.stalled_percent.map(|percent| format!(", stalled {percent:.1}%")).unwrap_or_default();
+    let stalled = board.stalled_percent.map(|percent| format!(", stalled {percent:.1}%")).unwrap_or_default();
     vec![
         Line::from(vec![format!("{all} VMM{}", if all == 1 { "" } else { "s" }).bold(), states.into()]),
         Line::from(vec!["Memory".bold(), format!(": {memory}{stalled}").into()]),
@@ -131,8 +128,8 @@ fn graph(
     frame.render_widget(bars.fg(color).block(block), area);
 }
 
-fn draw_table(frame: &mut Frame, area: Rect, view: &mut View) {
-    let sort = Some(view.sort);
+fn draw_table(frame: &mut Frame, area: Rect, board: &mut Dashboard) {
+    let sort = Some(board.sort);
     let up_to = |rank| COLUMNS.iter().filter(move |column| column.rank <= rank || column.sort == sort);
     let fits = |rank: &u8| up_to(*rank).map(|column| column.width + 1).sum::<u16>() <= area.width + 1;
     let columns: Vec<_> = up_to((0..=u8::MAX).take_while(fits).last().unwrap_or_default()).collect();
@@ -141,12 +138,12 @@ fn draw_table(frame: &mut Frame, area: Rect, view: &mut View) {
     };
     let header = columns.iter().map(|column| match column.sort == sort {
         true => {
-            let descends = (column.is_figure && view.sort != Sort::Pid) != view.reversed;
+            let descends = (column.is_figure && board.sort != Sort::Pid) != board.reversed;
             cell(column, format!("{}{}", column.title, if descends { '▼' } else { '▲' })).yellow()
         }
         false => cell(column, column.title.into()),
     });
-    let rows = view.rows.iter().map(|row| {
+    let rows = board.rows.iter().map(|row| {
         let cells = columns.iter().map(|column| cell(column, output::tame(&(column.text)(row))));
         widgets::Row::new(cells).style(match row.vmm.state {
             "running" => Style::new(),
@@ -157,7 +154,7 @@ fn draw_table(frame: &mut Frame, area: Rect, view: &mut View) {
     let table = Table::new(rows, columns.iter().map(|column| column.width))
         .header(widgets::Row::new(header).bold())
         .row_highlight_style(Style::new().reversed());
-    frame.render_stateful_widget(table, area, &mut view.table);
+    frame.render_stateful_widget(table, area, &mut board.table);
 }
 
 /// A full bar is one core, or the highest value in sight.

@@ -13,7 +13,7 @@ import pytest
 from torpor import Client, TransportError
 from torpor.bench import build_provider
 
-TORPOR = os.environ.get("TORPOR") or str(Path(__file__).parents[3] / "target/debug/torpor")
+TORPOR = os.environ.get("TORPOR") or str(Path(__file__).parents[2] / "target/debug/torpor")
 
 
 def until(holds):

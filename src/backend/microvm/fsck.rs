@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::ensure;
 
-use super::record::{Claim, Record};
+use super::record::{Claim, MachineRecord};
 use crate::{
     host::{
         durable::{self, Plausible},
@@ -16,11 +16,11 @@ use crate::{
     metrics::Meter,
     snapshot::{
         Image,
-        audit::{self, Findings, Kind},
+        fsck::{self, Findings, Kind},
     },
 };
 
-impl Plausible for Record {
+impl Plausible for MachineRecord {
     /// Both counts are added to, and must have room for that.
     fn check(&self) -> anyhow::Result<()> {
         const MOST: u64 = 1 << 48;
@@ -39,10 +39,10 @@ pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Ident
     let image = Image::at(dir.join("vm"));
     let (path, spare) = (image.dir().join("machine.json"), image.dir().with_extension("next"));
     let mut vmm = None;
-    match findings.loaded(&path, Record::load(&image)).map(|record| record.claim) {
-        Some(Claim::Paused) => audit::at_rest(&image, findings),
+    match findings.loaded(&path, MachineRecord::load(&image)).map(|record| record.claim) {
+        Some(Claim::Paused) => fsck::at_rest(&image, findings),
         Some(Claim::Running(run)) => {
-            audit::in_use(&image, findings);
+            fsck::in_use(&image, findings);
             vmm = Some(run.vmm);
         }
         // What is left of a failed machine is kept for whoever asks why it failed.
@@ -51,7 +51,7 @@ pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Ident
     if !findings.has(Kind::Newer) {
         let draft = durable::draft_of(&path);
         [&draft, &spare].into_iter().for_each(|path| findings.unfinished(path));
-        audit::survey(&image, &[path, draft], findings);
+        fsck::survey(&image, &[path, draft], findings);
     }
     (vec![image.dir().into(), spare], vmm)
 }

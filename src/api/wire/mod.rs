@@ -1,10 +1,14 @@
 //! Requests and replies, and the limits on what a request may hold.
 
+mod build;
+mod schema;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+pub use self::build::TemplateRequest;
 use crate::{
     backend::{Backend, cape},
     guest::protocol::{Env, Exec, Exit},
@@ -201,8 +205,8 @@ pub struct Health {
 
 impl From<&template::Template> for Template {
     fn from(template: &template::Template) -> Self {
-        let template::Record { name, created_at, sandbox, vmm, traits } = template.record.clone();
-        let (vcpus, memory_bytes) = (traits.shape.vcpus, traits.shape.memory.0);
+        let template::TemplateRecord { name, created_at, sandbox, vmm, profile } = template.record.clone();
+        let (vcpus, memory_bytes) = (profile.shape.vcpus, profile.shape.memory.0);
         Self {
             id: template.id().clone(),
             name,
@@ -211,8 +215,8 @@ impl From<&template::Template> for Template {
             vmm,
             vcpus,
             memory_bytes,
-            guest_agent: traits.agent,
-            network: traits.network,
+            guest_agent: profile.agent,
+            network: profile.network,
         }
     }
 }

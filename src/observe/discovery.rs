@@ -8,14 +8,17 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, OpenHow, ResolveFlag, openat2},
+};
 use serde::Serialize;
 
-use super::{
-    Deadlines, Dialect,
-    line::{Line, pin},
+use super::line::{Line, pin};
+use crate::{
+    host::id::Id,
+    vmm::{Deadlines, Dialect},
 };
-use crate::host::id::Id;
 
 const SHIM: &str = "containerd-shim-cube-rs";
 /// Holds a directory for each of Cube's sandboxes, in the shim's mount namespace.
@@ -23,9 +26,8 @@ const SHIM_DIR: &str = "/run/vc/vm";
 pub(super) const SHIM_SOCKET: &str = "chapi";
 const LONGEST_ID: usize = 128;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[schema(as = VmmKind)]
 pub enum Kind {
     CloudHypervisor,
     CubeHypervisor,
@@ -201,10 +203,11 @@ impl Found {
             return pin(&Path::new(&format!("/proc/{}/cwd", self.pid)).join(path));
         }
         // A plain open would follow a link such as /var/run out of the VMM's root and into this one.
-        let (root, flags) = (pin(&self.inside(Path::new("/")))?, OFlags::PATH | OFlags::CLOEXEC);
-        match rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
+        let how =
+            OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        match openat2(pin(&self.inside(Path::new("/")))?, path, how) {
             Ok(pinned) => Ok(pinned.into()),
-            Err(rustix::io::Errno::NOENT) => Err(io::Error::from_raw_os_error(libc::ENOENT)),
+            Err(Errno::ENOENT) => Err(Errno::ENOENT.into()),
             Err(_) => pin(&self.inside(path)),
         }
     }
@@ -212,11 +215,6 @@ impl Found {
     fn inside(&self, path: &Path) -> PathBuf {
         Path::new(&format!("/proc/{}/root", self.pid)).join(path.strip_prefix("/").unwrap_or(path))
     }
-}
-
-/// Whether a thread of this name runs a guest. QEMU's emulator may run all vCPUs on one.
-pub fn is_vcpu(thread: &str) -> bool {
-    ["vcpu", "CPU ", "ALL CPUs"].iter().any(|start| thread.starts_with(start))
 }
 
 /// A process's thread ids and names.

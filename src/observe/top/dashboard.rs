@@ -1,44 +1,21 @@
-//! `torpor top`: rates and history from one sample to the next, and the keys.
+//! What `torpor top` shows: rates and history from one sample to the next, in the order that the keys chose.
 
 use std::{
     cmp::Ordering,
     collections::{HashMap, VecDeque},
-    io::{self, IsTerminal},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use procfs::{Current, Meminfo, MemoryPressure};
-use ratatui::{
-    DefaultTerminal,
-    crossterm::event::{self, Event, KeyCode, KeyModifiers},
-    widgets::TableState,
-};
+use ratatui::{crossterm::event::KeyCode, widgets::TableState};
 use serde::Serialize;
-use tokio::{
-    sync::mpsc,
-    time::{MissedTickBehavior, interval},
-};
 
-use super::{interruption, period, screen};
-use crate::{
-    host::output,
-    metrics::{self, Ask, Reading},
-};
+use crate::observe::Reading;
 
 /// Samples kept for the graphs, which draw one in each column.
 const HISTORY: usize = 240;
 
-#[derive(clap::Args)]
-pub struct Top {
-    /// The time between samples
-    #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = period)]
-    interval: Duration,
-    /// The column to sort by
-    #[arg(short, long, value_enum, default_value = "cpu")]
-    sort: Sort,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sort {
     Pid,
     Id,
@@ -50,6 +27,21 @@ pub enum Sort {
     Faults,
     Io,
     Time,
+}
+
+impl Sort {
+    pub const ALL: [Self; 10] = [
+        Self::Pid,
+        Self::Id,
+        Self::State,
+        Self::Cpu,
+        Self::Rss,
+        Self::Pss,
+        Self::Private,
+        Self::Faults,
+        Self::Io,
+        Self::Time,
+    ];
 }
 
 /// A VMM, and its rates since the sample before. A percent is of one core.
@@ -72,7 +64,7 @@ pub struct History {
     pub private_bytes: VecDeque<f64>,
 }
 
-pub struct View {
+pub struct Dashboard {
     /// In the order shown.
     pub rows: Vec<Row>,
     /// Of all VMMs together.
@@ -86,61 +78,6 @@ pub struct View {
     sampled: Option<Instant>,
 }
 
-enum Input {
-    Sample(Instant, Vec<Reading>),
-    Terminal(Event),
-}
-
-impl Top {
-    /// Where there is no terminal, this prints the first interval's figures and ends.
-    pub async fn run(self, json: bool) -> anyhow::Result<()> {
-        let mut view = View::new(self.sort);
-        view.absorb(Instant::now(), metrics::readings(Ask::InTurn).await?);
-        if json || !io::stdout().is_terminal() {
-            tokio::time::sleep(self.interval).await;
-            view.absorb(Instant::now(), metrics::readings(Ask::InTurn).await?);
-            return if json { output::json(&view.rows) } else { Ok(screen::print(&view)?) };
-        }
-        let interrupted = interruption()?;
-        let mut terminal = ratatui::try_init()?;
-        let outcome = tokio::select! {
-            outcome = self.watch(&mut terminal, view) => outcome,
-            () = interrupted => Ok(()),
-        };
-        ratatui::restore();
-        Ok(outcome?)
-    }
-
-    async fn watch(&self, terminal: &mut DefaultTerminal, mut view: View) -> io::Result<()> {
-        let (keys, mut inputs) = mpsc::channel(16);
-        // Apart from the keys, so that a hung VMM does not hold them up.
-        let (samples, mut ticks) = (keys.clone(), interval(self.interval));
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        ticks.reset();
-        tokio::spawn(async move {
-            while !samples.is_closed() {
-                ticks.tick().await;
-                let (now, vmms) = (Instant::now(), metrics::readings(Ask::InTurn).await);
-                let _ = samples.send(vmms.map(|vmms| Input::Sample(now, vmms))).await;
-            }
-        });
-        std::thread::spawn(move || while keys.blocking_send(event::read().map(Input::Terminal)).is_ok() {});
-        loop {
-            terminal.draw(|frame| screen::draw(frame, &mut view))?;
-            match inputs.recv().await.transpose()? {
-                Some(Input::Sample(now, vmms)) => view.absorb(now, vmms),
-                Some(Input::Terminal(Event::Key(key))) => match key.code {
-                    KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
-                    KeyCode::Char('q') => return Ok(()),
-                    code => view.press(code),
-                },
-                Some(Input::Terminal(_)) => {}
-                None => return Ok(()),
-            }
-        }
-    }
-}
-
 impl History {
     fn push(&mut self, cpu_percent: f64, private_bytes: u64) {
         for (series, value) in
@@ -152,8 +89,8 @@ impl History {
     }
 }
 
-impl View {
-    fn new(sort: Sort) -> Self {
+impl Dashboard {
+    pub fn new(sort: Sort) -> Self {
         Self {
             rows: Vec::new(),
             history: History::default(),
@@ -170,7 +107,7 @@ impl View {
         self.rows.get(self.table.selected()?)
     }
 
-    fn absorb(&mut self, now: Instant, vmms: Vec<Reading>) {
+    pub fn absorb(&mut self, now: Instant, vmms: Vec<Reading>) {
         let (selected, seconds) =
             (self.selected_pid(), self.sampled.replace(now).map(|then| (now - then).as_secs_f64()));
         let mut earlier: HashMap<_, _> = self.rows.drain(..).map(|row| (row.vmm.pid, row)).collect();
@@ -200,8 +137,8 @@ impl View {
         self.arrange(selected);
     }
 
-    fn press(&mut self, key: KeyCode) {
-        let sorts = <Sort as clap::ValueEnum>::value_variants();
+    pub fn press(&mut self, key: KeyCode) {
+        let sorts = Sort::ALL;
         let beside = |step| sorts[(self.sort as usize + step) % sorts.len()];
         let (at, last) = (self.table.selected(), self.rows.len().saturating_sub(1));
         let down = |rows: usize| Some(at.map_or(rows - 1, |at| at + rows).min(last));

@@ -11,8 +11,8 @@ use std::{
 use anyhow::ensure;
 use fs_err as fs;
 
-use super::{Memory, census::Census, gauges::Dial, sampler::Sampler};
-use crate::vmm::Kind;
+use super::{Kind, census::Census, gauges::Dial, sampler::Sampler};
+use crate::metrics::Memory;
 
 const NODES: &str = "/sys/devices/system/node";
 const UBLK_DAEMON: &str = "uvm-ublk-daemon";

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::fs::{Dir, Mode, OFlags};
+use nix::{dir::Dir, fcntl::OFlag, sys::stat::Mode};
 
 /// A process may become another program at any time, though it mostly does so at once.
 const LONGEST_TRUST: Duration = Duration::from_secs(30);
@@ -34,10 +34,10 @@ impl<T> Census<T> {
 
     /// Offers `admit` each new process, and each that it has turned down at ever longer intervals.
     pub fn scan(&mut self, mut admit: impl FnMut(i32) -> Option<T>) -> io::Result<()> {
-        let (now, flags) = (Instant::now(), OFlags::DIRECTORY | OFlags::CLOEXEC);
+        let (now, flags) = (Instant::now(), OFlag::O_DIRECTORY | OFlag::O_CLOEXEC);
         let mut earlier = std::mem::take(&mut self.strangers).into_iter().peekable();
         // /proc lists processes in order of pid.
-        for entry in Dir::new(rustix::fs::open("/proc", flags, Mode::empty())?)? {
+        for entry in Dir::open("/proc", flags, Mode::empty())? {
             let entry = entry?;
             let Some(pid) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()) else {
                 continue;

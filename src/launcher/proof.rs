@@ -5,15 +5,16 @@ use std::{path::Path, sync::Arc};
 use anyhow::{Context, ensure};
 use fs_err as fs;
 
-use super::{Image, Method, Technique, capture, capture_base, manifest::Manifest, start_for_base};
+use super::start_for_base;
 use crate::{
     host::{
         error::{Code, Coded},
         id::Id,
-        size::Size,
+        size::{Size, page_size},
         sparse,
     },
     jail::Cell,
+    snapshot::{self, Image, Manifest, Method, ProvenVmm, capture, capture_base},
     vmm::{Blueprint, GuestMemory, Starter, Vmm},
 };
 
@@ -22,8 +23,8 @@ const MEMORY: Size = Size::mib(32);
 const SCRATCH: u64 = 24 << 20;
 
 #[derive(Clone, Debug)]
-pub struct Examined {
-    pub technique: Technique,
+pub struct ProofReport {
+    pub proven: ProvenVmm,
     /// Why the method is [`Method::Full`], where that was not asked for.
     pub shortfall: Option<String>,
 }
@@ -31,24 +32,24 @@ pub struct Examined {
 /// Finds the best method, up to `wanted`, for this VMM on the file system of the empty `dir`.
 ///
 /// An error means that the VMM cannot boot and snapshot a VM here at all.
-pub async fn examine(starter: &Starter, dir: &Path, wanted: Method) -> anyhow::Result<Examined> {
+pub async fn prove(starter: &Starter, dir: &Path, wanted: Method) -> anyhow::Result<ProofReport> {
     let cell = starter.jail.cell(Id::random().as_str(), 1, MEMORY);
     let bench = Bench { starter, cell, image: Image::at(dir.join("template")) };
     bench.image.create_dirs()?;
     let release = starter.identify(&bench.image.site(&bench.cell)).await;
-    let mut technique =
-        Technique { vmm: release.map_err(|error| Starter::explain(error, None))?, method: wanted };
-    bench.make_template(&technique).await.map_err(|error| Starter::explain(error, Some(&technique.vmm)))?;
+    let mut proven =
+        ProvenVmm { vmm: release.map_err(|error| Starter::explain(error, None))?, method: wanted };
+    bench.make_template(&proven).await.map_err(|error| Starter::explain(error, Some(&proven.vmm)))?;
     let mut shortfall = None;
     if wanted == Method::Diff
-        && let Err(error) = bench.round_trip(&technique, Image::at(dir.join("clone"))).await
+        && let Err(error) = bench.round_trip(&proven, Image::at(dir.join("clone"))).await
     {
         if Coded::from(&error).code == Code::NoDiskSpace {
             return Err(error);
         }
-        (technique.method, shortfall) = (Method::Full, Some(format!("{error:#}")));
+        (proven.method, shortfall) = (Method::Full, Some(format!("{error:#}")));
     }
-    Ok(Examined { technique, shortfall })
+    Ok(ProofReport { proven, shortfall })
 }
 
 struct Bench<'a> {
@@ -58,23 +59,22 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    async fn make_template(&self, technique: &Technique) -> anyhow::Result<()> {
+    async fn make_template(&self, proven: &ProvenVmm) -> anyhow::Result<()> {
         let mut blueprint =
             Blueprint { vcpus: 1, memory: MEMORY, kernel: halting_kernel().into(), ..Blueprint::default() };
-        let vmm =
-            start_for_base(self.starter, &self.cell, &technique.vmm, &self.image, &mut blueprint).await?;
+        let vmm = start_for_base(self.starter, &self.cell, &proven.vmm, &self.image, &mut blueprint).await?;
         vmm.boot(&blueprint).await?;
-        let captured = capture_base(&vmm, technique, &self.image).await?;
+        let captured = capture_base(&vmm, proven, &self.image).await?;
 
         let base = fs::File::options().write(true).open(self.image.base())?;
         std::os::unix::fs::FileExt::write_all_at(base.file(), &pages(&[1, 1, 1, 1]), SCRATCH)?;
         Ok(captured.seal(Vec::new())?)
     }
 
-    async fn restore(&self, image: &Image, technique: &Technique) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
-        super::prepare(image, technique)?;
+    async fn restore(&self, image: &Image, proven: &ProvenVmm) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
+        snapshot::prepare(image, proven)?;
         let (site, source) = (image.site(&self.cell), image.source());
-        let (vmm, _) = self.starter.to_restore(&site, &technique.vmm, &source, async { Ok(()) }).await?;
+        let (vmm, _) = self.starter.to_restore(&site, &proven.vmm, &source, async { Ok(()) }).await?;
         vmm.ready().await?;
         vmm.restore(&source, async { Ok(()) }).await?;
         vmm.pause().await?;
@@ -84,12 +84,12 @@ impl Bench<'_> {
     }
 
     /// Changes one page and zeroes another, between pages that stay, and looks for all four again.
-    async fn round_trip(&self, technique: &Technique, clone: Image) -> anyhow::Result<()> {
+    async fn round_trip(&self, proven: &ProvenVmm, clone: Image) -> anyhow::Result<()> {
         self.image.clone_to(&clone)?;
-        let page = rustix::param::page_size() as u64;
-        let (vmm, memory) = self.restore(&clone, technique).await?;
+        let page = page_size() as u64;
+        let (vmm, memory) = self.restore(&clone, proven).await?;
         memory.write(SCRATCH + page, &pages(&[2, 0]))?;
-        capture(&vmm, technique, &clone, None).await?.seal(Vec::new())?;
+        capture(&vmm, proven, &clone, None).await?.seal(Vec::new())?;
         vmm.stop().await;
 
         let diff = Manifest::verify(&clone)?.diff;
@@ -99,7 +99,7 @@ impl Bench<'_> {
             "the file system does not report a sparse file's data exactly as it was written"
         );
 
-        let (vmm, memory) = self.restore(&clone, technique).await?;
+        let (vmm, memory) = self.restore(&clone, proven).await?;
         let mut found = pages(&[9; 4]);
         memory.read(SCRATCH, &mut found)?;
         vmm.stop().await;
@@ -112,7 +112,7 @@ impl Bench<'_> {
 }
 
 fn pages(fills: &[u8]) -> Vec<u8> {
-    fills.iter().flat_map(|fill| std::iter::repeat_n(*fill, rustix::param::page_size())).collect()
+    fills.iter().flat_map(|fill| std::iter::repeat_n(*fill, page_size())).collect()
 }
 
 /// An x86-64 ELF file with a PVH entry point, whose whole program is `hlt` in a loop.

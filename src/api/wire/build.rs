@@ -1,0 +1,142 @@
+//! The request to build a template, which is also `torpor template build`'s command line.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    host::{
+        error::{Code, Coded},
+        size::Size,
+    },
+    net::Network,
+    template::{Debian, Recipe},
+};
+
+/// Paths are on the daemon's host.
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TemplateRequest {
+    /// The template's name; `default` is the one that `create` uses unless told otherwise
+    #[arg(default_value_t = name())]
+    #[serde(default = "name")]
+    pub name: String,
+    /// A Linux bzImage or vmlinux, or any other kernel that the VMM boots. The command line has a
+    /// default: Debian's cloud kernel, with a small Debian for the root unless one is named
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(value_type = String)]
+    pub kernel: Option<PathBuf>,
+    /// The root file system: a directory, or a tar archive that may be compressed. A kernel with neither
+    /// this nor an image is bare, and has no exec
+    #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub root: Option<PathBuf>,
+    /// A container image for the root: an OCI layout or a `docker save` archive. Commands get its
+    /// environment, user and working directory
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub image: Option<PathBuf>,
+    /// Which image, where there are several
+    #[arg(long)]
+    pub tag: Option<String>,
+    /// Shell text to run before the snapshot; repeat it for several. What it leaves in the
+    /// background is running in every sandbox
+    #[arg(long, value_name = "COMMAND")]
+    #[serde(default)]
+    pub setup: Vec<String>,
+    /// What set-up commands can reach, and its sandboxes unless they choose otherwise
+    #[arg(long, value_enum, default_value_t)]
+    #[serde(default)]
+    pub network: Network,
+    /// The kernel's modules [default: ../lib/modules/VERSION from a kernel named vmlinuz-VERSION]
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub modules: Option<PathBuf>,
+    /// An initramfs for a bare kernel
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    #[schema(value_type = Option<String>)]
+    pub initramfs: Option<PathBuf>,
+    /// More words for the kernel's command line
+    #[arg(long, value_name = "TEXT")]
+    pub cmdline: Option<String>,
+    /// Virtual CPUs
+    #[arg(long, alias = "cpus", default_value_t = vcpus())]
+    #[serde(default = "vcpus")]
+    pub vcpus: u8,
+    /// Guest RAM, in whole MiB
+    #[arg(long, value_name = "SIZE", default_value_t = memory())]
+    #[serde(default = "memory")]
+    pub memory: Size,
+    /// The size of each sandbox's sparse writable disk
+    #[arg(long, value_name = "SIZE", default_value_t = disk())]
+    #[serde(default = "disk")]
+    pub disk: Size,
+    /// How long a bare kernel runs before its snapshot, in seconds
+    #[arg(long = "boot-wait", value_name = "SECONDS", default_value_t = boot_wait_s())]
+    #[serde(default = "boot_wait_s")]
+    pub boot_wait_s: f64,
+    /// Replace a template of the same name. Its sandboxes are not affected
+    #[arg(long)]
+    #[serde(default)]
+    pub replace: bool,
+}
+
+fn name() -> String {
+    "default".into()
+}
+
+fn vcpus() -> u8 {
+    1
+}
+
+fn memory() -> Size {
+    Size::mib(512)
+}
+
+fn disk() -> Size {
+    Size::gib(4)
+}
+
+fn boot_wait_s() -> f64 {
+    1.0
+}
+
+fn absolute(path: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(path)
+}
+
+impl TemplateRequest {
+    /// Takes the kernel from `debian`, and the root too unless the request has its own.
+    pub fn complete(&mut self, debian: Debian) {
+        self.kernel = Some(debian.kernel);
+        if self.root.is_none() && self.image.is_none() && self.initramfs.is_none() {
+            self.root = Some(debian.root);
+        }
+    }
+}
+
+impl TryFrom<TemplateRequest> for Recipe {
+    type Error = Coded;
+
+    fn try_from(request: TemplateRequest) -> Result<Self, Coded> {
+        let no_kernel = || Code::BadRequest.with("kernel must be a path; `torpor template fetch` gives one");
+        Ok(Self {
+            kernel: request.kernel.ok_or_else(no_kernel)?,
+            name: request.name,
+            root: request.root,
+            image: request.image,
+            tag: request.tag,
+            setup: request.setup,
+            network: request.network,
+            modules: request.modules,
+            initramfs: request.initramfs,
+            cmdline: request.cmdline,
+            vcpus: request.vcpus,
+            memory: request.memory,
+            disk: request.disk,
+            boot_wait_s: request.boot_wait_s,
+            replace: request.replace,
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! Errors, ids, sizes, and what a guest reports.
+
+use crate::{
+    guest::protocol::{Exit, FileEntry, FileKind},
+    host::{
+        error::{Code, Coded},
+        id::Id,
+        size::Size,
+    },
+};
+
+describe! {
+    struct Exit for Exit {
+        /// 124 after a timeout, and 128 plus the number after a signal.
+        exit_code: i32,
+        timed_out: bool,
+    }
+}
+
+describe! {
+    struct FileEntry for FileEntry {
+        name: String,
+        path: String,
+        kind: FileKind,
+        size_bytes: u64,
+        /// Permission bits.
+        mode: u32,
+        owner: String,
+        group: String,
+        /// Seconds since 1970.
+        modified: i64,
+        symlink_target: Option<String>,
+    }
+}
+
+describe! {
+    #[serde(rename_all = "snake_case")]
+    enum FileKind for FileKind {
+        File,
+        Directory,
+        Symlink,
+        Other,
+    }
+}
+
+describe! {
+    /// Why a request was not carried out.
+    #[serde(rename_all = "snake_case")]
+    enum Code for Code {
+        BadRequest,
+        Forbidden,
+        SandboxNotFound,
+        TemplateNotFound,
+        FileNotFound,
+        RouteNotFound,
+        MethodNotAllowed,
+        Conflict,
+        Interrupted,
+        SandboxFailed,
+        SnapshotDamaged,
+        SnapshotIncompatible,
+        TooLarge,
+        NotSupported,
+        Busy,
+        NoMemory,
+        NoDiskSpace,
+        VmmUnavailable,
+        VmmFailed,
+        GuestFailed,
+        NetworkUnavailable,
+        CapeUnavailable,
+        CapeFailed,
+        /// Also stands for any code that a newer daemon has added.
+        Internal,
+    }
+}
+
+describe! {
+    /// An error as clients get it.
+    struct Error for Coded {
+        code: Code,
+        /// The cause and, where one exists, the remedy.
+        message: String,
+    }
+}
+
+describe!(@twin Id Id,
+    /// Sixteen hexadecimal digits.
+    struct Twin(String);
+);
+
+describe!(@twin Size Size,
+    /// A number of bytes. As input it may also be text such as `512M` or `2GiB`; every unit is binary.
+    struct Twin(u64);
+);

@@ -1,0 +1,90 @@
+//! `torpor replay`'s command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use crate::{
+    api::wire,
+    replay::{Mode, Replay},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit status is 1 if torpor failed a step, and 130 after Ctrl-C. A recorded \
+    command's own exit code is only counted.")]
+pub struct Arguments {
+    /// A directory of .json and .traj files, or single files
+    #[arg(value_name = "DIR", required = true)]
+    paths: Vec<PathBuf>,
+    /// When sandboxes are created, paused and killed
+    #[arg(short, long, value_enum, default_value = "lifecycle")]
+    mode: Mode,
+    /// How many sandboxes replay side by side [default: one for each trajectory]
+    #[arg(short = 'n', long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    fleet: Option<u16>,
+    /// How many of them may run at once, in the modes that pause [default: all]
+    #[arg(short, long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    slots: Option<u16>,
+    /// What each recorded delay is multiplied by; 0 leaves them out
+    #[arg(short, long, value_name = "FACTOR", default_value = "1", value_parser = factor)]
+    #[arg(allow_negative_numbers = true)]
+    delay_scale: f64,
+    /// How many trajectories each sandbox replays [default: enough to replay them all]
+    #[arg(short, long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: Option<u16>,
+    /// The sandboxes' template
+    #[arg(short, long, value_name = "NAME", default_value = "default")]
+    template: String,
+    /// The directory that commands run in [default: the template's]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Kill a command after this long; 0 is never
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = time)]
+    timeout: Duration,
+    /// Where to write the series, the summary and the page [default: replay-DATE-TIME]
+    #[arg(short, long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Go ahead on the stand-in VMM, where the recorded commands run on this host
+    #[arg(long)]
+    allow_stand_in: bool,
+}
+
+impl From<Arguments> for Replay {
+    fn from(arguments: Arguments) -> Self {
+        let Arguments {
+            paths,
+            mode,
+            fleet,
+            slots,
+            delay_scale,
+            rounds,
+            template,
+            workdir,
+            timeout,
+            out,
+            allow_stand_in,
+        } = arguments;
+        Self {
+            paths,
+            mode,
+            fleet,
+            slots,
+            delay_scale,
+            rounds,
+            template,
+            workdir,
+            timeout,
+            out,
+            allow_stand_in,
+        }
+    }
+}
+
+fn factor(text: &str) -> Result<f64, &'static str> {
+    let factor = text.parse().ok().filter(|factor: &f64| factor.is_finite() && *factor >= 0.0);
+    factor.ok_or("expected a number that is 0 or more, such as 0.1")
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().or(humantime::parse_duration(text).ok().map(|time| time.as_secs_f64()));
+    let time = seconds.and_then(|seconds| wire::seconds("", seconds).ok());
+    time.ok_or("expected seconds, or a time such as 90s or 5m, of up to a year")
+}

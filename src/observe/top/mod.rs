@@ -1,0 +1,83 @@
+//! `torpor top`: sampling, and the terminal.
+
+mod dashboard;
+mod screen;
+
+use std::{
+    io::{self, IsTerminal},
+    time::{Duration, Instant},
+};
+
+use ratatui::{
+    DefaultTerminal,
+    crossterm::event::{self, Event, KeyCode, KeyModifiers},
+};
+use tokio::{
+    sync::mpsc,
+    time::{MissedTickBehavior, interval},
+};
+
+use self::dashboard::Dashboard;
+pub use self::dashboard::Sort;
+use super::{Ask, Reading, readings};
+use crate::host::{output, process::interruption};
+
+pub struct Top {
+    pub interval: Duration,
+    pub sort: Sort,
+}
+
+enum Input {
+    Sample(Instant, Vec<Reading>),
+    Terminal(Event),
+}
+
+impl Top {
+    /// Where there is no terminal, this prints the first interval's figures and ends.
+    pub async fn run(self, json: bool) -> anyhow::Result<()> {
+        let mut board = Dashboard::new(self.sort);
+        board.absorb(Instant::now(), readings(Ask::InTurn).await?);
+        if json || !io::stdout().is_terminal() {
+            tokio::time::sleep(self.interval).await;
+            board.absorb(Instant::now(), readings(Ask::InTurn).await?);
+            return if json { output::json(&board.rows) } else { Ok(screen::print(&board)?) };
+        }
+        let interrupted = interruption()?;
+        let mut terminal = ratatui::try_init()?;
+        let outcome = tokio::select! {
+            outcome = self.watch(&mut terminal, board) => outcome,
+            () = interrupted => Ok(()),
+        };
+        ratatui::restore();
+        Ok(outcome?)
+    }
+
+    async fn watch(&self, terminal: &mut DefaultTerminal, mut board: Dashboard) -> io::Result<()> {
+        let (keys, mut inputs) = mpsc::channel(16);
+        // Apart from the keys, so that a hung VMM does not hold them up.
+        let (samples, mut ticks) = (keys.clone(), interval(self.interval));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        ticks.reset();
+        tokio::spawn(async move {
+            while !samples.is_closed() {
+                ticks.tick().await;
+                let (now, vmms) = (Instant::now(), readings(Ask::InTurn).await);
+                let _ = samples.send(vmms.map(|vmms| Input::Sample(now, vmms))).await;
+            }
+        });
+        std::thread::spawn(move || while keys.blocking_send(event::read().map(Input::Terminal)).is_ok() {});
+        loop {
+            terminal.draw(|frame| screen::draw(frame, &mut board))?;
+            match inputs.recv().await.transpose()? {
+                Some(Input::Sample(now, vmms)) => board.absorb(now, vmms),
+                Some(Input::Terminal(Event::Key(key))) => match key.code {
+                    KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
+                    KeyCode::Char('q') => return Ok(()),
+                    code => board.press(code),
+                },
+                Some(Input::Terminal(_)) => {}
+                None => return Ok(()),
+            }
+        }
+    }
+}
