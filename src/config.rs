@@ -35,7 +35,7 @@ pub struct Config {
     pub cube: crate::observe::cube::Settings,
     pub qemu: QemuSettings,
     pub snapshots: Snapshots,
-    pub admission: Admission,
+    pub admission: crate::scheduler::Settings,
     pub idle: Idle,
     pub network: net::Settings,
     pub confinement: jail::Settings,
@@ -48,17 +48,6 @@ pub struct Config {
 pub struct Snapshots {
     pub method: Method,
     pub merge_threshold: Size,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Admission {
-    pub memory_budget: Option<Size>,
-    pub disk_reserve: Size,
-    #[serde(with = "humantime_serde")]
-    pub wait: Duration,
-    #[serde(with = "humantime_serde")]
-    pub evict_after: Duration,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -111,7 +100,7 @@ impl Default for Config {
             cube: Default::default(),
             qemu: Default::default(),
             snapshots: Snapshots::default(),
-            admission: Admission::default(),
+            admission: Default::default(),
             idle: Idle::default(),
             network: Default::default(),
             confinement: Default::default(),
@@ -124,17 +113,6 @@ impl Default for Config {
 impl Default for Snapshots {
     fn default() -> Self {
         Self { method: Method::Diff, merge_threshold: Size::mib(32) }
-    }
-}
-
-impl Default for Admission {
-    fn default() -> Self {
-        Self {
-            memory_budget: None,
-            disk_reserve: Size::mib(64),
-            wait: Duration::from_secs(120),
-            evict_after: Duration::from_millis(250),
-        }
     }
 }
 

@@ -24,14 +24,20 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{api, config::Config, host::fault, sandbox::Sandboxes, vmm::Program};
+use crate::{
+    api,
+    config::Config,
+    host::{error::Coded, fault},
+    sandbox::Services,
+    vmm::Program,
+};
 
 /// How long operations in flight get at a stop. One that is cut off is mended at the next start.
 const GRACE: Duration = Duration::from_secs(10);
 const HANDOVER: Duration = Duration::from_secs(2);
 
 pub struct Daemon {
-    pub sandboxes: Arc<Sandboxes>,
+    pub service: Arc<Services>,
     listener: UnixListener,
     metrics_listener: Option<TcpListener>,
     /// Whether the socket's file is this daemon's to remove, and not systemd's.
@@ -59,7 +65,7 @@ impl Daemon {
             ensure!(config.state_dir.to_str().is_some(), "the state directory's path must be UTF-8");
             let _lock = held.map_or_else(|| lock_state(&config.state_dir), Ok)?;
             Ok(Self {
-                sandboxes: Sandboxes::open(config, program).await?,
+                service: Services::open(config, program).await.map_err(|error| Coded::from(&error))?,
                 listener,
                 metrics_listener,
                 owns_socket,
@@ -73,40 +79,41 @@ impl Daemon {
     pub async fn serve(self) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let sandboxes = &self.sandboxes;
+        let service = &self.service;
         self.listener.set_nonblocking(true)?;
-        let server = tokio::spawn(api::serve(self.listener.try_into()?, sandboxes.clone()));
+        let server = tokio::spawn(api::serve(self.listener.try_into()?, service.clone()));
         if let Some(listener) = self.metrics_listener {
             tracing::info!("serving http://{}/metrics", listener.local_addr()?);
-            tokio::spawn(api::serve_metrics(listener, sandboxes.clone()));
+            tokio::spawn(api::serve_metrics(listener, service.clone()));
         }
-        tracing::info!("listening on {}", sandboxes.config.socket.display());
+        tracing::info!("listening on {}", service.config.socket.display());
         sd_notify::notify(&[NotifyState::Ready])?;
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            never = feed_watchdog(sandboxes) => match never {},
+            never = feed_watchdog(service) => match never {},
         }
 
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
         tracing::info!("stopping; running sandboxes stay running");
         if self.owns_socket {
-            let _ = fs::remove_file(&sandboxes.config.socket);
+            let _ = fs::remove_file(&service.config.socket);
         }
-        sandboxes.stopping.cancel();
-        let _ = tokio::time::timeout(GRACE, async { tokio::join!(sandboxes.stopped(), server) }).await;
+        service.sandboxes.stopping.cancel();
+        let _ =
+            tokio::time::timeout(GRACE, async { tokio::join!(service.sandboxes.stopped(), server) }).await;
         Ok(())
     }
 }
 
 /// Each beat passes through the registry and admission, so a deadlock there is noticed too.
-async fn feed_watchdog(sandboxes: &Sandboxes) -> std::convert::Infallible {
+async fn feed_watchdog(service: &Services) -> std::convert::Infallible {
     let Some(limit) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
     loop {
         let status = format!(
             "{} sandboxes, {} waiting for room",
-            sandboxes.handles().len(),
-            sandboxes.usage().waiting
+            service.sandboxes.handles().len(),
+            service.sandboxes.scheduler.usage().waiting
         );
         let _ = sd_notify::notify(&[NotifyState::Watchdog, NotifyState::Status(&status)]);
         tokio::time::sleep(limit / 3).await;

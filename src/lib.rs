@@ -18,6 +18,7 @@ mod net;
 mod observe;
 mod replay;
 mod sandbox;
+mod scheduler;
 mod sim;
 mod snapshot;
 mod template;

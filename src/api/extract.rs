@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::{error::Failure, listen::PROMPTLY, wire::LARGEST_JSON};
 use crate::{
     host::error::{Code, Coded},
-    sandbox::{Handle, Sandboxes},
+    sandbox::{Handle, Services},
 };
 
 /// A JSON body, whatever its content type says. An empty one stands for `{}`.
@@ -93,11 +93,11 @@ impl<S: Send + Sync> FromRequestParts<S> for Segment {
     }
 }
 
-impl FromRequestParts<Arc<Sandboxes>> for Sandbox {
+impl FromRequestParts<Arc<Services>> for Sandbox {
     type Rejection = Failure;
 
-    async fn from_request_parts(parts: &mut Parts, sandboxes: &Arc<Sandboxes>) -> Result<Self, Failure> {
-        let Segment(id) = Segment::from_request_parts(parts, sandboxes).await?;
-        Ok(Self(sandboxes.get(&id)?))
+    async fn from_request_parts(parts: &mut Parts, service: &Arc<Services>) -> Result<Self, Failure> {
+        let Segment(id) = Segment::from_request_parts(parts, service).await?;
+        Ok(Self(service.sandboxes.get(&id)?))
     }
 }

@@ -28,7 +28,6 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use nix::sys::resource::{Resource, getrlimit};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpStream, UnixStream},
@@ -40,7 +39,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{error::Reply, linger};
 use crate::host::{
     error::{Code, Coded},
-    lock,
+    file_limit, lock,
     size::in_memory,
 };
 
@@ -182,7 +181,7 @@ async fn hung_up(fd: RawFd) {
 
 /// A connection can take a second descriptor to reach a guest, and VMMs and snapshots need theirs.
 fn affordable() -> usize {
-    getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(open_files, _)| in_memory(open_files / 4))
+    in_memory(file_limit() / 4)
 }
 
 /// One listener's open connections.

@@ -25,14 +25,14 @@ pub use client::{Answer, Client};
 pub use routes::{ForwardLine, check_forwards};
 
 use self::{error::Failure, listen::Caller};
-use crate::{host::error::Code, observe, sandbox::Sandboxes};
+use crate::{host::error::Code, observe, sandbox::Services};
 
 /// Each scrape measures every VMM, and a host has few scrapers.
 const MOST_SCRAPERS: usize = 64;
 
 /// Serves until the daemon stops, and the requests in flight have their replies.
-pub async fn serve(listener: UnixListener, sandboxes: Arc<Sandboxes>) {
-    let stopping = sandboxes.stopping.clone();
+pub async fn serve(listener: UnixListener, service: Arc<Services>) {
+    let stopping = service.sandboxes.stopping.clone();
     let app = axum::Router::from(routes::all())
         .route("/openapi.json", get(async || axum::Json(description())))
         .fallback(async |uri: Uri| {
@@ -45,19 +45,19 @@ pub async fn serve(listener: UnixListener, sandboxes: Arc<Sandboxes>) {
         })
         .layer(from_fn(|request, next| audit::record("socket", None, request, next)))
         .layer(from_fn(listen::screen))
-        .with_state(sandboxes);
+        .with_state(service);
     listen::serve(listener, app, listen::MOST_CONNECTIONS, stopping).await;
 }
 
 /// This listener has no authentication, so it has none of the API's routes either.
-pub async fn serve_metrics(listener: TcpListener, sandboxes: Arc<Sandboxes>) {
-    let stopping = sandboxes.stopping.clone();
-    let scrape = async |State(sandboxes): State<Arc<Sandboxes>>| match sandboxes.scrape().await {
+pub async fn serve_metrics(listener: TcpListener, service: Arc<Services>) {
+    let stopping = service.sandboxes.stopping.clone();
+    let scrape = async |State(service): State<Arc<Services>>| match service.sandboxes.scrape().await {
         Ok(text) => Ok(([(header::CONTENT_TYPE, observe::CONTENT_TYPE)], text)),
         Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
     };
     let app = axum::Router::new().route("/metrics", get(scrape)).layer(from_fn(listen::screen));
-    listen::serve(listener, app.with_state(sandboxes), MOST_SCRAPERS, stopping).await;
+    listen::serve(listener, app.with_state(service), MOST_SCRAPERS, stopping).await;
 }
 
 fn description() -> OpenApi {

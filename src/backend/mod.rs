@@ -2,6 +2,7 @@
 
 pub mod cape;
 pub mod microvm;
+mod state;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -9,10 +10,12 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub use self::state::{Request, State, Verdict};
 use crate::{
-    guest::Endpoint,
+    guest::{Endpoint, protocol::Abilities},
     host::error::Code,
     metrics::Meter,
+    scheduler::Amounts,
     snapshot::Sizes,
     template::{Draft, Template},
 };
@@ -27,22 +30,15 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Refuses an operation that saves or restores memory, unless this backend can.
-    pub fn check_saves(self, operation: &str) -> anyhow::Result<()> {
-        if self == Self::Microvm { Ok(()) } else { Err(unsupported(operation)) }
+    /// Whether it can save and restore memory.
+    pub fn saves(self) -> bool {
+        self == Self::Microvm
     }
-}
 
-/// Where a machine stands between operations.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Phase {
-    #[default]
-    New,
-    /// It was running under an earlier daemon, and has not answered this one yet.
-    Unconfirmed,
-    Running,
-    Paused,
-    Failed(String),
+    /// Refuses an operation that needs that, unless this backend can.
+    pub fn check_saves(self, operation: &str) -> anyhow::Result<()> {
+        if self.saves() { Ok(()) } else { Err(unsupported(operation)) }
+    }
 }
 
 /// A snapshot's sizes, as recorded when it was taken.
@@ -56,7 +52,11 @@ pub struct SnapshotSizes {
 
 #[derive(Clone, Debug, Default)]
 pub struct Status {
-    pub phase: Phase,
+    pub state: State,
+    /// What it has of the host's now.
+    pub holds: Amounts,
+    /// What it must be granted to run.
+    pub needs: Amounts,
     pub vmm_pid: Option<i32>,
     pub snapshot_dir: Option<PathBuf>,
     pub console_socket: Option<PathBuf>,
@@ -65,27 +65,26 @@ pub struct Status {
     pub runtime_url: Option<String>,
     /// Keeps up with the request during an operation too.
     pub cape: Option<watch::Receiver<cape::Standing>>,
-    /// It has been destroyed, and may still hold something. Its phase is failed, and says what.
-    pub lingering: bool,
 }
 
 /// The way to a running machine's agent, good until that run ends.
 #[derive(Clone, Debug)]
 pub struct Guest {
     pub endpoint: Endpoint,
+    pub abilities: Abilities,
     /// Completes the sentence "the sandbox ...", once the run is over.
     pub ended: watch::Receiver<Option<String>>,
 }
 
-/// One sandbox's VM or lease. Only the sandbox's owner calls it, in the phase that each method names.
+/// One sandbox's VM or lease. Only the sandbox's owner calls it, in the state that each method names.
 ///
-/// Any call may be dropped at any `await`, and is then followed only by [`Machine::destroy`].
+/// Any call may be dropped at any `await`, and once its jobs have ended is followed only by [`Machine::destroy`].
 /// Afterwards [`Machine::status`] says where the machine stands, whatever the call returned.
 #[async_trait]
 pub trait Machine: Send + Sync {
     fn status(&self) -> Status;
 
-    /// New to running. After a failure the machine is only destroyed.
+    /// Creating to running. After a failure the machine is only destroyed.
     async fn create(&mut self) -> anyhow::Result<()>;
 
     /// Unconfirmed to running, paused or failed. After an error it is still unconfirmed.
@@ -96,14 +95,14 @@ pub trait Machine: Send + Sync {
 
     /// Waits for a running machine to stop by itself, and says why. Dropping this is harmless.
     ///
-    /// For a lingering machine it waits until another [`Machine::destroy`] would have news.
+    /// If something remains of it, this waits until another [`Machine::destroy`] would have news.
     async fn stopped(&mut self) -> String;
 
-    /// Any phase to failed.
+    /// Any state to failed.
     async fn fail(&mut self, reason: String);
 
-    /// Releases everything but the sandbox's directory, or else leaves the machine lingering.
-    async fn destroy(&mut self);
+    /// Any state to gone, but for the sandbox's directory. After an error, something else remains.
+    async fn destroy(&mut self) -> anyhow::Result<()>;
 
     /// Running to paused. A failure leaves it running.
     async fn pause(&mut self) -> anyhow::Result<()> {

@@ -148,9 +148,10 @@ fn disk(config: &Config, scratch: &std::path::Path) -> Check {
 fn template_tools(config: &Config) -> Check {
     match (config.guest_agent().and_then(fs::metadata), crate::template::find_mke2fs()) {
         (Ok(_), Ok(_)) => Status::Ok.check("templates", "torpor-guest and mke2fs are there"),
-        (Err(error), _) => {
-            Status::Warn.check("templates", format!("{error}; install torpor-guest, or set guest_agent"))
-        }
+        (Err(error), _) => Status::Warn.check(
+            "templates",
+            format!("{}; install torpor-guest, or set guest_agent", crate::host::error::in_full(error)),
+        ),
         (_, Err(error)) => Status::Warn.check("templates", error),
     }
 }

@@ -23,7 +23,7 @@ use crate::{
     },
     metrics::Metrics,
     observe::cube,
-    sandbox::{Event, State},
+    sandbox::{Event, StateName},
 };
 
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ pub struct Ls {
     labels: Vec<String>,
     /// Only those in this state
     #[arg(long, value_enum)]
-    state: Option<State>,
+    state: Option<StateName>,
     /// Print only the ids
     #[arg(short, long)]
     quiet: bool,

@@ -12,7 +12,7 @@ use crate::{
     api::e2b,
     config::Config,
     daemon::Daemon,
-    sandbox::Sandboxes,
+    sandbox::Services,
     sim,
     template::VmProfile,
     vmm::{Dialect, Program},
@@ -89,29 +89,30 @@ impl Serve {
 
         let daemon = Daemon::start(config, program).await?;
         // With no usable VMM the daemon still lists, measures and kills what it has.
-        if let Err(error) = prepare(&daemon.sandboxes).await {
+        if let Err(error) = prepare(&daemon.service).await {
             tracing::warn!("no sandbox can start until this is mended: {error:#}");
         }
         let Some(adapter) = adapter else { return daemon.serve().await };
-        tokio::try_join!(adapter.serve(daemon.sandboxes.clone()), daemon.serve()).map(drop)
+        tokio::try_join!(adapter.serve(daemon.service.clone()), daemon.serve()).map(drop)
     }
 }
 
-async fn prepare(sandboxes: &std::sync::Arc<Sandboxes>) -> anyhow::Result<()> {
-    let measures = sandboxes.launcher().starter.jail.measures();
+async fn prepare(service: &std::sync::Arc<Services>) -> anyhow::Result<()> {
+    let measures = service.launcher().starter.jail.measures();
     for measure in
-        measures.iter().filter(|measure| !measure.in_force && sandboxes.launcher().caveat().is_none())
+        measures.iter().filter(|measure| !measure.in_force && service.launcher().caveat().is_none())
     {
         tracing::warn!("{}", measure.detail);
     }
-    if let Some(cost) = sandboxes.launcher().proven().await?.vmm.cost() {
+    if let Some(cost) = service.launcher().proven().await?.vmm.cost() {
         tracing::warn!("{cost}");
     }
-    let Some(caveat) = sandboxes.launcher().caveat() else { return Ok(()) };
+    let Some(caveat) = service.launcher().caveat() else { return Ok(()) };
     tracing::warn!("{caveat}");
-    if sandboxes.templates.get("default").is_err() {
+    if service.templates.store.get("default").is_err() {
         let profile = VmProfile { shape: sim::DEFAULT_SHAPE, agent: true, ..VmProfile::default() };
-        sandboxes
+        service
+            .templates
             .build_with("default".into(), profile, false, |image, _| sim::default_payload(image))
             .await?;
     }

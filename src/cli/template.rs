@@ -62,19 +62,27 @@ impl Template {
             }
             Self::Ls if *json => output::json(&client.get::<serde_json::Value>("/v1/templates").await?),
             Self::Ls => {
-                let rows =
-                    client.get::<Vec<wire::Template>>("/v1/templates").await?.into_iter().map(|template| {
-                        [
-                            template.name,
-                            template.id.to_string(),
-                            template.vcpus.to_string(),
-                            Size(template.memory_bytes).to_string(),
-                            if template.guest_agent { "yes" } else { "no" }.into(),
-                            template.vmm,
-                            or_none(template.sandbox),
-                            output::age(&template.created_at),
-                        ]
-                    });
+                let templates: Vec<wire::Template> = client.get("/v1/templates").await?;
+                for wire::Template { name, rebuild_brings, .. } in &templates {
+                    if !rebuild_brings.is_empty() {
+                        output::note(format_args!(
+                            "rebuilding {name} would bring {}",
+                            rebuild_brings.join(", ")
+                        ));
+                    }
+                }
+                let rows = templates.into_iter().map(|template| {
+                    [
+                        template.name,
+                        template.id.to_string(),
+                        template.vcpus.to_string(),
+                        Size(template.memory_bytes).to_string(),
+                        if template.guest_agent { "yes" } else { "no" }.into(),
+                        template.vmm,
+                        or_none(template.sandbox),
+                        output::age(&template.created_at),
+                    ]
+                });
                 Ok(output::table(
                     ["NAME", "ID", "VCPUS", "MEMORY", "EXEC", "VMM", "SNAPSHOT OF", "AGE"],
                     rows,

@@ -8,7 +8,7 @@ use crate::{
     net::Network,
     observe::top::Sort,
     replay::Mode,
-    sandbox::State,
+    sandbox::StateName,
     vmm::{Dialect, SnapshotType},
 };
 
@@ -51,7 +51,7 @@ values!(Sort {
     Pid => "pid", Id => "id", State => "state", Cpu => "cpu", Rss => "rss", Pss => "pss", Private => "private",
     Faults => "faults", Io => "io", Time => "time",
 });
-values!(State {
+values!(StateName {
     Creating => "creating", Running => "running", Pausing => "pausing", Paused => "paused", Resuming => "resuming",
     Failed => "failed",
 });

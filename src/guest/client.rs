@@ -8,10 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::{
-    SinkExt, Stream, StreamExt,
-    stream::{self, BoxStream},
-};
+use futures_util::{SinkExt, Stream, StreamExt, stream};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -23,14 +20,14 @@ use tokio_util::{
 };
 
 use super::{
-    Secret,
+    Error, Flow, Greeting, Listing, Output, Secret, Upload,
     protocol::{
-        Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Refusal, Reply,
-        Request, VERSION,
+        Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request,
+        VERSION,
     },
 };
 use crate::{
-    host::random,
+    host::{output::tame, random},
     vmm::{Channel, Vmm},
 };
 
@@ -38,45 +35,6 @@ use crate::{
 const LISTING_BYTES: usize = 32 << 20;
 /// Of each end of a refusal's message. Its subject comes first, and its cause last.
 const QUOTED_BYTES: usize = 1000;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the guest agent did not answer within {}", humantime::format_duration(*.0))]
-    Silent(Duration),
-    #[error("lost the connection to the guest agent")]
-    Lost(#[from] io::Error),
-    #[error("the guest agent broke the protocol")]
-    Confused,
-    #[error("the guest agent speaks protocol {0}, and this torpor {VERSION}; upgrade torpor")]
-    Newer(u32),
-    #[error("the directory is too large to list: its entries take more than 32 MiB")]
-    TooMany,
-    #[error("the upload was cut short")]
-    Upload(#[source] io::Error),
-    #[error("{message}")]
-    Refused { reason: Refusal, message: String },
-}
-
-#[derive(Debug)]
-pub enum Output {
-    Started { pid: u32 },
-    Stdout(Bytes),
-    Stderr(Bytes),
-    Exited(Exit),
-}
-
-/// What comes back through a forwarded connection.
-#[derive(Debug)]
-pub enum Flow {
-    Data(Bytes),
-    /// The guest's end will send no more.
-    End,
-    /// Both ends have finished.
-    Closed,
-}
-
-/// Bytes on their way into the guest.
-pub type Upload = BoxStream<'static, io::Result<Bytes>>;
 
 /// The way to one guest agent.
 #[derive(Clone, Debug)]
@@ -119,21 +77,20 @@ impl Endpoint {
         Self { route: Route::Recorded(replies), patience: crate::host::LONGEST_WAIT }
     }
 
-    /// Reseeds the guest, sets its clock and leaves `nonce` with it. Gives the nonce that it had,
-    /// which is `nonce` itself if an earlier try got through.
-    pub async fn handshake(&self, nonce: &str, network: bool) -> Result<Option<String>, Error> {
+    /// Reseeds the guest, sets its clock and leaves `nonce` with it.
+    pub async fn handshake(&self, nonce: &str, network: bool) -> Result<Greeting, Error> {
         self.persist(|| self.greet(nonce, network)).await
     }
 
     /// One try at a handshake. The caller sets the deadline.
-    pub async fn greet(&self, nonce: &str, network: bool) -> Result<Option<String>, Error> {
+    pub async fn greet(&self, nonce: &str, network: bool) -> Result<Greeting, Error> {
         let (mut requests, mut replies) = self.connect().await?;
         let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let hello = Hello { entropy: random(), unix_time, nonce: nonce.into(), network };
         send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {
             Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),
-            Frame::Message(Reply::Welcome { nonce, .. }) => Ok(nonce),
+            Frame::Message(Reply::Welcome { nonce, abilities, .. }) => Ok(Greeting { nonce, abilities }),
             _ => Err(Error::Confused),
         }
     }
@@ -223,11 +180,7 @@ impl Endpoint {
     }
 
     /// Carries out any other file action, and gives the entries that it reports.
-    pub async fn file(
-        &self,
-        request: FileRequest,
-        contents: Option<Upload>,
-    ) -> Result<Vec<FileEntry>, Error> {
+    pub async fn file(&self, request: FileRequest, contents: Option<Upload>) -> Result<Listing, Error> {
         let (mut requests, mut replies) = self.open(Operation::File(request)).await?;
         if let Some(contents) = contents {
             let Frame::Message(Reply::Alive) = replies.next_promptly().await? else {
@@ -235,16 +188,20 @@ impl Endpoint {
             };
             upload(&mut requests, contents, Some(self.patience)).await?;
         }
-        let (mut entries, mut bytes) = (Vec::new(), 0);
+        let (mut listing, mut bytes) = (Listing::default(), 0);
         while bytes <= LISTING_BYTES {
             match replies.next_promptly().await? {
                 Frame::Message(Reply::Entry(entry)) => {
                     let texts = [&entry.name, &entry.path, &entry.owner, &entry.group].into_iter();
-                    bytes += size_of::<FileEntry>()
+                    let size = size_of::<FileEntry>()
                         + texts.chain(&entry.symlink_target).map(String::len).sum::<usize>();
-                    entries.push(entry);
+                    if !listing.allowance.grow(size).await {
+                        return Err(Error::Crowded);
+                    }
+                    bytes += size;
+                    listing.entries.push(entry);
                 }
-                Frame::Message(Reply::Done) => return Ok(entries),
+                Frame::Message(Reply::Done) => return Ok(listing),
                 _ => return Err(Error::Confused),
             }
         }
@@ -348,13 +305,6 @@ fn quote(message: &str) -> String {
     let head = message.floor_char_boundary(QUOTED_BYTES);
     let tail = message.ceil_char_boundary(message.len().saturating_sub(QUOTED_BYTES));
     if head < tail { tame(&format!("{}...{}", &message[..head], &message[tail..])) } else { tame(message) }
-}
-
-/// Spells out the control characters in what a guest or a node said.
-pub fn tame(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
 }
 
 async fn send(requests: &mut Requests, frame: Frame<Request>, patience: Duration) -> Result<(), Error> {

@@ -5,9 +5,11 @@ mod client;
 mod fuzz;
 pub mod init;
 pub mod node;
+mod outcome;
 pub mod protocol;
 mod secret;
 pub mod server;
 
-pub use client::{Endpoint, Error, Flow, Output, Upload, tame};
+pub use client::Endpoint;
+pub use outcome::{Error, Flow, Greeting, Listing, Output, Upload};
 pub use secret::Secret;

@@ -7,7 +7,12 @@
 //!
 //! An agent lives on in every template built with it, so fields and operations are only added.
 
-use std::{collections::BTreeMap, io, marker::PhantomData, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    marker::PhantomData,
+    time::Duration,
+};
 
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -37,6 +42,55 @@ pub enum Operation {
     Forward {
         port: u16,
     },
+}
+
+/// Something that an agent may be able to do. A template keeps the agent that it was built with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ability {
+    Exec,
+    Files,
+    Forward,
+    /// One that a later torpor has added.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Abilities(BTreeSet<Ability>);
+
+impl Ability {
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Exec => "running commands",
+            Self::Files => "file operations",
+            Self::Forward => "port forwarding",
+            Self::Unknown => "something that this torpor does not know",
+        }
+    }
+}
+
+/// What an agent that lists none can do.
+impl Default for Abilities {
+    fn default() -> Self {
+        Self([Ability::Exec, Ability::Files, Ability::Forward].into())
+    }
+}
+
+impl Abilities {
+    /// Of the agent in this release.
+    pub fn current() -> Self {
+        Self::default()
+    }
+
+    pub fn has(&self, ability: Ability) -> bool {
+        self.0.contains(&ability)
+    }
+
+    /// What a rebuild would bring.
+    pub fn lacking(&self) -> Vec<String> {
+        Self::current().0.difference(&self.0).map(|ability| ability.description().into()).collect()
+    }
 }
 
 /// Sent after every restore, before any command.
@@ -92,6 +146,8 @@ pub enum Reply {
     Welcome {
         version: u32,
         nonce: Option<String>,
+        #[serde(default)]
+        abilities: Abilities,
     },
     Started {
         pid: u32,

@@ -12,6 +12,8 @@ use serde::{
     de::{DeserializeOwned, Error, IgnoredAny},
 };
 
+use super::version::Version;
+
 /// Only the manifest of a large, scattered diff is longer than this.
 const USUAL_LENGTH: u64 = 1 << 20;
 
@@ -29,12 +31,22 @@ pub trait Plausible {
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
-    #[error(transparent)]
-    Read(#[from] io::Error),
+    /// The file may be whole.
+    #[error("cannot read {}", .0.display())]
+    Unread(PathBuf, #[source] io::Error),
+    #[error("{} is missing", .0.display())]
+    Missing(PathBuf, #[source] io::Error),
     #[error("{} is damaged", .0.display())]
     Damaged(PathBuf, #[source] serde_json::Error),
     #[error("{} has format {found}, and this torpor reads up to {known}; upgrade torpor", path.display())]
     Newer { path: PathBuf, found: u32, known: u32 },
+}
+
+impl LoadError {
+    /// Whether this proves that the file is not as torpor wrote it.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Missing(..) | Self::Damaged(..))
+    }
 }
 
 pub fn load<T: Stored>(path: &Path) -> Result<T, LoadError> {
@@ -43,17 +55,22 @@ pub fn load<T: Stored>(path: &Path) -> Result<T, LoadError> {
         format: u32,
     }
     let damaged = |cause| LoadError::Damaged(path.to_owned(), cause);
-    let found = fs::metadata(path)?;
+    let unread = |cause: io::Error| match cause.raw_os_error() {
+        Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => LoadError::Missing(path.to_owned(), cause),
+        _ => LoadError::Unread(path.to_owned(), cause),
+    };
+    let found = std::fs::metadata(path).map_err(unread)?;
     if !found.is_file() {
         return Err(damaged(Error::custom("it is not a regular file")));
     }
-    let (mut file, mut bytes) = (fs::File::open(path)?, Vec::new());
+    let (mut file, mut bytes) = (std::fs::File::open(path).map_err(unread)?, Vec::new());
     // Gigabytes of junk are refused without being held in memory.
     if found.len() > USUAL_LENGTH {
-        serde_json::from_reader::<_, IgnoredAny>(BufReader::new(&mut file)).map_err(damaged)?;
-        file.rewind()?;
+        serde_json::from_reader::<_, IgnoredAny>(BufReader::new(&mut file))
+            .map_err(|cause| if cause.is_io() { unread(cause.into()) } else { damaged(cause) })?;
+        file.rewind().map_err(unread)?;
     }
-    file.read_to_end(&mut bytes)?;
+    file.read_to_end(&mut bytes).map_err(unread)?;
     // An editor may have added this to a record that was mended by hand.
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
@@ -80,6 +97,7 @@ pub fn encode<T: Stored>(value: &T) -> io::Result<Vec<u8>> {
 pub fn create<T: Stored>(path: &Path, value: &T) -> io::Result<fs::File> {
     let mut file = fs::File::create_new(path)?;
     file.write_all(&encode(value)?)?;
+    Version::random().put_on(&file)?;
     Ok(file)
 }
 

@@ -69,8 +69,9 @@ impl Entry {
         self.dir.join(if self.is_rubbish() { TENTATIVE } else { RECORD })
     }
 
+    /// One that cannot be looked at is not.
     pub fn is_rubbish(&self) -> bool {
-        !self.dir.join(RECORD).exists()
+        self.dir.join(RECORD).try_exists().is_ok_and(|exists| !exists)
             && (self.dir.join(TENTATIVE).exists()
                 || fs::read_dir(&self.dir).is_ok_and(|mut files| files.next().is_none()))
     }

@@ -3,8 +3,9 @@
 //! Lower layers have small error enums of their own. Where a failure needs a particular code, a
 //! [`Coded`] is put in its chain of causes, and the API finds it there.
 
-use std::{io, path::Path};
+use std::{error::Error, io, path::Path};
 
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 /// Why a request was not carried out.
@@ -59,22 +60,68 @@ pub struct Coded {
     pub message: String,
 }
 
+/// Something that the host lacks or refuses. It says nothing about a sandbox or its files, and it can pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostFault {
+    DiskFull,
+    TooManyFiles,
+    OutOfMemory,
+    ReadOnly,
+    Denied,
+    Io,
+}
+
+impl HostFault {
+    pub fn of(error: &(dyn Error + 'static)) -> Option<Self> {
+        std::iter::successors(Some(error), |error| (*error).source()).find_map(|cause| {
+            let number =
+                cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error).map(Errno::from_raw);
+            Some(match number.or(cause.downcast_ref().copied())? {
+                Errno::ENOSPC | Errno::EDQUOT => Self::DiskFull,
+                Errno::EMFILE | Errno::ENFILE => Self::TooManyFiles,
+                Errno::ENOMEM => Self::OutOfMemory,
+                Errno::EROFS => Self::ReadOnly,
+                Errno::EACCES | Errno::EPERM => Self::Denied,
+                Errno::EIO => Self::Io,
+                _ => return None,
+            })
+        })
+    }
+
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::DiskFull => "free some disk space, as by killing sandboxes or removing snapshots",
+            Self::TooManyFiles => "raise the daemon's limit on open files (LimitNOFILE=, or `ulimit -n`)",
+            Self::OutOfMemory => "free some of the host's memory, or lower admission.memory_budget",
+            Self::ReadOnly => "mount that file system for writing",
+            Self::Denied => "the daemon's user must own the state directory and all that is in it",
+            Self::Io => "check the disk; the kernel's log may say more",
+        }
+    }
+}
+
 impl From<&anyhow::Error> for Coded {
     fn from(error: &anyhow::Error) -> Self {
-        let disk_full = error
-            .chain()
-            .filter_map(|cause| cause.downcast_ref::<io::Error>())
-            .any(|cause| matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded));
-        let message = format!("{error:#}");
-        // A VMM has only words to say it with. A guest's words are about another disk.
-        let says_full =
-            ["No space left on device", "Disk quota exceeded"].iter().any(|words| message.contains(words));
-        let code = match error.downcast_ref::<Coded>().map(|coded| coded.code) {
-            _ if disk_full => Code::NoDiskSpace,
-            Some(Code::VmmFailed | Code::VmmUnavailable) | None if says_full => Code::NoDiskSpace,
-            code => code.unwrap_or(Code::Internal),
+        let given = error.downcast_ref::<Coded>().map_or(Code::Internal, |coded| coded.code);
+        let (code, fault) = match HostFault::of(error.as_ref()) {
+            Some(fault @ HostFault::DiskFull) => (Code::NoDiskSpace, fault),
+            Some(fault @ (HostFault::TooManyFiles | HostFault::OutOfMemory)) => (Code::Busy, fault),
+            Some(fault) if given == Code::Internal => (given, fault),
+            _ => return given.with(format!("{error:#}")),
         };
-        code.with(message)
+        code.with(format!("{error:#}; {}", fault.remedy()))
+    }
+}
+
+/// An error with all of its causes.
+pub fn in_full(error: impl Into<anyhow::Error>) -> String {
+    format!("{:#}", error.into())
+}
+
+/// Logs a failure that no client is waiting to hear of.
+pub fn warn<T>(outcome: Result<T, impl Into<anyhow::Error>>, what: &str) {
+    if let Err(error) = outcome {
+        tracing::warn!("{what}: {}", Coded::from(&error.into()));
     }
 }
 
@@ -83,8 +130,13 @@ impl From<&anyhow::Error> for Coded {
 pub fn blame_full_disk(error: anyhow::Error, path: &Path) -> anyhow::Error {
     /// A file system may refuse a large write while it has a little left.
     const DREGS: u64 = 4 << 20;
-    match super::free_space(path) {
-        Ok(free) if free.0 < DREGS => error.context(Code::NoDiskSpace.with("the host's disk is full")),
-        _ => error,
-    }
+    let is_full = nix::sys::statvfs::statvfs(path).is_ok_and(|disk| {
+        disk.blocks_available() * disk.fragment_size() < DREGS
+            || disk.files() > 0 && disk.files_available() == 0
+    });
+    if is_full { error.context(Code::NoDiskSpace.with("the host's disk is full")) } else { error }
+}
+
+pub fn stopping() -> anyhow::Error {
+    Code::Busy.error("temporarily unavailable: the daemon is stopping")
 }

@@ -1,10 +1,12 @@
 //! What every layer needs: durable files, processes, a terminal, and the types that name things.
 
+pub mod allowance;
 pub mod durable;
 pub mod entry;
 pub mod error;
 pub mod fault;
 pub mod id;
+pub mod jobs;
 #[cfg(test)]
 pub mod mutation;
 pub mod output;
@@ -12,14 +14,9 @@ pub mod process;
 pub mod ranges;
 pub mod size;
 pub mod sparse;
+pub mod version;
 
-/// Runs file or process work where it cannot hold up other sandboxes.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(value) => value,
-        Err(failure) => std::panic::resume_unwind(failure.into_panic()),
-    }
-}
+pub use jobs::{blocking, detached};
 
 /// Runs work that changes its thread for good, as entering a namespace does.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Result<T> {
@@ -42,6 +39,12 @@ pub fn allow_many_files() -> nix::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)
 }
 
+/// How many files this process may have open.
+pub fn file_limit() -> u64 {
+    use nix::sys::resource::{Resource, getrlimit};
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(now, _)| now)
+}
+
 /// Locks a mutex whose data stays valid if a holder panics, as all of torpor's do.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
@@ -60,14 +63,6 @@ pub const LONGEST_WAIT: std::time::Duration = std::time::Duration::from_secs(366
 /// The time now, in the form that records and replies give it: RFC 3339, UTC, which sorts as text.
 pub fn timestamp() -> String {
     humantime::format_rfc3339_micros(std::time::SystemTime::now()).to_string()
-}
-
-/// Runs work to its end even if the caller stops waiting.
-pub async fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
-    match tokio::spawn(work).await {
-        Ok(value) => value,
-        Err(failure) => std::panic::resume_unwind(failure.into_panic()),
-    }
 }
 
 /// What an ordinary user may still write on the file system that holds `path`.

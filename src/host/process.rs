@@ -3,21 +3,31 @@
 use std::{
     fmt, io,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
-    sync::{LazyLock, OnceLock},
+    sync::OnceLock,
 };
 
 use nix::{
     errno::Errno,
     sys::wait::{Id, WaitPidFlag, WaitStatus, waitid},
 };
+use procfs::{FromRead, process::Stat};
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     signal::unix::{SignalKind, signal},
 };
 
-static BOOT_ID: LazyLock<String> =
-    LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default().trim().to_owned());
+fn boot_id() -> io::Result<&'static String> {
+    static KNOWN: OnceLock<String> = OnceLock::new();
+    if let Some(id) = KNOWN.get() {
+        return Ok(id);
+    }
+    let id = match std::fs::read_to_string("/proc/sys/kernel/random/boot_id") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+        id => id?,
+    };
+    Ok(KNOWN.get_or_init(|| id.trim().into()))
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
@@ -29,12 +39,13 @@ pub struct Identity {
 
 impl Identity {
     fn of(pid: i32) -> io::Result<Self> {
-        let stat = procfs::process::Process::new(pid).and_then(|process| process.stat());
-        Ok(Self { pid, start_time: stat.map_err(io::Error::other)?.starttime, boot_id: BOOT_ID.clone() })
+        let stat =
+            Stat::from_read(&*std::fs::read(format!("/proc/{pid}/stat"))?).map_err(io::Error::other)?;
+        Ok(Self { pid, start_time: stat.starttime, boot_id: boot_id()?.clone() })
     }
 
-    pub fn is_from_this_boot(&self) -> bool {
-        self.boot_id == *BOOT_ID
+    pub fn is_from_this_boot(&self) -> io::Result<bool> {
+        Ok(self.boot_id == *boot_id()?)
     }
 }
 

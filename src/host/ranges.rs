@@ -25,6 +25,12 @@ impl Ranges {
         }
     }
 
+    pub fn union(&self, other: &Self) -> Self {
+        let mut all = [&self.0[..], &other.0].concat();
+        all.sort_unstable();
+        all.into_iter().map(|(start, end)| start..end).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

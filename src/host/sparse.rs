@@ -115,3 +115,19 @@ pub fn compact(from: &Path, to: &Path) -> io::Result<()> {
         })
     })
 }
+
+/// Makes `copy` hold what `source` does again, and writes only what differs.
+pub fn refresh(source: &fs::File, copy: &fs::File) -> io::Result<()> {
+    if reflink(source, copy).is_ok() {
+        return Ok(());
+    }
+    copy.set_len(source.metadata()?.len())?;
+    let mut old = vec![0; in_memory(CHUNK)];
+    read(source, &data_ranges(source)?.union(&data_ranges(copy)?), |bytes, offset| {
+        copy.read_exact_at(&mut old[..bytes.len()], offset)?;
+        let blocks = bytes.chunks(ZERO_BLOCK).zip(old.chunks(ZERO_BLOCK)).zip((offset..).step_by(ZERO_BLOCK));
+        blocks
+            .filter(|((new, old), _)| **new != old[..new.len()])
+            .try_for_each(|((new, _), at)| copy.write_all_at(new, at))
+    })
+}

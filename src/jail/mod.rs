@@ -172,6 +172,10 @@ impl Cell {
         }
     }
 
+    pub fn is_wired(&self) -> bool {
+        self.namespace.is_some()
+    }
+
     /// Names the OOM killer, if that is what ended the VMM.
     pub fn out_of_memory(&self) -> Option<String> {
         self.cgroup.as_ref()?.out_of_memory()

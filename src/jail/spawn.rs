@@ -15,7 +15,7 @@ use std::{
 };
 
 use fs_err as fs;
-use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_VFORK, SIGCHLD, clone_args};
+use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_NEWPID, CLONE_VFORK, SIGCHLD, clone_args};
 use nix::{
     errno::Errno,
     sched::{CloneFlags, setns},
@@ -56,7 +56,7 @@ impl Cell {
         let writable = launch.writable.iter().map(fs::File::open).collect::<io::Result<Vec<_>>>()?;
         let cgroup = self.cgroup.as_ref().map(Cgroup::open).transpose()?;
         // SAFETY: the child only makes system calls, and ends in execve or _exit.
-        match unsafe { fork(cgroup.as_ref()) }? {
+        match unsafe { fork(cgroup.as_ref(), self.jail.view.is_ok()) }? {
             0 => {
                 let Err((doing, cause)) = self.become_vmm(launch, &null, &writable, &argv);
                 for words in ["cannot ", doing, ": ", cause.desc()] {
@@ -121,7 +121,12 @@ impl Cell {
 
 /// These calls change one thread. The C library's would signal threads that the child does not have.
 fn become_user(first: u32, log: &fs::File, writable: &[fs::File]) -> nix::Result<()> {
-    let id = first + std::process::id();
+    // Its own pid is 1. This /proc has the host's.
+    let mut digits = [0; 16];
+    // SAFETY: the kernel writes no more than the buffer's length.
+    let length = unsafe { libc::readlink(c"/proc/self".as_ptr(), digits.as_mut_ptr().cast(), digits.len()) };
+    let digits = digits[..Errno::result(length)?.cast_unsigned()].iter();
+    let id = first + digits.fold(0, |pid, digit: &u8| pid * 10 + u32::from(digit - b'0'));
     writable.iter().try_for_each(|file| fchown(file, Some(id.into()), Some(id.into())))?;
     // It opens the log again, and must not own it, or it could put a link in its place.
     fchown(log, None, Some(id.into()))?;
@@ -141,14 +146,18 @@ fn become_user(first: u32, log: &fs::File, writable: &[fs::File]) -> nix::Result
 
 /// Returns in the parent once the child has executed a program or exited.
 ///
+/// A confined child is the first process of a pid namespace. The kernel ends all that it forks before
+/// it frees its pid, and so its user id, for another VMM.
+///
 /// # Safety
 ///
 /// As for `fork`.
-unsafe fn fork(cgroup: Option<&fs::File>) -> io::Result<i32> {
+unsafe fn fork(cgroup: Option<&fs::File>, is_confined: bool) -> io::Result<i32> {
+    let flags = CLONE_VFORK | if is_confined { CLONE_NEWPID } else { 0 };
     let outcome = match cgroup {
         Some(cgroup) => {
             let arguments = clone_args {
-                flags: CLONE_INTO_CGROUP | u64::from(CLONE_VFORK),
+                flags: CLONE_INTO_CGROUP | u64::from(flags),
                 exit_signal: SIGCHLD.into(),
                 cgroup: cgroup.as_raw_fd().cast_unsigned().into(),
                 // SAFETY: the rest are numbers, and zero leaves each unused.
@@ -159,7 +168,7 @@ unsafe fn fork(cgroup: Option<&fs::File>) -> io::Result<i32> {
         }
         // Containers often forbid clone3.
         // SAFETY: as above.
-        None => unsafe { libc::syscall(libc::SYS_clone, u64::from(CLONE_VFORK | SIGCHLD), 0, 0, 0, 0) },
+        None => unsafe { libc::syscall(libc::SYS_clone, u64::from(flags | SIGCHLD), 0, 0, 0, 0) },
     };
     Errno::result(outcome)?.try_into().map_err(io::Error::other)
 }

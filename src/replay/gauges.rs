@@ -6,7 +6,7 @@ use procfs::process::Process;
 use serde::Serialize;
 
 use super::fleet::Fleet;
-use crate::sandbox::State;
+use crate::sandbox::StateName;
 
 #[derive(Default, Serialize)]
 pub struct Reading {
@@ -39,12 +39,12 @@ pub async fn read(fleet: &Fleet<'_>) -> Option<Reading> {
     let mut reading = Reading { at: fleet.series.elapsed(), ..Reading::default() };
     for view in views {
         match view.state {
-            State::Failed => {}
-            State::Paused => {
+            StateName::Failed => {}
+            StateName::Paused => {
                 reading.paused += 1;
                 reading.snapshot_bytes += fleet.series.measured().disk_bytes.get(&view.id).unwrap_or(&0);
             }
-            State::Creating | State::Running | State::Pausing | State::Resuming => {
+            StateName::Creating | StateName::Running | StateName::Pausing | StateName::Resuming => {
                 reading.running += 1;
                 reading.guest_bytes += view.memory_bytes;
                 reading.private_bytes += view.vmm_pid.and_then(private_bytes).unwrap_or(0);

@@ -6,11 +6,10 @@ use futures_util::{Stream, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use super::{Sandboxes, State};
+use super::StateName;
 use crate::{
-    host::{error::Coded, id::Id, lock, timestamp},
+    host::{error::Coded, id::Id, timestamp},
     metrics::OPERATIONS,
-    observe::{self, SandboxFigures},
 };
 
 /// A follower that falls this far behind loses events, and is told so.
@@ -21,7 +20,7 @@ pub struct Event {
     pub time: String,
     pub event: String,
     pub id: Option<Id>,
-    pub state: Option<State>,
+    pub state: Option<StateName>,
     pub template: Option<String>,
     pub detail: Option<String>,
     pub duration_ms: Option<f64>,
@@ -74,22 +73,5 @@ impl Events {
             };
             Some((event, events))
         })
-    }
-}
-
-impl Sandboxes {
-    /// The text of `/metrics`. It waits for no operation, and wakes no sandbox.
-    pub async fn scrape(&self) -> anyhow::Result<String> {
-        let figures = self.handles().into_iter().map(|handle| {
-            let published = lock(&handle.published);
-            SandboxFigures {
-                id: handle.id.to_string(),
-                state: published.state.to_string(),
-                cpu: published.status.meter.cpu(),
-                snapshot: published.status.sizes.as_ref().map(|recorded| recorded.sizes.clone()),
-            }
-        });
-        let states = State::ALL.iter().map(State::to_string);
-        observe::scrape(states.collect(), figures.collect()).await
     }
 }

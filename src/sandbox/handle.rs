@@ -1,25 +1,30 @@
 //! A sandbox as everyone but its owner has it: a published copy to read, and a queue to ask on.
 
 use std::{
-    path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    IdleAction, Labels, Lease, State,
-    activity::{Activity, InUse},
-    record::SandboxRecord,
+    Event, IdleAction, Lease, SandboxInfo, StateName, events::Events, info::Published, record::SandboxRecord,
 };
 use crate::{
-    backend::{Backend, Guest, Phase, SnapshotSizes, Status, cape},
-    host::{error::Code, id::Id, lock},
+    backend::{Guest, SnapshotSizes, State},
+    host::{
+        error::{Code, Coded, stopping},
+        id::Id,
+    },
     metrics::Metrics,
-    net::Network,
+    scheduler::{Amounts, Grant, InUse, Request, Scheduler, Tenant},
     template::{Draft, Template},
 };
 
@@ -29,117 +34,97 @@ pub const QUEUE: usize = 1024;
 const MOST_LEASES: usize = 1000;
 
 pub type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
+pub type Killer = oneshot::Sender<Result<(), Coded>>;
+
+/// An owner never waits for room. It sends the asker to get some.
+pub enum Woken<T> {
+    Running(T),
+    NeedsRoom(Amounts),
+}
 
 pub enum Command {
     Pause(Reply<SandboxInfo>),
-    Resume(Reply<SandboxInfo>),
-    Lease(Reply<Guest>),
+    /// The first one creates the sandbox.
+    Resume(Option<Grant>, Reply<Woken<SandboxInfo>>),
+    Lease(Option<Grant>, Reply<Woken<Guest>>),
     Snapshot(Draft, Reply<()>),
-    Rollback(Arc<Template>, Reply<SandboxInfo>),
+    Rollback(Arc<Template>, Reply<Woken<SandboxInfo>>),
     SetIdle(Option<Duration>, Option<IdleAction>, Reply<SandboxInfo>),
 }
 
 pub struct Handle {
     pub id: Id,
-    pub(super) published: Mutex<Published>,
+    pub(super) published: watch::Sender<Published>,
     pub(super) commands: mpsc::Sender<Box<(Command, Arc<InUse>)>>,
-    pub(super) activity: Arc<Activity>,
-    pub(super) doomed: CancellationToken,
-    pub(super) gone: CancellationToken,
-}
-
-pub(super) struct Published {
-    pub record: Arc<SandboxRecord>,
-    pub state: State,
-    pub status: Status,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SandboxInfo {
-    pub id: Id,
-    pub state: State,
-    pub error: Option<String>,
-    pub backend: Backend,
-    pub template: String,
-    pub parent: Option<Id>,
-    pub metadata: Labels,
-    pub created_at: String,
-    pub vcpus: u8,
-    pub memory_bytes: u64,
-    pub network: Option<Network>,
-    pub idle_ttl_s: Option<f64>,
-    pub idle_action: IdleAction,
-    pub vmm: String,
-    pub vmm_pid: Option<i32>,
-    pub snapshot_dir: Option<PathBuf>,
-    pub console_socket: Option<PathBuf>,
-    pub pause_seq: u64,
-    pub runtime_url: Option<String>,
-    pub cape: Option<cape::Standing>,
+    pub(super) kills: mpsc::UnboundedSender<Killer>,
+    pub(super) is_dying: AtomicBool,
+    pub(super) tenant: Arc<Tenant>,
+    /// Has a clone for each request that is waiting for room.
+    pub(super) waiters: Arc<()>,
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) events: Events,
+    pub(super) stopping: CancellationToken,
 }
 
 impl Handle {
     pub fn info(&self) -> SandboxInfo {
-        let Published { record, state, status } = &*lock(&self.published);
-        SandboxInfo {
-            id: self.id.clone(),
-            state: *state,
-            error: if let Phase::Failed(reason) = &status.phase { Some(reason.clone()) } else { None },
-            backend: record.backend,
-            template: record.template.clone(),
-            parent: record.parent.clone(),
-            metadata: record.metadata.clone(),
-            created_at: record.created_at.clone(),
-            vcpus: record.profile.shape.vcpus,
-            memory_bytes: record.profile.shape.memory.0,
-            network: (record.backend == Backend::Microvm).then_some(record.profile.network),
-            idle_ttl_s: record.idle_ttl.map(|ttl| ttl.as_secs_f64()),
-            idle_action: record.idle_action,
-            vmm: record.vmm.clone(),
-            vmm_pid: status.vmm_pid,
-            snapshot_dir: status.snapshot_dir.clone(),
-            console_socket: status.console_socket.clone(),
-            pause_seq: status.sizes.as_ref().map_or(0, |sizes| sizes.pause_seq),
-            runtime_url: status.runtime_url.clone(),
-            cape: status.cape.as_ref().map(|standing| standing.borrow().clone()),
+        let published = self.published.borrow();
+        SandboxInfo { state: self.name_of(&published.status.state), ..published.info(&self.id) }
+    }
+
+    pub(super) fn name_of(&self, state: &State) -> StateName {
+        if *state == State::Paused && Arc::strong_count(&self.waiters) > 1 {
+            StateName::Resuming
+        } else {
+            state.into()
         }
     }
 
     pub(super) fn record(&self) -> Arc<SandboxRecord> {
-        lock(&self.published).record.clone()
+        self.published.borrow().record.clone()
+    }
+
+    pub(super) fn state(&self) -> State {
+        self.published.borrow().status.state.clone()
     }
 
     pub fn sizes(&self) -> Option<SnapshotSizes> {
-        lock(&self.published).status.sizes.clone()
+        self.published.borrow().status.sizes.clone()
     }
 
     pub async fn metrics(&self) -> Metrics {
-        let meter = lock(&self.published).status.meter.clone();
+        let meter = self.published.borrow().status.meter.clone();
         meter.read().await
+    }
+
+    pub(super) async fn create(&self) -> anyhow::Result<SandboxInfo> {
+        Ok(self.wake(Command::Resume).await?.0)
     }
 
     pub async fn pause(&self) -> anyhow::Result<SandboxInfo> {
         self.record().backend.check_saves("pause")?;
-        Ok(self.ask(Command::Pause).await?.0)
+        self.ask(Command::Pause).await
     }
 
     pub async fn resume(&self) -> anyhow::Result<SandboxInfo> {
-        Ok(self.ask(Command::Resume).await?.0)
+        self.until(|state| *state != State::Creating).await;
+        Ok(self.wake(Command::Resume).await?.0)
     }
 
     /// Wakes the sandbox if it is paused.
     pub async fn lease(&self) -> anyhow::Result<Lease> {
-        if self.activity.users() >= MOST_LEASES {
+        if self.tenant.users() >= MOST_LEASES {
             let message =
                 format!("temporarily unavailable: {MOST_LEASES} requests are using this sandbox already");
             return Err(Code::Busy.error(message));
         }
-        let (guest, _in_use) = self.ask(Command::Lease).await?;
+        self.until(|state| *state != State::Creating).await;
+        let (guest, _in_use) = self.wake(Command::Lease).await?;
         Ok(Lease { guest, defaults: self.record().profile.defaults.clone(), _in_use })
     }
 
     pub(super) async fn snapshot(&self, draft: Draft) -> anyhow::Result<()> {
-        self.ask(|reply| Command::Snapshot(draft, reply)).await.map(drop)
+        self.ask(|reply| Command::Snapshot(draft, reply)).await
     }
 
     /// A paused sandbox stays paused. Any other is running afterwards.
@@ -151,7 +136,10 @@ impl Handle {
                 snapshot.record.name
             )));
         }
-        Ok(self.ask(|reply| Command::Rollback(snapshot, reply)).await?.0)
+        match self.ask(|reply| Command::Rollback(snapshot, reply)).await? {
+            Woken::Running(info) => Ok(info),
+            Woken::NeedsRoom(_) => self.resume().await,
+        }
     }
 
     /// Replaces the idle TTL, and starts it afresh.
@@ -160,32 +148,111 @@ impl Handle {
         ttl: Option<Duration>,
         action: Option<IdleAction>,
     ) -> anyhow::Result<SandboxInfo> {
-        Ok(self.ask(|reply| Command::SetIdle(ttl, action, reply)).await?.0)
+        self.ask(|reply| Command::SetIdle(ttl, action, reply)).await
     }
 
-    /// Returns once the process and the files are gone, or the sandbox has been left lingering.
-    pub async fn kill(&self) {
-        self.doomed.cancel();
-        self.gone.cancelled().await;
+    /// Begins at once. It completes when the process and the files are gone, or when the sandbox is
+    /// listed with what its backend has yet to release. It fails if files remain.
+    pub fn kill(&self) -> impl Future<Output = anyhow::Result<()>> {
+        let (killer, outcome) = oneshot::channel();
+        let _ = self.kills.send(killer);
+        async {
+            match outcome.await {
+                Ok(outcome) => Ok(outcome?),
+                Err(_) if self.state() == State::Gone => Ok(()),
+                Err(_) => Err(stopping()),
+            }
+        }
     }
 
-    async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> anyhow::Result<(T, Arc<InUse>)> {
+    /// Kills a sandbox that nobody has been told of. What remains of one is left for someone to see.
+    pub(super) fn discard(&self) -> impl Future<Output = Option<anyhow::Result<()>>> {
+        futures_util::future::OptionFuture::from(
+            (!matches!(self.state(), State::Remains(_))).then(|| self.kill()),
+        )
+    }
+
+    /// Returns too if the sandbox has no owner any more.
+    pub(super) async fn until(&self, holds: impl Fn(&State) -> bool) {
+        let mut published = self.published.subscribe();
+        tokio::select! {
+            biased;
+            _ = published.wait_for(|published| holds(&published.status.state)) => {}
+            () = self.commands.closed() => {}
+        }
+    }
+
+    /// Asks until the sandbox runs, and gets it room in between. The whole wait has one deadline.
+    async fn wake<T>(
+        &self,
+        command: fn(Option<Grant>, Reply<Woken<T>>) -> Command,
+    ) -> anyhow::Result<(T, Arc<InUse>)> {
+        let (arrival, in_use, mut room) = (Instant::now(), Arc::new(self.tenant.begin()), None);
+        loop {
+            let need = match self.send(|reply| command(room.take(), reply), in_use.clone()).await? {
+                Woken::Running(value) => return Ok((value, in_use)),
+                Woken::NeedsRoom(need) => need,
+            };
+            let (is_new, tenant, _waiting) =
+                (self.state() == State::Creating, Some(self.tenant.clone()), self.waiters.clone());
+            room = tokio::select! {
+                biased;
+                // Another request has woken it, or it has been killed.
+                () = self.until(|state| !state.needs_room()) => None,
+                granted = self.scheduler.admit(Request { need, arrival, is_new, tenant }) => Some(self.note_refusal(granted, is_new, arrival)?),
+            };
+        }
+    }
+
+    /// The owner never hears of a start that got no room, so this is the only word of it.
+    fn note_refusal(
+        &self,
+        granted: anyhow::Result<Grant>,
+        is_new: bool,
+        arrival: Instant,
+    ) -> anyhow::Result<Grant> {
+        if granted.is_err() {
+            let event = Event::outcome(if is_new { "create" } else { "resume" }, arrival.elapsed(), &granted);
+            self.events.emit(Event {
+                id: Some(self.id.clone()),
+                state: Some((&self.state()).into()),
+                ..event
+            });
+        }
+        granted
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> anyhow::Result<T> {
+        self.until(|state| *state != State::Creating).await;
+        self.send(command, self.tenant.begin().into()).await
+    }
+
+    async fn send<T>(
+        &self,
+        command: impl FnOnce(Reply<T>) -> Command,
+        in_use: Arc<InUse>,
+    ) -> anyhow::Result<T> {
         let (reply, answer) = oneshot::channel();
-        let in_use = Arc::new(self.activity.begin());
         if let Err(mpsc::error::TrySendError::Full(_)) =
-            self.commands.try_send((command(reply), in_use.clone()).into())
+            self.commands.try_send((command(reply), in_use).into())
         {
             let message =
                 format!("temporarily unavailable: {QUEUE} requests are waiting for this sandbox already");
             return Err(Code::Busy.error(message));
         }
-        Ok((answer.await.map_err(|_| self.cut_short())??, in_use))
+        answer.await.map_err(|_| self.cut_short())?
     }
 
+    /// Why an owner has dropped a request.
     pub(super) fn cut_short(&self) -> anyhow::Error {
-        match self.doomed.is_cancelled() {
-            true => Code::Interrupted.error("the sandbox was killed before this finished"),
-            false => Code::Busy.error("temporarily unavailable: the daemon is stopping"),
+        if self.is_dying.load(Ordering::SeqCst) {
+            Code::Interrupted.error("the sandbox was killed before this finished")
+        } else if self.stopping.is_cancelled() {
+            stopping()
+        } else {
+            Code::Internal.error(BUG)
         }
     }
 }
+
+pub const BUG: &str = "torpor met a bug; see its log";

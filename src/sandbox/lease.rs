@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 
-use super::activity::InUse;
 use crate::{
     backend::Guest,
     guest::{
-        Error, Flow, Output, Upload,
-        protocol::{Exec, FileAction, FileEntry, FileRequest, Refusal},
+        Error, Flow, Listing, Output, Upload,
+        protocol::{Ability, Exec, FileAction, FileEntry, FileRequest, Refusal},
     },
-    host::error::Code,
+    host::error::{Code, HostFault, in_full},
+    scheduler::InUse,
     template::Defaults,
 };
 
@@ -36,6 +36,7 @@ impl Lease {
         exec: Exec,
         input: Option<Upload>,
     ) -> anyhow::Result<impl Stream<Item = anyhow::Result<Output>> + Send + use<>> {
+        self.require(Ability::Exec)?;
         let Defaults { mut env, user, cwd } = self.defaults.clone();
         env.extend(exec.env);
         let exec = Exec { env, user: exec.user.or(user), cwd: exec.cwd.or(cwd), ..exec };
@@ -49,6 +50,7 @@ impl Lease {
         port: u16,
         input: Upload,
     ) -> anyhow::Result<impl Stream<Item = anyhow::Result<Flow>> + Send + use<>> {
+        self.require(Ability::Forward)?;
         let flow = self.explain(self.guest.endpoint.forward(port, input)).await?;
         Ok(self.explain_each(flow))
     }
@@ -58,6 +60,7 @@ impl Lease {
         path: String,
         user: Option<String>,
     ) -> anyhow::Result<(FileEntry, impl Stream<Item = anyhow::Result<Bytes>> + Send + use<>)> {
+        self.require(Ability::Files)?;
         let request = self.request(FileAction::Read, path, user);
         let (entry, contents) = self.explain(self.guest.endpoint.read(request)).await?;
         Ok((entry, self.explain_each(contents)))
@@ -69,8 +72,19 @@ impl Lease {
         path: String,
         user: Option<String>,
         contents: Option<Upload>,
-    ) -> anyhow::Result<Vec<FileEntry>> {
+    ) -> anyhow::Result<Listing> {
+        self.require(Ability::Files)?;
         self.explain(self.guest.endpoint.file(self.request(action, path, user), contents)).await
+    }
+
+    fn require(&self, ability: Ability) -> anyhow::Result<()> {
+        if self.guest.abilities.has(ability) {
+            return Ok(());
+        }
+        Err(Code::NotSupported.error(format!(
+            "the guest agent in this sandbox's template is too old for {}; rebuild the template, and create a new sandbox",
+            ability.description()
+        )))
     }
 
     fn request(&self, action: FileAction, path: String, user: Option<String>) -> FileRequest {
@@ -119,6 +133,7 @@ impl Lease {
             Error::Refused { reason: Refusal::Invalid, .. } | Error::Upload(_) => Code::BadRequest,
             Error::Refused { reason: Refusal::Unreachable, .. } => Code::GuestFailed,
             Error::TooMany => Code::TooLarge,
+            Error::Crowded => Code::Busy,
             Error::Silent(_) | Error::Lost(_) | Error::Confused | Error::Newer(_) => Code::GuestFailed,
         };
         if matches!(error, Error::Lost(_)) {
@@ -128,7 +143,10 @@ impl Lease {
                 return Err(Code::Interrupted.error(format!("the sandbox {why} before this finished")));
             }
         }
-        Err(code.error(format!("{:#}", anyhow::Error::from(error))))
+        Err(match HostFault::of(&error) {
+            Some(HostFault::TooManyFiles | HostFault::OutOfMemory) => error.into(),
+            _ => code.error(in_full(error)),
+        })
     }
 }
 

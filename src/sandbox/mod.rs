@@ -1,40 +1,57 @@
 //! The lifecycle of a sandbox.
 //!
 //! ```text
-//!  creating ───────▶ running ───────▶ pausing ───────▶ paused ───────▶ resuming
+//!  Creating ───────▶ Running ───────▶ Pausing ───────▶ Paused ───────▶ Resuming
 //!     │               │ ▲ ▲              │               ▲                │ │
 //!     ▼ failure       │ │ ╰── failure ───╯               ╰─── failure ────╯ │
-//!   (gone)            │ ╰───────────────────────────────────────────────────╯
+//!   Gone              │ ╰───────────────────────────────────────────────────╯
 //!                     ▼ the VMM ends, or the guest has lost its memory
-//!                   failed ── rollback ──▶ paused ──▶ resuming
+//!                   Failed ── rollback ──▶ Paused
+//!
+//!  a new daemon, or a VMM that is silent after a freeze ──▶ Unconfirmed ──▶ Running, Paused or Failed
+//!  a kill, in any state ──▶ Gone, or Remains while something cannot be released ──▶ Gone
 //! ```
 //!
-//! One task, the sandbox's [`owner`], makes every move. Clients ask it for a pause, a resume, a
-//! snapshot or a rollback; an exec asks for a resume; the idle timer and memory [`admission`] ask
-//! for a pause. A kill has a channel of its own, cuts into any of them, and ends every state.
-//!
-//! A running sandbox that a new daemon has not yet heard from shows as `resuming`. A killed one whose
-//! machine cannot be released yet gets a new owner, and shows as `failed` until it can.
+//! One task, the sandbox's [`owner`], makes every move. Clients ask it through a [`Handle`], and wait
+//! for room with the scheduler themselves. The idle timer and the scheduler ask for pauses. A kill has
+//! a channel of its own, cuts into any operation, and waits for that operation's jobs.
 
-mod activity;
-mod admission;
 mod events;
+mod factory;
 pub mod fsck;
 mod handle;
+mod info;
 mod lease;
 mod owner;
 mod record;
 mod recovery;
-mod service;
-mod state;
+mod registry;
 mod templates;
 
-pub use admission::Usage;
+use std::sync::Arc;
+
 pub use events::Event;
-pub use handle::{Handle, SandboxInfo};
+pub use factory::{Factory, Spec};
+pub use handle::Handle;
+pub use info::{SandboxInfo, StateName};
 pub use lease::Lease;
 pub use record::Labels;
-pub use service::{Sandboxes, Spec};
-pub use state::State;
+pub use registry::Registry;
+pub use templates::Templates;
 
 pub use crate::config::IdleAction;
+use crate::{config::Config, launcher::Launcher};
+
+/// All that a daemon offers.
+pub struct Services {
+    pub config: Config,
+    pub sandboxes: Arc<Registry>,
+    pub factory: Factory,
+    pub templates: Arc<Templates>,
+}
+
+impl Services {
+    pub fn launcher(&self) -> &Launcher {
+        &self.factory.microvms.launcher
+    }
+}

@@ -5,27 +5,29 @@ use std::{os::unix::fs::DirBuilderExt, sync::Arc, time::Duration};
 use anyhow::Context;
 use futures_util::future::join_all;
 use procfs::{Current, Meminfo};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Event, Sandboxes, State, admission::Admission, events::Events, owner::Owner, record::SandboxRecord,
+    Event, Factory, Registry, Services, Templates, events::Events, owner::Owner, record::SandboxRecord,
 };
 use crate::{
     backend::{
-        Backend, Machine,
+        Backend, State,
         cape::{self, Cape},
         microvm::{self, MicroVm},
     },
     config::Config,
     host::{
-        durable::{self, LoadError},
+        blocking, durable,
         entry::Entry,
+        error::{in_full, warn},
         id::Id,
         size::Size,
     },
     launcher::Launcher,
     metrics::Memory,
+    scheduler::{self, Scheduler},
     template::Store,
     vmm::{self, Program},
 };
@@ -34,7 +36,7 @@ use crate::{
 const ADOPTION_WAIT: Duration = Duration::from_millis(500);
 const STRAY_WAIT: Duration = Duration::from_secs(5);
 
-impl Sandboxes {
+impl Services {
     /// The caller holds the lock on `config.state_dir`.
     pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Self>> {
         let [dir, templates, scratch] =
@@ -43,16 +45,23 @@ impl Sandboxes {
             let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
             made.with_context(|| format!("cannot create {}", dir.display()))?;
         }
-        durable::sync_all(std::slice::from_ref(&config.state_dir))?;
+        let root = [config.state_dir.clone()];
+        blocking(move || durable::sync_all(&root)).await?;
+        let mut vmms = vmm::running_under(&config.state_dir)?;
+        scheduler::check_file_limit(vmms.len())?;
+
+        let (stopping, events, tasks) = (CancellationToken::new(), Events::default(), TaskTracker::new());
+        let budget =
+            config.admission.memory_budget.map_or_else(|| default_budget(vmms.keys().copied()), Ok)?;
+        let scheduler =
+            Scheduler::start(config.admission.clone(), budget, config.state_dir.clone(), stopping.clone());
         let microvms = Arc::new(microvm::Host {
             launcher: Launcher::new(config.starter(program), config.snapshots.method, scratch.join("vm")),
+            scheduler: scheduler.clone(),
             guest_patience: config.timeouts.guest,
             merge_threshold: config.snapshots.merge_threshold,
         });
-
-        let mut vmms = vmm::running_under(&config.state_dir)?;
-        let (stopping, events, owners) = (CancellationToken::new(), Events::default(), TaskTracker::new());
-        let cape = cape_pool(&config, &stopping, &events, &owners)?;
+        let cape = cape_pool(&config, &stopping, &events, &tasks)?;
         // Even one that is rubbish has a request to cancel first.
         let on_cape = |entry: &Entry| {
             Cape::is_in(entry)
@@ -70,7 +79,7 @@ impl Sandboxes {
                     (record, machine)
                 }
                 // Its VMM would be taken for a stray.
-                Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
+                Err(error) if !error.is_damage() => return Err(error.into()),
                 Err(damage) => {
                     (SandboxRecord::default(), MicroVm::unreadable(microvms.clone(), &entry, damage))
                 }
@@ -88,33 +97,38 @@ impl Sandboxes {
         microvms.launcher.starter.jail.sweep();
         let swept =
             rubbish.iter().map(Entry::remove).chain(found.iter().map(|(.., machine)| machine.sweep()));
-        swept.filter_map(Result::err).for_each(|error| tracing::warn!("cannot tidy up: {error}"));
+        swept.for_each(|swept| warn(swept, "cannot tidy up"));
 
-        let adopted = found.iter().filter_map(|(.., machine)| machine.status().vmm_pid);
-        let budget = config.admission.memory_budget.map_or_else(|| default_budget(adopted), Ok)?;
-        let service = Arc::new(Self {
-            templates: Store::open(templates)?.into(),
-            admission: Admission::new(budget, config.admission.clone(), config.state_dir.clone()),
-            config,
-            dir,
-            microvms,
-            cape,
-            stopping,
-            events,
-            registry: Default::default(),
-            owners,
+        let registry = Registry::new(scheduler, events, stopping, tasks);
+        let templates = Arc::new(Templates {
+            store: blocking(|| Store::open(templates)).await?.into(),
+            registry: registry.clone(),
+            microvms: microvms.clone(),
+            guest_agent: config.guest_agent()?,
+            boot_patience: config.timeouts.boot,
         });
-        let spawn = |(entry, record, machine)| Owner::spawn(&service, entry, record, Box::new(machine), None);
+        let found = found
+            .into_iter()
+            .map(|(entry, record, machine)| Owner::spawn(&registry, entry, record, Box::new(machine)));
         let leased = leased
             .into_iter()
-            .map(|(entry, record, machine)| Owner::spawn(&service, entry, record, Box::new(machine), None));
-        let deadline = Instant::now() + ADOPTION_WAIT;
-        for handle in found.into_iter().map(spawn).chain(leased).collect::<Vec<_>>() {
-            while handle.info().state == State::Resuming && Instant::now() < deadline {
-                tokio::time::sleep(Duration::from_millis(2)).await;
+            .map(|(entry, record, machine)| Owner::spawn(&registry, entry, record, Box::new(machine)));
+        let handles: Vec<_> = found.chain(leased).collect();
+        let adopted = async {
+            for handle in handles {
+                handle.until(|state| *state != State::Unconfirmed).await;
             }
-        }
-        Ok(service)
+        };
+        let _ = timeout(ADOPTION_WAIT, adopted).await;
+        let factory = Factory {
+            dir,
+            idle: config.idle.clone(),
+            registry: registry.clone(),
+            templates: templates.clone(),
+            microvms,
+            cape,
+        };
+        Ok(Arc::new(Self { config, sandboxes: registry, factory, templates }))
     }
 }
 
@@ -135,10 +149,10 @@ fn cape_pool(
 fn load_leased(pool: &Arc<cape::Pool>, entry: Entry) -> anyhow::Result<(Entry, SandboxRecord, Cape)> {
     let record = match entry.load_any() {
         Ok(record) => record,
-        Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
+        Err(error) if !error.is_damage() => return Err(error.into()),
         // The request is on record by itself, and can still be used and cancelled.
         Err(damage) => {
-            tracing::warn!(id = %entry.id, "its labels and variables are lost: {damage}");
+            tracing::warn!(id = %entry.id, "its labels and variables are lost: {}", in_full(damage));
             SandboxRecord { backend: Backend::Cape, vmm: cape::NAME.into(), ..SandboxRecord::default() }
         }
     };

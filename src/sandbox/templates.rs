@@ -1,20 +1,36 @@
 //! Making templates: from files, and from sandboxes. Each finishes even if its client leaves.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Event, Handle, Sandboxes};
+use super::{Event, Handle, Registry};
 use crate::{
-    host::{blocking, detached, fault, timestamp},
+    backend::microvm,
+    host::{
+        blocking, detached,
+        error::{Code, stopping},
+        fault,
+        jobs::{self, Ending},
+        timestamp,
+    },
+    scheduler::{Amounts, Request},
     snapshot::Image,
-    template::{self, Draft, Payload, Progress, Recipe, Template, TemplateRecord, VmProfile},
+    template::{self, Draft, Payload, Progress, Recipe, Store, Template, TemplateRecord, VmProfile},
 };
 
-impl Sandboxes {
-    pub async fn build_template(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Arc<Template>> {
+pub struct Templates {
+    pub store: Arc<Store>,
+    pub(super) registry: Arc<Registry>,
+    pub(super) microvms: Arc<microvm::Host>,
+    pub(super) guest_agent: PathBuf,
+    pub(super) boot_patience: Duration,
+}
+
+impl Templates {
+    pub async fn build(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Arc<Template>> {
         let profile = recipe.check()?;
-        let agent = self.config.guest_agent()?;
+        let agent = self.guest_agent.clone();
         let (name, replace) = (recipe.name.clone(), recipe.replace);
         self.build_with(name, profile, replace, move |image, progress| {
             recipe.lay_out(image, &agent, progress)
@@ -31,9 +47,27 @@ impl Sandboxes {
         lay_out: impl FnOnce(&Image, &Progress) -> anyhow::Result<Payload> + Send + 'static,
     ) -> anyhow::Result<Arc<Template>> {
         if !replace {
-            self.templates.check_vacant(&name)?;
+            self.store.check_vacant(&name)?;
         }
-        let (service, events, template) = (self.clone(), self.events.clone(), Some(name.clone()));
+        let templates = self.clone();
+        detached(self.registry.tasks.track_future(async move {
+            let start = Instant::now();
+            let built = templates.assemble(name.clone(), profile, replace, lay_out).await;
+            let event = Event::outcome("template_build", start.elapsed(), &built);
+            templates.registry.events.emit(Event { template: Some(name), ..event });
+            built
+        }))
+        .await
+    }
+
+    async fn assemble(
+        &self,
+        name: String,
+        profile: VmProfile,
+        replace: bool,
+        lay_out: impl FnOnce(&Image, &Progress) -> anyhow::Result<Payload> + Send + 'static,
+    ) -> anyhow::Result<Arc<Template>> {
+        let (events, template) = (self.registry.events.clone(), Some(name.clone()));
         let progress: Progress = Arc::new(move |step| {
             events.emit(Event {
                 template: template.clone(),
@@ -41,48 +75,39 @@ impl Sandboxes {
                 ..Event::new("template_progress")
             });
         });
-        detached(self.owners.track_future(async move {
-            let (start, shape) = (Instant::now(), profile.shape);
-            let built = async {
-                let vmm = service.launcher().proven().await?.vmm.name;
-                let _room = service.admission.admit(shape.memory, None).await?;
-                let record = TemplateRecord {
-                    name: name.clone(),
-                    created_at: timestamp(),
-                    sandbox: None,
-                    vmm,
-                    profile,
-                };
-                let mut draft = service.templates.draft(record)?;
-                let (image, report) = (draft.0.image(), progress.clone());
-                let payload = blocking(move || {
-                    image.create_dirs()?;
-                    lay_out(&image, &report)
-                })
-                .await?;
-                draft.set_defaults(payload.defaults.clone())?;
-                fault::step("template.laid_out")?;
-                let patience = service.config.timeouts.boot;
-                template::boot(
-                    service.launcher(),
-                    &draft.0.image(),
-                    shape,
-                    payload,
-                    patience,
-                    &progress,
-                    &service.stopping,
-                )
-                .await?;
-                service.publish(draft, replace).await
-            };
-            let built = built.await;
-            service.events.emit(Event {
-                template: Some(name),
-                ..Event::outcome("template_build", start.elapsed(), &built)
-            });
-            built
-        }))
-        .await
+        let (launcher, shape) = (&self.microvms.launcher, profile.shape);
+        let vmm = launcher.proven().await?.vmm.name;
+        let request = Request {
+            need: Amounts::of_vm(shape.memory),
+            arrival: Instant::now(),
+            is_new: true,
+            tenant: None,
+        };
+        let _room = self.registry.scheduler.admit(request).await?;
+        let mut draft =
+            self.draft(TemplateRecord { name, created_at: timestamp(), sandbox: None, vmm, profile }).await?;
+        let image = draft.0.image();
+        let booted = async {
+            let (target, report) = (image.clone(), progress.clone());
+            let payload = blocking(move || {
+                target.create_dirs()?;
+                lay_out(&target, &report)
+            })
+            .await?;
+            fault::step("template.laid_out")?;
+            let defaults = payload.defaults.clone();
+            anyhow::Ok((
+                defaults,
+                template::boot(launcher, &image, shape, payload, self.boot_patience, &progress).await?,
+            ))
+        };
+        // The draft is deleted only once nothing is writing to it.
+        let (defaults, abilities) = match jobs::until(self.registry.stopping.cancelled(), booted).await {
+            Ending::Done(booted) => booted?,
+            Ending::Stopped(()) => return Err(stopping()),
+            Ending::Panicked => return Err(Code::Internal.error(super::handle::BUG)),
+        };
+        self.publish(blocking(move || draft.amend(defaults, abilities).map(|()| draft)).await?, replace).await
     }
 
     /// Saves a sandbox's memory and disk as a template. With no name, it is named by its id.
@@ -94,7 +119,7 @@ impl Sandboxes {
         sandbox.record().backend.check_saves("snapshot")?;
         if let Some(name) = &name {
             template::check_name(name)?;
-            self.templates.check_vacant(name)?;
+            self.store.check_vacant(name)?;
         }
         let service = self.clone();
         detached(async move {
@@ -104,26 +129,32 @@ impl Sandboxes {
         .await
     }
 
-    pub async fn remove_template(&self, name: String) -> anyhow::Result<()> {
-        let (templates, template) = (self.templates.clone(), Some(name.clone()));
+    pub async fn remove(&self, name: String) -> anyhow::Result<()> {
+        let (templates, template) = (self.store.clone(), Some(name.clone()));
         blocking(move || templates.remove(&name)).await?;
-        self.events.emit(Event { template, ..Event::new("template_remove") });
+        self.registry.events.emit(Event { template, ..Event::new("template_remove") });
         Ok(())
     }
 
     pub(super) async fn capture(&self, sandbox: &Handle, name: String) -> anyhow::Result<Draft> {
         let source = sandbox.record();
-        self.admission.check_disk(source.profile.shape.memory)?;
+        // A full disk is named before anything is written.
+        self.registry.scheduler.hold_disk(0)?;
         let (vmm, profile) = (source.vmm.clone(), source.profile.clone());
         let record =
             TemplateRecord { name, created_at: timestamp(), sandbox: Some(sandbox.id.clone()), vmm, profile };
-        let draft = self.templates.draft(record)?;
+        let draft = self.draft(record).await?;
         sandbox.snapshot(draft.clone()).await?;
         Ok(draft)
     }
 
+    async fn draft(&self, record: TemplateRecord) -> std::io::Result<Draft> {
+        let store = self.store.clone();
+        blocking(move || store.draft(record)).await
+    }
+
     async fn publish(&self, draft: Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
-        let templates = self.templates.clone();
+        let templates = self.store.clone();
         blocking(move || templates.publish(draft, replace)).await
     }
 }

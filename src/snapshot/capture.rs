@@ -7,7 +7,7 @@ use fs_err as fs;
 
 use super::{Image, Method, ProvenVmm, manifest::Manifest, merge};
 use crate::{
-    host::{blocking, fault, ranges::Ranges, sparse},
+    host::{blocking, error::in_full, fault, ranges::Ranges, sparse, version::Version},
     vmm::{GuestMemory, Ram, Release, Vmm},
 };
 
@@ -30,6 +30,39 @@ impl Captured {
     }
 }
 
+/// An image that is to hold a running VM's snapshot. Its disk is copied while the guest still runs,
+/// and has only to be brought up to date once that is frozen.
+pub struct Copy {
+    image: Image,
+    /// Of the VM's disk, from before it was read. Setting a version waits for any write that has begun.
+    copied: Option<Version>,
+}
+
+impl Copy {
+    pub fn begin(source: &Image, image: Image) -> io::Result<Self> {
+        let copied = source.disk().exists().then(|| Version::settle(&source.disk())).transpose()?;
+        source.share_storage(&image)?;
+        let mut copy = Self { image, copied };
+        // A guest that wrote during that long copy may well not during this shorter one.
+        copy.catch_up(source)?;
+        fault::step("snapshot.disk_copied")?;
+        Ok(copy)
+    }
+
+    fn catch_up(&mut self, source: &Image) -> io::Result<()> {
+        let Some(copied) = self.copied else { return Ok(()) };
+        let (now, copy) = (Version::settle(&source.disk())?, self.image.disk());
+        if now != copied {
+            sparse::refresh(
+                &fs::File::open(source.disk())?,
+                &fs::File::options().read(true).write(true).open(copy)?,
+            )?;
+            self.copied = Some(now);
+        }
+        Ok(())
+    }
+}
+
 /// Saves the paused VM that runs from `image`: into `copy`, or else into `image` itself.
 ///
 /// Whether it succeeds or fails, the VM is unharmed and can be resumed or captured again.
@@ -37,14 +70,14 @@ pub async fn capture(
     vmm: &Vmm,
     proven: &ProvenVmm,
     image: &Image,
-    copy: Option<&Image>,
+    mut copy: Option<Copy>,
 ) -> anyhow::Result<Captured> {
     let memory = blocking({
         let (pid, image, method) = (vmm.process().pid(), image.clone(), proven.method);
         move || {
             image.expire()?;
-            let warn = |error: &io::Error| tracing::warn!("taking a full snapshot: cannot read RAM: {error}");
-            let open = || GuestMemory::open(pid, &image.base()).inspect_err(warn).ok();
+            let warn = |error| tracing::warn!("taking a full snapshot: cannot read RAM: {}", in_full(error));
+            let open = || GuestMemory::open(pid, &image.base()).map_err(warn).ok();
             Ok::<_, io::Error>((method == Method::Diff).then(open).flatten())
         }
     })
@@ -52,12 +85,12 @@ pub async fn capture(
     let saved = vmm.save(if memory.is_some() { Ram::Skip } else { Ram::All }).await?;
     fault::step("capture.state")?;
 
-    let (image, copy, proven) = (image.clone(), copy.cloned(), proven.clone());
+    let (image, proven) = (image.clone(), proven.clone());
     blocking(move || {
-        if let Some(copy) = &copy {
-            image.share_storage(copy)?;
+        if let Some(copy) = &mut copy {
+            copy.catch_up(&image)?;
         }
-        let image = copy.unwrap_or(image);
+        let image = copy.map_or(image, |copy| copy.image);
         image.write_state(&saved)?;
         let len = fs::metadata(image.base())?.len();
         let (diff, written) = match memory {
@@ -86,7 +119,13 @@ fn save_changes(
         memory.save(&changed, &sparse::blank(&image.diff(), len)?)?;
         Ok((changed, written))
     } else {
-        memory.save(&changed, &fs::File::options().write(true).open(image.base())?)?;
+        let (base, chunks) =
+            (fs::File::options().write(true).open(image.base())?, Vec::from_iter(changed.chunks()));
+        let (first, second) = chunks.split_at(chunks.len() / 2);
+        memory.save(&first.iter().cloned().collect(), &base)?;
+        fault::step("capture.base_half_written")?;
+        memory.save(&second.iter().cloned().collect(), &base)?;
+        fault::step("capture.base_written")?;
         merge::create_empty_diff(image, &image.diff(), proven)?;
         Ok((Ranges::default(), written))
     }

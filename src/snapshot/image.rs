@@ -122,6 +122,11 @@ impl Image {
         self.share_storage(copy).and_then(link).or_else(|error| super::verify(self).and(Err(error.into())))
     }
 
+    /// The disk space that a clone takes.
+    pub fn copy_cost(&self) -> u64 {
+        super::extents::copy_cost(&self.disk())
+    }
+
     /// Gives `copy` this image's base, root and disk.
     pub(super) fn share_storage(&self, copy: &Self) -> io::Result<()> {
         copy.create_dirs()?;

@@ -1,14 +1,13 @@
 //! What a snapshot's files should hold, so that a damaged one is refused before it runs.
 //!
 //! The files that a restore reads anyway are hashed. The base and the disks are too large for
-//! that, and are held to their length and modification time, which `cp -a`, rsync and tar keep.
+//! that, and are held to their length and [`Version`], which `cp -a`, rsync and tar keep.
 
 use std::{
     collections::BTreeMap,
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{anyhow, ensure};
@@ -20,9 +19,10 @@ use super::Image;
 use crate::{
     host::{
         durable::{self, LoadError, Plausible, Stored},
-        error::Code,
+        error::{Code, HostFault},
         ranges::Ranges,
         sparse,
+        version::Version,
     },
     vmm::{CONFIG_FILE, Release, STATE_FILE},
 };
@@ -90,6 +90,7 @@ impl Manifest {
     pub fn seal(image: &Image, vmm: Release, diff: Ranges, nonces: Vec<String>) -> io::Result<()> {
         let mut files = BTreeMap::new();
         for name in Self::hashed() {
+            Version::settle(&image.dir().join(&name))?;
             let hash = hash_file(&image.dir().join(&name))?;
             files.insert(name, Expected::Hash(hash));
         }
@@ -99,6 +100,7 @@ impl Manifest {
                 files.insert(name, stamp(&path)?);
             }
         }
+        Version::settle(&image.diff())?;
         let memory_bytes = fs::metadata(image.base())?.len();
         let (diff_hash, own_hash) = (hash_ranges(&image.diff(), &diff)?, Some(own_hash(&vmm, &nonces)));
         let manifest = Self { vmm, memory_bytes, diff, diff_hash, files, nonces, own_hash };
@@ -109,11 +111,15 @@ impl Manifest {
     pub fn verify(image: &Image) -> anyhow::Result<Self> {
         let refusal = |code: Code| code.with("the snapshot cannot be used");
         let manifest: Self = durable::load(&image.manifest()).map_err(|error| {
-            let is_newer = matches!(error, LoadError::Newer { .. });
-            let code = if is_newer { Code::SnapshotIncompatible } else { Code::SnapshotDamaged };
+            let code = match &error {
+                LoadError::Unread(..) => return error.into(),
+                LoadError::Newer { .. } => Code::SnapshotIncompatible,
+                LoadError::Missing(..) | LoadError::Damaged(..) => Code::SnapshotDamaged,
+            };
             anyhow::Error::from(error).context(refusal(code))
         })?;
         match manifest.flaws(image).into_iter().next() {
+            Some((_, unread)) if HostFault::of(unread.as_ref()).is_some() => Err(unread),
             Some((_, flaw)) => Err(flaw.context(refusal(Code::SnapshotDamaged))),
             None => Ok(manifest),
         }
@@ -126,6 +132,10 @@ impl Manifest {
         let files = files.map(|(name, is_needed)| {
             let path = image.dir().join(name);
             match self.files.get(name) {
+                // A merge was cut short after it had put the new base in place.
+                Some(Expected::Stamp { bytes, .. }) if path == image.base() && self.has_merged(&path) => {
+                    (path.clone(), check_length(&path, *bytes))
+                }
                 Some(expected) => (path.clone(), expected.check(&path)),
                 None if is_needed || path.exists() => {
                     let manifest = image.manifest();
@@ -145,8 +155,22 @@ impl Manifest {
         Ok(())
     }
 
+    /// The version of a base that holds the diff too.
+    pub fn merged_version(&self) -> Version {
+        let base = self.files.get(&Image::at("").base());
+        let old = if let Some(Expected::Stamp { modified, .. }) = base { *modified } else { 0 };
+        Version::from_hash(xxh3_64(format!("{old} {}", self.diff_hash).as_bytes()))
+    }
+
+    fn has_merged(&self, base: &Path) -> bool {
+        !self.diff.is_empty()
+            && fs::metadata(base).is_ok_and(|found| found.mtime() == self.merged_version().0)
+    }
+
     /// Records, durably, that the base now holds the diff too.
     pub fn forget_diff(&mut self, image: &Image) -> io::Result<()> {
+        let merged = Expected::Stamp { bytes: self.memory_bytes, modified: self.merged_version().0 };
+        self.files.insert(Image::at("").base(), merged);
         self.diff = Ranges::default();
         self.diff_hash = hash_ranges(&image.diff(), &self.diff)?;
         durable::replace(&image.manifest(), self)
@@ -182,21 +206,7 @@ fn check_length(path: &Path, expected: u64) -> anyhow::Result<()> {
 }
 
 fn stamp(path: &Path) -> io::Result<Expected> {
-    backdate(path)?;
-    let found = fs::metadata(path)?;
-    Ok(Expected::Stamp { bytes: found.len(), modified: found.mtime() })
-}
-
-/// Archives keep whole seconds only, so a fresh file is backdated: any later write then shows.
-/// A shared file is in another manifest already, and is left as it is.
-pub fn backdate(path: &Path) -> io::Result<()> {
-    let file = fs::File::open(path)?;
-    let found = file.metadata()?;
-    let past = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().saturating_sub(2);
-    if found.nlink() == 1 && found.mtime() > past.cast_signed() {
-        file.file().set_modified(UNIX_EPOCH + Duration::from_secs(past))?;
-    }
-    Ok(())
+    Ok(Expected::Stamp { bytes: fs::metadata(path)?.len(), modified: Version::settle(path)?.0 })
 }
 
 fn hash_file(path: &Path) -> io::Result<String> {

@@ -7,11 +7,8 @@ use std::{io, os::unix::fs::MetadataExt, path::Path};
 
 use fs_err as fs;
 
-use super::{
-    Image, ProvenVmm,
-    manifest::{self, Manifest},
-};
-use crate::host::{durable, error::Code, fault, ranges::Ranges, size::Size, sparse};
+use super::{Image, ProvenVmm, extents::copy_cost, manifest::Manifest};
+use crate::host::{durable, error::Code, fault, ranges::Ranges, size::Size, sparse, version::Version};
 
 /// Checks that a snapshot is whole.
 pub fn verify(image: &Image) -> anyhow::Result<()> {
@@ -35,14 +32,16 @@ pub fn prepare(image: &Image, proven: &ProvenVmm) -> anyhow::Result<Vec<String>>
     Ok(manifest.nonces)
 }
 
-/// Merges a fresh snapshot's diff if carrying it would cost too much. Says whether it did.
-pub fn settle(image: &Image, proven: &ProvenVmm, threshold: Size) -> anyhow::Result<bool> {
-    let mut manifest: Manifest = durable::load(&image.manifest())?;
-    let due = manifest.diff.bytes() > threshold.0 || !is_restorable(image, &manifest, proven)?;
-    if due {
-        merge(image, &mut manifest, proven)?;
-    }
-    Ok(due)
+/// The disk space that a merge may take, if carrying a fresh snapshot's diff would cost too much.
+pub fn merge_cost(image: &Image, proven: &ProvenVmm, threshold: Size) -> anyhow::Result<Option<u64>> {
+    let manifest: Manifest = durable::load(&image.manifest())?;
+    let is_due = manifest.diff.bytes() > threshold.0 || !is_restorable(image, &manifest, proven)?;
+    Ok(is_due.then_some(manifest.memory_bytes.min(copy_cost(&image.base()) + manifest.diff.bytes())))
+}
+
+/// Merges a fresh snapshot's diff.
+pub fn settle(image: &Image, proven: &ProvenVmm) -> anyhow::Result<()> {
+    Ok(merge(image, &mut durable::load(&image.manifest())?, proven)?)
 }
 
 fn is_restorable(image: &Image, manifest: &Manifest, proven: &ProvenVmm) -> io::Result<bool> {
@@ -71,8 +70,7 @@ fn replace_files(image: &Image, manifest: &mut Manifest, proven: &ProvenVmm, dra
             sparse::copy_ranges(&fs::File::open(image.diff())?, &base, &manifest.diff)?;
             base
         };
-        // The new base inherits the old one's stamp, so the manifest is true of both.
-        base.file().set_modified(fs::metadata(image.base())?.modified()?)?;
+        manifest.merged_version().put_on(&base)?;
         base.sync_all()?;
         fault::step("merge.drafted")?;
         fs::rename(draft, image.base())?;
@@ -91,10 +89,10 @@ fn replace_files(image: &Image, manifest: &mut Manifest, proven: &ProvenVmm, dra
 /// Makes at `path` a memory file that changes nothing in the image's base.
 pub(super) fn create_empty_diff(image: &Image, path: &Path, proven: &ProvenVmm) -> io::Result<()> {
     if proven.overlays() {
-        sparse::blank(path, fs::metadata(image.base())?.len()).map(drop)
+        Version::random().put_on(&sparse::blank(path, fs::metadata(image.base())?.len())?).map(drop)
     } else {
         // With a second name it would pass for shared.
-        manifest::backdate(&image.base())?;
+        Version::settle(&image.base())?;
         fs::hard_link(image.base(), path)
     }
 }

@@ -26,10 +26,10 @@ use serde::{Deserialize, Serialize};
 
 pub use base::capture_base;
 use capture::Captured;
-pub use capture::capture;
+pub use capture::{Copy, capture};
 pub use image::Image;
 pub use manifest::Manifest;
-pub use merge::{prepare, settle, verify};
+pub use merge::{merge_cost, prepare, settle, verify};
 pub use sizes::Sizes;
 
 use crate::vmm::Release;

@@ -7,7 +7,7 @@ use tokio::io::AsyncReadExt;
 
 use super::{Defaults, Progress, Shape, setup};
 use crate::{
-    guest::Endpoint,
+    guest::{Endpoint, protocol::Abilities},
     host::{
         blocking,
         error::{Code, blame_full_disk},
@@ -34,7 +34,7 @@ pub struct Payload {
     pub network: Network,
 }
 
-/// Leaves a durable snapshot in `image`, which holds the disks already. No VMM outlives the call.
+/// Leaves a durable snapshot in `image`, which holds the disks already. Gives what the guest's agent can do.
 pub async fn boot(
     launcher: &Launcher,
     image: &Image,
@@ -42,8 +42,7 @@ pub async fn boot(
     payload: Payload,
     patience: Duration,
     progress: &Progress,
-    stopping: &tokio_util::sync::CancellationToken,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Abilities> {
     let proven = launcher.proven().await?;
     let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
@@ -69,40 +68,41 @@ pub async fn boot(
         vmm.boot(&blueprint).await.context(Code::VmmFailed.with("cannot boot the kernel"))?;
         fault::step("template.booted")?;
 
-        let nonces = await_guest(&vmm, payload.agent, network, payload.boot_wait, patience).await?;
+        let (nonces, abilities) =
+            await_guest(&vmm, payload.agent, network, payload.boot_wait, patience).await?;
         for command in payload.setup {
             progress(&format!("running {command:.60?}"));
             setup::run(&Endpoint::new(vmm.clone(), patience), command, &payload.defaults, patience).await?;
         }
         progress("saving the snapshot");
         let captured = snapshot::capture_base(&vmm, &proven, image).await?;
-        Ok(blocking(move || captured.seal(nonces)).await?)
+        blocking(move || captured.seal(nonces)).await?;
+        Ok(abilities)
     };
-    let saved = stopping.run_until_cancelled(saved).await;
+    let saved = saved.await;
     vmm.stop().await;
-    let saved = saved.context(Code::Busy.with("temporarily unavailable: the daemon is stopping"))?;
     // While it boots, the guest's RAM is a file.
     saved.map_err(|error| blame_full_disk(error, image.dir()))
 }
 
-/// Gives the nonces that the guest was left with.
+/// Gives the nonces that the guest was left with, and what its agent can do.
 async fn await_guest(
     vmm: &Arc<Vmm>,
     agent: bool,
     network: bool,
     wait: Duration,
     patience: Duration,
-) -> anyhow::Result<Vec<String>> {
+) -> anyhow::Result<(Vec<String>, Abilities)> {
     let ready = async {
         if !agent {
             return match tokio::time::timeout(wait, vmm.exited()).await {
                 Ok(how) => Err(anyhow::Error::msg(how)),
-                Err(_) => Ok(Vec::new()),
+                Err(_) => Ok(Default::default()),
             };
         }
         let nonce = Id::random().to_string();
-        Endpoint::new(vmm.clone(), patience).handshake(&nonce, network).await?;
-        Ok(vec![nonce])
+        let greeting = Endpoint::new(vmm.clone(), patience).handshake(&nonce, network).await?;
+        Ok((vec![nonce], greeting.abilities))
     };
     let mut console = VecDeque::new();
     let outcome = tokio::select! {

@@ -21,7 +21,7 @@ pub use recipe::Recipe;
 pub use store::{Draft, Store, Template};
 
 use crate::{
-    guest::protocol::Env,
+    guest::protocol::{Abilities, Env},
     host::{durable::Stored, entry::Entry, error::Code, size::Size},
     net::Network,
     snapshot::Image,
@@ -50,6 +50,9 @@ pub struct VmProfile {
     pub shape: Shape,
     /// Whether the guest runs `torpor-guest`.
     pub agent: bool,
+    /// What that agent said it can do when the template was built.
+    #[serde(default)]
+    pub abilities: Abilities,
     pub defaults: Defaults,
     #[serde(default)]
     pub network: Network,

@@ -17,10 +17,10 @@ use anyhow::Context;
 
 use super::{Defaults, TemplateRecord, fsck, image_of};
 use crate::{
+    guest::protocol::Abilities,
     host::{
-        durable::LoadError,
         entry::Entry,
-        error::{Code, Coded},
+        error::{Code, Coded, in_full, warn},
         fault,
         id::Id,
         lock,
@@ -66,20 +66,21 @@ impl Template {
 }
 
 impl Draft {
-    /// Adds what is known only once the root is unpacked. Nothing else may hold the draft yet.
-    pub fn set_defaults(&mut self, defaults: Defaults) -> anyhow::Result<()> {
+    /// Adds what is known only once the guest has booted. Nothing else may hold the draft yet.
+    pub fn amend(&mut self, defaults: Defaults, abilities: Abilities) -> anyhow::Result<()> {
         let template = Arc::get_mut(&mut self.0).context("the draft is in use")?;
-        template.record.profile.defaults = defaults;
+        (template.record.profile.defaults, template.record.profile.abilities) = (defaults, abilities);
         Ok(template.entry.amend(&template.record)?)
     }
 }
 
 impl Drop for Template {
     fn drop(&mut self) {
-        if !*self.kept.get_mut()
-            && let Err(error) = tokio::task::block_in_place(|| self.entry.discard())
-        {
-            tracing::warn!("cannot remove a template's files until the next start: {error}");
+        if !*self.kept.get_mut() {
+            warn(
+                tokio::task::block_in_place(|| self.entry.discard()),
+                "cannot remove a template's files until the next start",
+            );
         }
     }
 }
@@ -94,17 +95,15 @@ impl Store {
             match entry.load() {
                 Ok(record) => found.push(Arc::new(Template { entry, record, kept: true.into() })),
                 // Its name would pass for vacant, and whatever took the name would replace it.
-                Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
+                Err(error) if !error.is_damage() => return Err(error.into()),
                 Err(damage) => {
-                    let damage = format!("{:#}", anyhow::Error::from(damage));
+                    let damage = in_full(damage);
                     tracing::error!("skipping a template: {damage}");
                     nameless.insert(entry.id.clone(), (entry, damage));
                 }
             }
         }
-        for error in rubbish.iter().filter_map(|entry| entry.remove().err()) {
-            tracing::warn!("cannot tidy up: {error}");
-        }
+        rubbish.iter().for_each(|entry| warn(entry.remove(), "cannot tidy up"));
         found.sort_by(|a, b| a.record.created_at.cmp(&b.record.created_at));
         let mut by_name = BTreeMap::new();
         for template in found {
@@ -174,9 +173,9 @@ impl Store {
         fault::step("template.committed")?;
         template.kept.store(true, Ordering::Relaxed);
         let replaced = lock(&self.by_name).insert(template.record.name.clone(), template.clone());
-        if let Some(Err(error)) = replaced.map(|replaced| replaced.condemn()) {
-            tracing::warn!("cannot remove a replaced template until the next start: {error}");
-        }
+        replaced.iter().for_each(|replaced| {
+            warn(replaced.condemn(), "cannot remove a replaced template until the next start")
+        });
         Ok(template)
     }
 

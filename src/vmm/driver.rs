@@ -13,7 +13,11 @@ use super::{
     instance::Instance,
     outbox::{MemoryFile, Outbox},
 };
-use crate::host::{blocking, durable, error::Code, process::Process};
+use crate::host::{
+    blocking, durable,
+    error::{Code, blame_full_disk},
+    process::Process,
+};
 
 /// A VMM that has broken off a call is usually on its way out, and its log says more.
 const DYING: Duration = Duration::from_secs(1);
@@ -98,7 +102,7 @@ impl Vmm {
     pub async fn ready(&self) -> anyhow::Result<()> {
         tokio::select! {
             ready = self.driver.ready() => self.or_last_words(ready, Code::VmmUnavailable).await,
-            how = self.exited() => Err(Code::VmmUnavailable.error(how)),
+            how = self.exited() => Err(blame_full_disk(Code::VmmUnavailable.error(how), self.instance.dir())),
         }
     }
 
@@ -149,7 +153,8 @@ impl Vmm {
     /// Reading the vCPUs' state can write to guest RAM, so RAM that is skipped is read afterwards.
     pub async fn save(&self, ram: Ram) -> anyhow::Result<Saved> {
         let dir = self.instance.dir().to_owned();
-        self.driver.save(ram, blocking(move || Outbox::make(&dir)).await?).await
+        let saved = self.driver.save(ram, blocking(move || Outbox::make(&dir)).await?).await;
+        saved.map_err(|error| blame_full_disk(error, self.instance.dir()))
     }
 
     /// A connection may break at once while the guest is starting.
@@ -190,11 +195,12 @@ impl Vmm {
     }
 
     async fn or_last_words(&self, outcome: anyhow::Result<()>, code: Code) -> anyhow::Result<()> {
-        match outcome {
+        let outcome = match outcome {
             Err(error) if matches!(error.downcast_ref(), Some(Error::Unreachable { .. })) => {
                 Err(tokio::time::timeout(DYING, self.exited()).await.map_or(error, |how| code.error(how)))
             }
             other => other,
-        }
+        };
+        outcome.map_err(|error| blame_full_disk(error, self.instance.dir()))
     }
 }

@@ -12,15 +12,22 @@ pub enum Error {
     #[error("cannot reach the VMM for {route}")]
     Unreachable { route: &'static str, source: Cause },
     #[error("the VMM refused {route}: {message}")]
-    Refused { route: &'static str, status: Option<hyper::StatusCode>, message: String },
+    Refused { route: &'static str, reason: Reason, message: String },
     #[error("cannot read the VMM's reply to {route}")]
     Garbled { route: &'static str, source: serde_json::Error },
     #[error("the VMM overwrote an existing memory file")]
     Overwrote,
 }
 
-impl Error {
-    pub fn is_disk_full(&self) -> bool {
-        matches!(self, Self::Refused { message, .. } if message.contains("No space left"))
-    }
+/// The refusals that torpor acts on. Each API's client reads them from the VMM's reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    BadRequest,
+    NoVm,
+    /// Cube does not say which file.
+    FileExists {
+        is_memory: bool,
+    },
+    NoNestedState,
+    Other,
 }

@@ -30,7 +30,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Deadlines, Program, cloud, qemu};
 use crate::{
-    host::{blocking, durable, error::Code, process::Process},
+    host::{
+        blocking, durable,
+        error::{Code, HostFault},
+        jobs,
+        process::Process,
+    },
     jail::{Cell, Launch},
 };
 
@@ -148,7 +153,7 @@ impl Drop for Instance {
         if *self.kill_on_drop.get_mut() {
             self.process.kill();
             let process = self.process.clone();
-            tokio::spawn(async move { process.exited().await });
+            jobs::aftermath(async move { process.exited().await });
         }
     }
 }
@@ -157,27 +162,41 @@ impl Drop for Instance {
 ///
 /// A working directory marks a VMM from its first instruction, which no record can. It also tells
 /// a moved state directory, whose VMMs follow it, from a copy, whose records name another's VMMs.
+///
+/// It fails rather than leave one out, since a VMM that is not found is taken to have ended.
 pub fn running_under(root: &Path) -> anyhow::Result<HashMap<i32, Process>> {
+    let (root, mut found) = (fs::metadata(root)?, HashMap::new());
+    let pids = fs::read_dir("/proc")?.map(|entry| Ok(entry?.file_name().to_string_lossy().parse().ok()));
+    for pid in pids.collect::<io::Result<Vec<_>>>()?.into_iter().flatten() {
+        let open = || {
+            let process = works_under(pid, &root)?.then(|| Process::open(pid)).transpose()?;
+            // The pid may have been reused since the first look.
+            Ok::<_, io::Error>(if process.is_some() && works_under(pid, &root)? { process } else { None })
+        };
+        match open() {
+            Ok(process) => found.extend(process.map(|process| (pid, process))),
+            // It has ended, or it is another user's.
+            Err(error) if matches!(HostFault::of(&error), None | Some(HostFault::Denied)) => {}
+            Err(error) => return Err(error).context("cannot look for running VMMs"),
+        }
+    }
+    Ok(found)
+}
+
+fn works_under(pid: i32, root: &std::fs::Metadata) -> io::Result<bool> {
     /// A VMM works in `sandboxes/ID/vm/run` at the deepest.
     const DEPTH: usize = 4;
-    let inode = |path: &Path| std::fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-    let root = inode(root).context("cannot read the state directory")?;
-    let is_ours = |process: &procfs::process::Process| {
-        let mut dir = PathBuf::from(format!("/proc/{}/cwd", process.pid));
-        let words = process.cmdline().unwrap_or_default();
-        let words: Vec<_> = words.iter().map(String::as_str).collect();
-        (words.ends_with(&cloud::ARGUMENTS) || words.ends_with(&qemu::LAST_ARGUMENTS))
-            && (0..DEPTH).any(|_| {
-                dir.push("..");
-                inode(&dir) == Some(root)
-            })
-    };
-    let found = procfs::process::all_processes()?.flatten().filter(is_ours).filter_map(|candidate| {
-        let process = Process::open(candidate.pid).ok()?;
-        // The procfs handle is bound to the process that was checked, so the pid was not reused.
-        candidate.is_alive().then_some((candidate.pid, process))
-    });
-    Ok(found.collect())
+    let line = std::fs::read(format!("/proc/{pid}/cmdline"))?;
+    let ends_with = |words: &[&str]| line.ends_with(format!("\0{}\0", words.join("\0")).as_bytes());
+    if ends_with(&cloud::ARGUMENTS) || ends_with(&qemu::LAST_ARGUMENTS) {
+        for depth in 1..=DEPTH {
+            let above = std::fs::metadata(format!("/proc/{pid}/cwd{}", "/..".repeat(depth)))?;
+            if (above.dev(), above.ino()) == (root.dev(), root.ino()) {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }
 
 /// Whether a thread of this name runs a guest. QEMU's emulator may run all vCPUs on one.

@@ -7,8 +7,6 @@ use std::{
     time::Duration,
 };
 
-use fs_err as fs;
-
 use super::Dialect;
 use crate::host::error::Code;
 
@@ -81,7 +79,7 @@ pub enum Kvm {
 
 impl Kvm {
     pub fn find() -> Self {
-        match fs::File::options().read(true).write(true).open("/dev/kvm") {
+        match std::fs::File::options().read(true).write(true).open("/dev/kvm") {
             Err(error) => Self::Unusable(error),
             Ok(_) if Path::new("/sys/module/kvm_pvm").exists() => Self::Pvm,
             Ok(_) => Self::Usable,
@@ -93,7 +91,9 @@ impl Kvm {
         match self {
             Self::Usable => None,
             Self::Pvm => Some("this is a PVM host, where a stock Linux guest does not finish booting".into()),
-            Self::Unusable(error) => Some(format!("{error}; enable virtualisation, and join the kvm group")),
+            Self::Unusable(error) => {
+                Some(format!("cannot open /dev/kvm: {error}; enable virtualisation, and join the kvm group"))
+            }
         }
     }
 }

@@ -5,12 +5,16 @@ use std::{path::Path, sync::Arc};
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    Blueprint, Deadlines, Dialect, Kvm, Program, QemuSettings, Release, Site, Source, Vmm, cloud,
+    Blueprint, Deadlines, Dialect, Error, Kvm, Program, QemuSettings, Release, Site, Source, Vmm, cloud,
+    error::Reason,
     instance::{Command, Instance},
     qemu,
 };
 use crate::{
-    host::{error::Code, process::Process},
+    host::{
+        error::{Code, Coded},
+        process::Process,
+    },
     jail::Jail,
 };
 
@@ -76,8 +80,14 @@ impl Starter {
 
     /// Names the faults of the host that a VMM reports obscurely. `release` is known if it got that far.
     pub fn explain(error: anyhow::Error, release: Option<&Release>) -> anyhow::Error {
+        if Coded::from(&error).code == Code::NoDiskSpace {
+            return error;
+        }
         let needs_kvm = release.is_some_and(|release| release.cost().is_none());
-        let remedy = if format!("{error:#}").to_lowercase().replace(' ', "").contains("nestedstate") {
+        let remedy = if matches!(
+            error.downcast_ref(),
+            Some(Error::Refused { reason: Reason::NoNestedState, .. })
+        ) {
             "this host's KVM has no nested state, as under PVM, and Cloud Hypervisor v49 and later cannot snapshot \
              without it; use cube-hypervisor, --vmm qemu, or a host with hardware virtualisation"
                 .to_owned()

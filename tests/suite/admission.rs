@@ -1,10 +1,17 @@
 //! More sandboxes than fit.
 
-use std::{fs, thread::scope};
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering},
+    thread::scope,
+};
 
 use serde_json::json;
 
-use crate::fixture::{Host, Mount, Sandbox, Tier, expected_hash, until};
+use crate::{
+    fixture::{Host, Mount, Sandbox, Tier, expected_hash, names, until},
+    limits::{begin, reply},
+};
 
 tiers!(stand_in, qemu, real: [a_fleet_that_uses_five_times_the_budget_finishes]);
 
@@ -31,7 +38,7 @@ fn a_fleet_that_uses_five_times_the_budget_finishes(tier: Tier) {
 }
 
 /// Keeps a sandbox busy until `work` returns.
-fn while_busy(sandbox: &Sandbox, work: impl FnOnce()) {
+pub fn while_busy(sandbox: &Sandbox, work: impl FnOnce()) {
     let gate = sandbox.host.path(&sandbox.id);
     scope(|scope| {
         scope.spawn(|| {
@@ -128,9 +135,126 @@ fn a_full_disk_refuses_early_and_a_failed_pause_loses_nothing() {
         sandbox.post("/fork", json!({})).refused(507, "no_disk_space", "disk space");
         sandbox.post("/pause", json!({})).refused(507, "no_disk_space", "No space left");
         assert_eq!(sandbox.state(), "running");
-        assert_eq!(crate::fixture::names(&sandbox.dir().join("vm/snapshot")), ["base.mem"]);
+        assert_eq!(names(&sandbox.dir().join("vm/snapshot")), ["base.mem"]);
     }
     fs::remove_file(ballast).unwrap();
     sandbox.pause();
     assert_eq!(sandbox.probe().hash(pages.clone()), expected_hash(pages, |_| 3));
+}
+
+impl Host {
+    fn has_waiting(&self, count: usize) {
+        until(&format!("{count} wait for room"), || self.get("/v1/health")["memory"]["waiting"] == count);
+    }
+}
+
+#[test]
+fn a_daemon_that_stops_refuses_its_waiters() {
+    let host = Host::configured("[admission]\nmemory_budget = '640M'\nevict_after = '1h'");
+    (0..10).for_each(|_| drop(host.create()));
+    let waiters: Vec<_> = (0..100).map(|_| begin(&host, "POST /v1/sandboxes", "{}")).collect();
+    host.has_waiting(100);
+    host.stop(nix::sys::signal::SIGTERM);
+    waiters.into_iter().for_each(|waiter| reply(waiter).refused(503, "busy", "stopping"));
+    assert_eq!(host.processes().len(), 10);
+    host.start();
+    assert_eq!(host.sandboxes().len(), 10);
+}
+
+#[test]
+fn sandboxes_that_are_polled_all_the_time_take_turns_with_a_waiter() {
+    // None of them is ever unused for a whole `evict_after`.
+    let host = Host::configured("[admission]\nmemory_budget = '256M'\nevict_after = '1s'\nwait = '1m'");
+    let fifth = host.create();
+    fifth.pause();
+    let (polled, is_polling) = ([(); 4].map(|()| host.create()), AtomicBool::new(true));
+    let served = scope(|scope| {
+        for sandbox in &polled {
+            scope.spawn(|| {
+                while is_polling.load(Ordering::Relaxed) {
+                    sandbox.run("sleep 0.05");
+                }
+            });
+        }
+        let served = fifth.post("/exec", json!({ "command": "true" }));
+        is_polling.store(false, Ordering::Relaxed);
+        served
+    });
+    served.expect(200);
+}
+
+#[test]
+fn commands_for_one_sandbox_wait_side_by_side() {
+    let host = Host::configured("[admission]\nmemory_budget = '64M'\nwait = '1h'");
+    let paused = host.create();
+    paused.pause();
+    let exec = format!("POST {}", paused.route("/exec"));
+    let ask = || [(); 4].map(|()| begin(&host, &exec, r#"{"command": "true"}"#));
+    let busy = host.create();
+    let mut asked = None;
+    while_busy(&busy, || {
+        asked = Some(ask());
+        host.has_waiting(1);
+        // Its owner is not the one that waits.
+        assert_eq!(paused.state(), "resuming");
+        host.send("PUT", &paused.route("/idle"), r#"{"idle_ttl_s":0}"#).expect(200);
+    });
+    asked.into_iter().flatten().for_each(|asked| drop(reply(asked).expect(200)));
+
+    // One after another, these would outlast the tests' patience many times over.
+    host.configure("[admission]\nmemory_budget = '64M'\nwait = '5s'");
+    host.crash_and_restart();
+    while_busy(&busy, || {
+        let mut asked: Vec<_> = (0..25).flat_map(|_| ask()).collect();
+        std::iter::from_fn(|| asked.pop())
+            .for_each(|asked| reply(asked).refused(503, "busy", "memory budget"));
+    });
+}
+
+#[test]
+fn a_command_whose_client_has_left_evicts_nothing() {
+    let host = Host::configured("[admission]\nmemory_budget = '64M'\nevict_after = '1ms'");
+    let (paused, busy) = (host.create(), host.create());
+    while_busy(&busy, || {
+        let asked = begin(&host, &format!("POST {}", paused.route("/exec")), r#"{"command": "true"}"#);
+        host.has_waiting(1);
+        drop(asked);
+        host.has_waiting(0);
+    });
+    busy.run("true");
+    assert_eq!((paused.state(), &busy.get("")["pause_seq"]), ("paused".into(), &json!(0)));
+}
+
+#[test]
+fn snapshots_leave_the_room_that_is_held_for_pauses() {
+    let Some(disk) = Mount::tmpfs("400m") else { return };
+    let mut host = Host::stopped(Tier::stand_in().unwrap(), "admission.disk_reserve = 0");
+    host.state = disk.path().join("state");
+    host.start();
+    host.build_probe("32M");
+    let fleet: Vec<_> = (0..10).map(|_| host.create()).collect();
+    fleet.iter().for_each(|sandbox| sandbox.probe().write(1024..8192, 3));
+    let replies = (0..40).map(|_| fleet[0].post("/snapshots", json!({})));
+    replies.into_iter().find(|reply| reply.status != 201).unwrap().refused(
+        507,
+        "no_disk_space",
+        "held for pausing",
+    );
+    fleet.iter().for_each(|sandbox| drop(sandbox.pause()));
+}
+
+#[test]
+fn no_more_pauses_write_at_once_than_there_are_slots() {
+    let host = Host::configured("admission.io_slots = 2");
+    let fleet: Vec<_> = (0..6).map(|_| host.create()).collect();
+    let order = host.inject("hold", "capture.memory");
+    host.steps();
+    let pauses: Vec<_> =
+        fleet.iter().map(|sandbox| begin(&host, &format!("POST {}", sandbox.route("/pause")), "")).collect();
+    until("all are frozen, and two are writing", || {
+        host.arrivals("pause.frozen") == 6 && host.arrivals("capture.memory") >= 2
+    });
+    assert_eq!(host.arrivals("capture.state"), 2);
+    fs::remove_file(order).unwrap();
+    pauses.into_iter().for_each(|pause| drop(reply(pause).expect(200)));
 }

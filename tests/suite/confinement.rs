@@ -171,3 +171,34 @@ fn what_is_not_in_force_is_said() {
         assert!(check["detail"].as_str().unwrap().contains(why), "{check}");
     }
 }
+
+#[test]
+fn what_a_vmm_has_forked_ends_with_it_even_while_no_daemon_runs() {
+    if !nix::unistd::geteuid().is_root() {
+        return skip("only root can give VMMs users of their own").unwrap_or_default();
+    }
+    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let (vmm, stand_in) = (host.path("vmm"), host.path("stand-in"));
+    fs::copy(crate::fixture::TORPOR, &stand_in).unwrap();
+    let script = format!(
+        "#!/bin/sh\n[ $1 = --version ] || setsid sleep 600 &\nexec {} sim \"$@\"\n",
+        stand_in.display()
+    );
+    fs::write(&vmm, script).unwrap();
+    stdout(Command::new("chmod").arg("755").args([&vmm, &host.path("")]).output().unwrap());
+    host.tier.vmm = vmm;
+    host.start();
+    host.build_probe("64M");
+    let sandbox = host.create();
+    until("the VMM has forked", || host.processes().len() == 2);
+    sandbox.pause();
+    assert_eq!(host.processes(), [0; 0]);
+
+    sandbox.resume();
+    let pid = sandbox.pid();
+    until("the VMM has forked", || host.processes().len() == 2);
+    host.stop(nix::sys::signal::SIGTERM);
+    crate::fixture::signal(pid, nix::sys::signal::SIGKILL);
+    until("nothing of it is left", || host.processes().is_empty());
+    host.start();
+}

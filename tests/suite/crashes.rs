@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::{Host, Sandbox, Tier, request, setting, until};
 
-tiers!([create, pause, resume, snapshot, fork, rollback, kill]);
+tiers!([create, pause, pause_into_its_own_base, resume, snapshot, fork, rollback, kill]);
 
 struct Trial {
     method: &'static str,
@@ -18,11 +18,13 @@ struct Trial {
     from: &'static [&'static str],
     /// The state that success leaves, if that is not the one before.
     to: Option<&'static str>,
+    /// Whether the sandbox has been through a pause and its merge.
+    owns_base: bool,
 }
 
 impl Trial {
     fn post(path: &'static str, from: &'static [&'static str]) -> Self {
-        Self { method: "POST", path, body: json!({}), from, to: None }
+        Self { method: "POST", path, body: json!({}), from, to: None, owns_base: false }
     }
 
     fn run(&self, tier: Tier) {
@@ -34,7 +36,7 @@ impl Trial {
         origin.kill();
         for state in self.from {
             let steps = self.once(&host, state, None);
-            assert!(!steps.is_empty());
+            assert!(!steps.is_empty() && steps.contains("capture.base_half_written") == self.owns_base);
             let mut faults: Vec<_> =
                 steps.iter().flat_map(|step| [("crash", &**step), ("fail", step)]).collect();
             if host.tier.is_qemu {
@@ -51,6 +53,9 @@ impl Trial {
     /// Gives the steps that the operation went through.
     fn once(&self, host: &Host, state: &str, fault: Option<(&str, &str)>) -> BTreeSet<String> {
         let sandbox = host.create_with(json!({ "template": "old" }));
+        if self.owns_base {
+            sandbox.pause_and_settle();
+        }
         sandbox.run("echo new >mark");
         if state == "paused" {
             sandbox.pause_and_settle();
@@ -139,6 +144,10 @@ fn create(tier: Tier) {
 
 fn pause(tier: Tier) {
     Trial { to: Some("paused"), ..Trial::post("@/pause", &["running"]) }.run(tier);
+}
+
+fn pause_into_its_own_base(tier: Tier) {
+    Trial { to: Some("paused"), owns_base: true, ..Trial::post("@/pause", &["running"]) }.run(tier);
 }
 
 fn resume(tier: Tier) {

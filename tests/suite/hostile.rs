@@ -227,3 +227,33 @@ fn a_guest_that_ends_no_command_ties_up_only_so_many_connections() {
     held.iter().for_each(|(client, _)| reply(client).refused(409, "interrupted", "was paused"));
     assert_contained(&sandbox);
 }
+
+#[test]
+fn an_agent_is_asked_only_for_what_it_lists_and_the_rest_needs_a_rebuild() {
+    let host = Host::plain();
+    let (sandbox, abilities) = (host.create(), json!(["exec", "files", "from_a_later_release"]));
+    let read = |path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
+    let nonces = read(sandbox.dir().join("vm/machine.json"))["claim"]["running"]["nonces"].clone();
+    let path = host.template_dir("default").join("record.json");
+    assert_eq!(host.get("/v1/templates/default")["rebuild_brings"], json!([]));
+    let mut record = read(path.clone());
+    record["traits"]["abilities"] = abilities.clone();
+    fs::write(path, record.to_string()).unwrap();
+
+    let guest = Guest::take_over(&sandbox);
+    thread::scope(|scope| {
+        scope.spawn(|| host.crash_and_restart());
+        guest.answer(&message(
+            json!({ "welcome": { "version": 1, "nonce": nonces[0], "abilities": abilities } }),
+        ))
+    });
+    sandbox.post("/forward?port=80", json!({})).refused(
+        501,
+        "not_supported",
+        "too old for port forwarding; rebuild",
+    );
+    let listed = host.cli(&["template", "ls"]);
+    assert!(
+        String::from_utf8_lossy(&listed.stderr).contains("rebuilding default would bring port forwarding")
+    );
+}

@@ -15,7 +15,7 @@ use super::{key::Key, not_supported};
 use crate::{
     api::error::{Failure, Reply},
     host::error::Code,
-    sandbox::{Handle, Sandboxes},
+    sandbox::{Handle, Services},
 };
 
 /// Where E2B's own agent, envd, listens in a guest. The data plane stands in for it.
@@ -73,14 +73,19 @@ impl<S: Sync> FromRequestParts<S> for Sdk {
     }
 }
 
-impl FromRequestParts<Arc<Sandboxes>> for Target {
+impl FromRequestParts<Arc<Services>> for Target {
     type Rejection = Failure;
 
-    async fn from_request_parts(parts: &mut Parts, sandboxes: &Arc<Sandboxes>) -> Reply<Self> {
+    async fn from_request_parts(parts: &mut Parts, service: &Arc<Services>) -> Reply<Self> {
         let (_, id) = destination(&parts.headers).ok_or_else(|| {
             Code::BadRequest.with("name the sandbox in E2b-Sandbox-Id, or in Host as 49983-ID.DOMAIN")
         })?;
-        Ok(Self(sandboxes.get(id).map_err(|_| super::errors::not_running(id, "there is no such sandbox"))?))
+        Ok(Self(
+            service
+                .sandboxes
+                .get(id)
+                .map_err(|_| super::errors::not_running(id, "there is no such sandbox"))?,
+        ))
     }
 }
 

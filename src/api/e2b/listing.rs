@@ -18,7 +18,7 @@ use crate::{
         extract::{Query, Sandbox},
     },
     host::error::{Code, Coded},
-    sandbox::{self, Labels, SandboxInfo, Sandboxes},
+    sandbox::{self, Labels, SandboxInfo, Services},
 };
 
 /// e2b chooses its requests by this. It is the first with streamed uploads, and has no file metadata.
@@ -61,9 +61,11 @@ pub enum Order {
 /// e2b parses no other states than these two.
 fn state(view: &SandboxInfo) -> Option<&'static str> {
     match view.state {
-        sandbox::State::Running | sandbox::State::Pausing | sandbox::State::Resuming => Some("running"),
-        sandbox::State::Paused => Some("paused"),
-        sandbox::State::Creating | sandbox::State::Failed => None,
+        sandbox::StateName::Running | sandbox::StateName::Pausing | sandbox::StateName::Resuming => {
+            Some("running")
+        }
+        sandbox::StateName::Paused => Some("paused"),
+        sandbox::StateName::Creating | sandbox::StateName::Failed => None,
     }
 }
 
@@ -92,8 +94,8 @@ pub fn describe(view: &SandboxInfo) -> Value {
 }
 
 /// The name that a template's sandboxes carry. `base` is what e2b asks for when it is given none.
-pub fn template_name(service: &Sandboxes, wanted: String) -> String {
-    match service.templates.get(&wanted) {
+pub fn template_name(service: &Services, wanted: String) -> String {
+    match service.templates.store.get(&wanted) {
         Ok(template) => template.record.name.clone(),
         Err(_) if wanted == "base" => "default".into(),
         Err(_) => wanted,
@@ -132,7 +134,7 @@ async fn list(State(service): Service, Query(filter): Query<Filter>) -> Reply<Re
             && template.as_ref().is_none_or(|name| *name == view.template)
             && since.is_none_or(|since| view.created_at.parse().is_ok_and(|at: Timestamp| at >= since))
     };
-    let found = service.list().filter(wanted);
+    let found = service.sandboxes.list().filter(wanted);
     let items = found.map(|view| (format!("{}_{}", view.created_at, view.id), describe(&view))).collect();
     Ok(page(items, filter.order, filter.limit, filter.next_token))
 }
@@ -159,9 +161,11 @@ async fn inspect(Sandbox(sandbox): Sandbox) -> Reply<Json<Value>> {
 async fn health(State(service): Service, headers: HeaderMap) -> Reply<Response> {
     let Some((_, id)) = caller::destination(&headers) else {
         let status = if service.launcher().proof().await.is_ok() { "ok" } else { "degraded" };
-        return Ok(Json(json!({ "status": status, "sandboxes": service.handles().len() })).into_response());
+        return Ok(
+            Json(json!({ "status": status, "sandboxes": service.sandboxes.handles().len() })).into_response()
+        );
     };
-    let view = service.get(id).map_err(|_| not_running(id, "there is no such sandbox"))?.info();
+    let view = service.sandboxes.get(id).map_err(|_| not_running(id, "there is no such sandbox"))?.info();
     match state(&view) {
         Some("running") => Ok(StatusCode::NO_CONTENT.into_response()),
         _ => Err(not_running(id, &format!("its state is {}", view.state)).into()),

@@ -33,14 +33,14 @@ use super::{audit, error::Failure, listen};
 use crate::{
     config::E2b,
     host::error::{Code, Coded},
-    sandbox::Sandboxes,
+    sandbox::Services,
 };
 
 /// How long requests in flight get at a stop.
 const GRACE: Duration = Duration::from_secs(10);
 
-type Routes = Router<Arc<Sandboxes>>;
-type Service = axum::extract::State<Arc<Sandboxes>>;
+type Routes = Router<Arc<Services>>;
+type Service = axum::extract::State<Arc<Services>>;
 
 pub struct Adapter {
     listener: TcpListener,
@@ -60,8 +60,8 @@ impl Adapter {
     }
 
     /// Serves until the daemon stops, and the requests in flight have their replies.
-    pub async fn serve(self, sandboxes: Arc<Sandboxes>) -> anyhow::Result<()> {
-        let stopping = sandboxes.stopping.clone();
+    pub async fn serve(self, service: Arc<Services>) -> anyhow::Result<()> {
+        let stopping = service.sandboxes.stopping.clone();
         let refuse = async |method: Method, uri: Uri| {
             Failure::from(not_supported(format_args!("{method} {:.200}", uri.path())))
         };
@@ -78,7 +78,7 @@ impl Adapter {
             .layer(from_fn(listen::screen))
             .layer(map_response(errors::translate))
             .layer(from_fn(record))
-            .with_state(sandboxes);
+            .with_state(service);
         tracing::info!("serving the E2B API on http://{}", self.listener.local_addr()?);
         tokio::select! {
             () = listen::serve(self.listener, app, listen::MOST_CONNECTIONS, stopping.clone()) => Ok(()),

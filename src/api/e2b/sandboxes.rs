@@ -115,12 +115,12 @@ async fn create(
         idle_action: lifecycle.on_timeout.or(asked).or((!is_daemons).then_some(IdleAction::Kill)),
         ..CreateRequest::default()
     })?;
-    Ok((StatusCode::CREATED, Json(connection(&service.create(spec).await?, &key))))
+    Ok((StatusCode::CREATED, Json(connection(&service.factory.create(spec).await?, &key))))
 }
 
-async fn kill(Sandbox(sandbox): Sandbox) -> StatusCode {
-    sandbox.kill().await;
-    StatusCode::NO_CONTENT
+async fn kill(Sandbox(sandbox): Sandbox) -> Reply<StatusCode> {
+    sandbox.kill().await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn connect(
@@ -129,7 +129,7 @@ async fn connect(
     Body(request): Body<Timed>,
 ) -> Reply<Json<Value>> {
     request.others.refuse()?;
-    let was_paused = sandbox.info().state == sandbox::State::Paused;
+    let was_paused = sandbox.info().state == sandbox::StateName::Paused;
     let mut view = sandbox.resume().await?;
     if let Some(Timeout(ttl)) = request.timeout {
         // Connecting never shortens a timeout, but it may replace one that a pause cancelled.
@@ -146,7 +146,7 @@ async fn resume(
     Body(request): Body<Timed>,
 ) -> Reply<(StatusCode, Json<Value>)> {
     request.others.refuse()?;
-    if sandbox.info().state == sandbox::State::Running {
+    if sandbox.info().state == sandbox::StateName::Running {
         return Err(Code::Conflict.with("the sandbox is running already; connect works in any state").into());
     }
     let mut view = sandbox.resume().await?;
@@ -159,7 +159,7 @@ async fn resume(
 /// Replies once the pause is complete, so cubesandbox's first look finds it and it never sleeps.
 async fn pause(Sandbox(sandbox): Sandbox, sdk: Sdk, Body(others): Body<Others>) -> Reply<StatusCode> {
     others.refuse()?;
-    let was_paused = sandbox.info().state == sandbox::State::Paused;
+    let was_paused = sandbox.info().state == sandbox::StateName::Paused;
     detached(async move {
         let view = sandbox.pause().await?;
         // On E2B and on Cube no timeout kills a paused sandbox, and an idle TTL would.
@@ -195,10 +195,10 @@ async fn fork(
         return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
     }
     let mut forks = Vec::new();
-    for view in service.fork(sandbox, count).await? {
+    for view in service.factory.fork(sandbox, count).await? {
         let timed = async {
             let Some(Timeout(ttl)) = request.timeout else { return Ok(view) };
-            service.get(view.id.as_str())?.set_idle(ttl, None).await
+            service.sandboxes.get(view.id.as_str())?.set_idle(ttl, None).await
         };
         // Each has its own result, so that one failure does not hide the others' ids.
         forks.push(match timed.await {

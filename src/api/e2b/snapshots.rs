@@ -71,7 +71,7 @@ async fn create(
     Body(request): Body<Create>,
 ) -> Reply<(StatusCode, Json<Value>)> {
     request.others.refuse()?;
-    Ok((StatusCode::CREATED, Json(describe(&*service.snapshot(sandbox, request.name).await?))))
+    Ok((StatusCode::CREATED, Json(describe(&*service.templates.snapshot(sandbox, request.name).await?))))
 }
 
 async fn rollback(
@@ -80,7 +80,7 @@ async fn rollback(
     Body(request): Body<Rollback>,
 ) -> Reply<Json<Value>> {
     request.others.refuse()?;
-    let snapshot = service.templates.get(&request.snapshot)?;
+    let snapshot = service.templates.store.get(&request.snapshot)?;
     let id = snapshot.id().clone();
     let view = sandbox.rollback(snapshot).await?;
     Ok(Json(
@@ -89,7 +89,7 @@ async fn rollback(
 }
 
 async fn list(State(service): Service, Query(filter): Query<Filter>) -> Response {
-    let mut found = service.templates.list();
+    let mut found = service.templates.store.list();
     found.retain(|template| {
         let Some(source) = &template.record.sandbox else { return false };
         filter.sandbox.as_ref().is_none_or(|id| id == source.as_str())
@@ -101,13 +101,13 @@ async fn list(State(service): Service, Query(filter): Query<Filter>) -> Response
 }
 
 async fn remove(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {
-    let template = service.templates.get(&name)?;
+    let template = service.templates.store.get(&name)?;
     // The key cannot build one, so it must not be able to lose one.
     if template.record.sandbox.is_none() {
         return Err(not_supported("removing a built template through an SDK").into());
     }
     let id = template.id().to_string();
     drop(template);
-    service.remove_template(id).await?;
+    service.templates.remove(id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,19 +2,22 @@
 
 use std::{io, pin::pin};
 
-use axum::{Json, response::Response};
+use axum::response::Response;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::{ReaderStream, StreamReader};
 use utoipa_axum::routes;
 
-use super::{Router, json_lines};
+use super::{
+    Router, json_lines,
+    kept::{Kept, STDERR, STDOUT},
+};
 use crate::{
     api::{
         error::Reply,
         extract::{self, Body, Sandbox},
-        wire::{ExecLine, ExecReply, ExecRequest, KEPT_OUTPUT, LARGEST_JSON},
+        wire::{ExecLine, ExecReply, ExecRequest, LARGEST_JSON},
     },
     guest::{
         Output,
@@ -32,24 +35,17 @@ pub fn routes() -> Router {
 /// It ends when its shell does; background processes run on. It is killed if the client leaves.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path)), request_body = ExecRequest,
     responses((status = 200, description = "It ended, with any exit code", body = ExecReply)))]
-async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Reply<Json<ExecReply>> {
+async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Reply<Response> {
     let exec = Exec::try_from(request)?;
     let mut outputs = pin!(sandbox.lease().await?.exec(exec, None).await?);
-    let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
+    let mut kept = Kept::default();
     while let Some(output) = outputs.try_next().await? {
-        let (kept, bytes) = match output {
-            Output::Started { .. } => continue,
-            Output::Stdout(bytes) => (&mut stdout, bytes),
-            Output::Stderr(bytes) => (&mut stderr, bytes),
-            Output::Exited(exit) => {
-                let [stdout, stderr] =
-                    [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-                return Ok(Json(ExecReply { exit, stdout, stderr, truncated }));
-            }
-        };
-        let room = KEPT_OUTPUT - kept.len();
-        truncated |= bytes.len() > room;
-        kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
+        match output {
+            Output::Started { .. } => {}
+            Output::Stdout(bytes) => kept.add(STDOUT, &bytes).await,
+            Output::Stderr(bytes) => kept.add(STDERR, &bytes).await,
+            Output::Exited(exit) => return Ok(kept.into_reply(exit).await),
+        }
     }
     Err(Code::GuestFailed.with("the guest agent gave no exit code").into())
 }

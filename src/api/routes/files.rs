@@ -6,12 +6,12 @@ use axum::{
     Json,
     body::Body,
     http::{StatusCode, header},
-    response::IntoResponse,
+    response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, TryStreamExt};
 use utoipa_axum::routes;
 
-use super::Router;
+use super::{Router, json_array};
 use crate::{
     api::{
         error::Reply,
@@ -19,7 +19,7 @@ use crate::{
         wire::FileQuery,
     },
     guest::{
-        Upload,
+        Listing, Upload,
         protocol::{FileAction, FileEntry},
     },
     host::error::{Code, Coded},
@@ -40,16 +40,19 @@ async fn act(
     action: FileAction,
     query: FileQuery,
     contents: Option<Upload>,
-) -> Reply<Vec<FileEntry>> {
+) -> Reply<Listing> {
     if query.path.is_empty() {
         return Err(Code::BadRequest.with("path may not be empty").into());
     }
     Ok(sandbox.lease().await?.file(action, query.path, query.user, contents).await?)
 }
 
-fn only(mut entries: Vec<FileEntry>) -> Reply<Json<FileEntry>> {
+fn only(mut listing: Listing) -> Reply<Json<FileEntry>> {
     Ok(Json(
-        entries.pop().ok_or_else(|| Code::GuestFailed.with("the guest agent did not describe the file"))?,
+        listing
+            .entries
+            .pop()
+            .ok_or_else(|| Code::GuestFailed.with("the guest agent did not describe the file"))?,
     ))
 }
 
@@ -93,8 +96,9 @@ async fn stat_file(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Js
 /// List a directory.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "Its entries, in no order", body = [FileEntry])))]
-async fn list_files(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<Vec<FileEntry>>> {
-    act(sandbox, FileAction::List, query, None).await.map(Json)
+async fn list_files(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Response> {
+    let Listing { entries, allowance } = act(sandbox, FileAction::List, query, None).await?;
+    Ok(json_array(entries.into_iter().inspect(move |_| _ = &allowance)))
 }
 
 /// Make a directory and its parents, if they are missing.

@@ -79,5 +79,5 @@ async fn forward(
         Err(error) => ForwardLine::Error(Coded::from(&error)),
     });
     // A connection may stay open for days, so a stop does not wait for it.
-    Ok(json_lines(lines.take_until(service.stopping.clone().cancelled_owned())))
+    Ok(json_lines(lines.take_until(service.sandboxes.stopping.clone().cancelled_owned())))
 }

@@ -17,7 +17,11 @@ pub fn routes() -> Router {
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, description = "The daemon is up", body = Health)))]
 async fn health(State(service): Service) -> Json<Health> {
     let mut sandboxes = BTreeMap::new();
-    service.handles().iter().for_each(|handle| *sandboxes.entry(handle.info().state).or_default() += 1);
+    service
+        .sandboxes
+        .handles()
+        .iter()
+        .for_each(|handle| *sandboxes.entry(handle.info().state).or_default() += 1);
     let (report, caveat) = (service.launcher().proof().await, service.launcher().caveat());
     let proven = report.as_ref().ok().map(|report| &report.proven);
     Json(Health {
@@ -36,7 +40,7 @@ async fn health(State(service): Service) -> Json<Health> {
         },
         stand_in: caveat.is_some(),
         sandboxes,
-        memory: service.usage(),
+        memory: service.sandboxes.scheduler.usage(),
         confinement: service.launcher().starter.jail.measures(),
     })
 }
@@ -46,5 +50,7 @@ async fn health(State(service): Service) -> Json<Health> {
     (status = 200, description = "Ends when the daemon stops", body = Event, content_type = "application/x-ndjson"),
 ))]
 async fn events(State(service): Service) -> Response {
-    json_lines(service.events().take_until(service.stopping.clone().cancelled_owned()))
+    json_lines(
+        service.sandboxes.events.follow().take_until(service.sandboxes.stopping.clone().cancelled_owned()),
+    )
 }

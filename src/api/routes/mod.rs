@@ -4,6 +4,7 @@ mod exec;
 mod files;
 mod forward;
 mod host;
+mod kept;
 mod observe;
 mod sandboxes;
 mod templates;
@@ -20,10 +21,10 @@ use utoipa_axum::router::OpenApiRouter;
 
 pub use forward::{ForwardLine, check_forwards};
 
-use crate::sandbox::Sandboxes;
+use crate::sandbox::Services;
 
-type Service = axum::extract::State<Arc<Sandboxes>>;
-type Router = OpenApiRouter<Arc<Sandboxes>>;
+type Service = axum::extract::State<Arc<Services>>;
+type Router = OpenApiRouter<Arc<Services>>;
 
 pub fn all() -> Router {
     let exec = exec::routes().route_layer(axum::middleware::from_fn(observe::time_exec));

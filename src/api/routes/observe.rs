@@ -36,7 +36,7 @@ async fn vmms() -> Reply<Json<Vec<Reading>>> {
     (status = 200, description = "Text format 0.0.4", body = String, content_type = "text/plain"),
 ))]
 async fn scrape(State(service): Service) -> Reply<Response> {
-    Ok(([(header::CONTENT_TYPE, observe::CONTENT_TYPE)], service.scrape().await?).into_response())
+    Ok(([(header::CONTENT_TYPE, observe::CONTENT_TYPE)], service.sandboxes.scrape().await?).into_response())
 }
 
 /// Measure a CubeSandbox sandbox's pause snapshot, from the files under the configured directories.

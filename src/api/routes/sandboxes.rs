@@ -43,13 +43,13 @@ async fn create(
     State(service): Service,
     Body(request): Body<CreateRequest>,
 ) -> Reply<(StatusCode, Json<SandboxInfo>)> {
-    Ok((StatusCode::CREATED, Json(service.create(request.try_into()?).await?)))
+    Ok((StatusCode::CREATED, Json(service.factory.create(request.try_into()?).await?)))
 }
 
 /// List the sandboxes, oldest first.
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, description = "All of them", body = [SandboxInfo])))]
 async fn list(State(service): Service) -> Response {
-    json_array(service.list())
+    json_array(service.sandboxes.list())
 }
 
 /// Describe a sandbox. This never waits for an operation.
@@ -61,14 +61,15 @@ async fn inspect(Sandbox(sandbox): Sandbox) -> Json<SandboxInfo> {
 
 /// Kill a sandbox in any state, cutting into whatever it is doing.
 ///
-/// A CAPE sandbox stays listed, as failed, for as long as its request may be live.
+/// A CAPE sandbox stays listed, as failed, for as long as its request may be live. So does any whose files cannot
+/// be removed, and that is an error.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "Its process and files are gone, or were already")))]
-async fn kill(State(service): Service, Segment(id): Segment) -> StatusCode {
-    if let Ok(sandbox) = service.get(&id) {
-        sandbox.kill().await;
+async fn kill(State(service): Service, Segment(id): Segment) -> Reply<StatusCode> {
+    if let Ok(sandbox) = service.sandboxes.get(&id) {
+        sandbox.kill().await?;
     }
-    StatusCode::NO_CONTENT
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Pause a sandbox to disk.
@@ -108,7 +109,7 @@ async fn snapshot(
     Sandbox(sandbox): Sandbox,
     Body(request): Body<SnapshotRequest>,
 ) -> Reply<(StatusCode, Json<Template>)> {
-    Ok((StatusCode::CREATED, Json(service.snapshot(sandbox, request.name).await?.as_ref().into())))
+    Ok((StatusCode::CREATED, Json(service.templates.snapshot(sandbox, request.name).await?.as_ref().into())))
 }
 
 /// Replace a sandbox's memory and disk with a snapshot's.
@@ -122,7 +123,7 @@ async fn rollback(
     Body(request): Body<RollbackRequest>,
 ) -> Reply<Json<SandboxInfo>> {
     sandbox.info().backend.check_saves("rollback")?;
-    Ok(Json(sandbox.rollback(service.templates.get(&request.snapshot)?).await?))
+    Ok(Json(sandbox.rollback(service.templates.store.get(&request.snapshot)?).await?))
 }
 
 /// Make copies of a running or paused sandbox, leaving it as it was.
@@ -139,7 +140,7 @@ async fn fork(
     if !(1..=MOST_FORKS).contains(&count) {
         return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
     }
-    Ok((StatusCode::CREATED, Json(service.fork(sandbox, count).await?)))
+    Ok((StatusCode::CREATED, Json(service.factory.fork(sandbox, count).await?)))
 }
 
 /// Give the sizes that were recorded at the last pause, and again after its merge if it had one.

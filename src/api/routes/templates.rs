@@ -38,26 +38,26 @@ async fn build_template(
         let message = "a build reads host files with the daemon's rights, so only root or the daemon's user may ask for one";
         return Err(Code::Forbidden.with(message).into());
     }
-    Ok((StatusCode::CREATED, Json(service.build_template(recipe.try_into()?).await?.as_ref().into())))
+    Ok((StatusCode::CREATED, Json(service.templates.build(recipe.try_into()?).await?.as_ref().into())))
 }
 
 /// List the templates and named snapshots, by name.
 #[utoipa::path(get, path = "/v1/templates", responses((status = 200, description = "All of them", body = [Template])))]
 async fn list_templates(State(service): Service) -> Json<Vec<Template>> {
-    Json(service.templates.list().iter().map(|template| template.as_ref().into()).collect())
+    Json(service.templates.store.list().iter().map(|template| template.as_ref().into()).collect())
 }
 
 /// Describe a template, by name or id.
 #[utoipa::path(get, path = "/v1/templates/{name}", params(("name" = String, Path)),
     responses((status = 200, description = "The template", body = Template)))]
 async fn inspect_template(State(service): Service, Segment(name): Segment) -> Reply<Json<Template>> {
-    Ok(Json(service.templates.get(&name)?.as_ref().into()))
+    Ok(Json(service.templates.store.get(&name)?.as_ref().into()))
 }
 
 /// Remove a template, by name or id. Sandboxes that were made from it are not affected.
 #[utoipa::path(delete, path = "/v1/templates/{name}", params(("name" = String, Path)),
     responses((status = 204, description = "It is gone")))]
 async fn remove_template(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {
-    service.remove_template(name).await?;
+    service.templates.remove(name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

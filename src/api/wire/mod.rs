@@ -20,7 +20,8 @@ use crate::{
     },
     jail::Measure,
     net::Network,
-    sandbox::{IdleAction, Labels, Spec, State, Usage},
+    sandbox::{IdleAction, Labels, Spec, StateName},
+    scheduler::Usage,
     snapshot::Method,
     template,
 };
@@ -112,7 +113,7 @@ pub struct ExecReply {
     /// Bytes that are not UTF-8 become U+FFFD.
     pub stdout: String,
     pub stderr: String,
-    /// Whether either was cut at 8 MiB.
+    /// Whether either was cut: at 8 MiB, or sooner while the daemon holds as much output as it may.
     pub truncated: bool,
 }
 
@@ -181,6 +182,9 @@ pub struct Template {
     pub guest_agent: bool,
     /// What its sandboxes get unless they choose otherwise.
     pub network: Network,
+    /// What its guest agent cannot do, and a rebuild would bring.
+    #[serde(default)]
+    pub rebuild_brings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -198,7 +202,7 @@ pub struct Health {
     pub stand_in: bool,
     /// How many are in each state.
     #[schema(value_type = BTreeMap<String, u64>)]
-    pub sandboxes: BTreeMap<State, u64>,
+    pub sandboxes: BTreeMap<StateName, u64>,
     pub memory: Usage,
     pub confinement: Vec<Measure>,
 }
@@ -217,6 +221,7 @@ impl From<&template::Template> for Template {
             memory_bytes,
             guest_agent: profile.agent,
             network: profile.network,
+            rebuild_brings: if profile.agent { profile.abilities.lacking() } else { Vec::new() },
         }
     }
 }

@@ -13,7 +13,8 @@ use super::{
     token::Token,
 };
 use crate::{
-    guest::{protocol::Env, tame},
+    guest::protocol::Env,
+    host::output::tame,
     host::{blocking, durable, error::Code, fault},
 };
 

@@ -49,14 +49,16 @@ use self::{
     request::{Release, Request, session_key},
     settings::Account,
 };
-use super::{Guest, Machine, Phase, Status};
+use super::{Guest, Machine, State, Status};
 use crate::{
-    guest::{Secret, protocol::Env},
+    guest::{
+        Secret,
+        protocol::{Abilities, Env},
+    },
     host::{
-        blocking,
-        durable::{self, LoadError},
+        blocking, durable,
         entry::Entry,
-        error::Code,
+        error::{Code, stopping, warn},
         fault,
         id::Id,
     },
@@ -98,7 +100,7 @@ impl Pool {
 
 pub struct Cape {
     request: Arc<Request>,
-    phase: Phase,
+    state: State,
     /// Until the create.
     plan: Option<(Account, Env)>,
     /// Until the release begins.
@@ -131,7 +133,7 @@ impl Cape {
     fn blank(request: Arc<Request>, port: Port) -> Self {
         Self {
             request,
-            phase: Phase::New,
+            state: State::Creating,
             plan: None,
             port: Some(port),
             submission: None,
@@ -151,7 +153,7 @@ impl Cape {
     pub fn load(pool: Arc<Pool>, entry: Entry) -> anyhow::Result<Self> {
         let record = match durable::load(&RequestRecord::path(&entry.dir)) {
             Ok(record) => record,
-            Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
+            Err(error) if !error.is_damage() => return Err(error.into()),
             Err(damage) => {
                 let (damage, key) = (anyhow::Error::from(damage), session_key(&entry.id));
                 let failure = format!("{damage:#}; its CAPE request has the session key {key}");
@@ -161,8 +163,8 @@ impl Cape {
         let (unwanted, failure) = (entry.is_rubbish(), record.failure.clone());
         let port = pool.ports.impose(if record.released { 0 } else { record.port });
         let mut machine = Self::blank(Request::new(pool, entry, record), port);
-        machine.phase = failure.map_or(Phase::Unconfirmed, Phase::Failed);
-        if unwanted || machine.phase != Phase::Unconfirmed {
+        machine.state = failure.map_or(State::Unconfirmed, State::Failed);
+        if unwanted || machine.state != State::Unconfirmed {
             machine.begin_release("torpor-recovery");
         }
         if unwanted {
@@ -185,7 +187,7 @@ impl Cape {
     fn begin_run(&mut self) {
         let request = self.request.clone();
         self.watcher = Some(AbortOnDropHandle::new(tokio::spawn(async move { request.watch().await })));
-        self.phase = Phase::Running;
+        self.state = State::Running;
     }
 
     /// Only the first call does anything.
@@ -207,7 +209,7 @@ impl Cape {
 
     fn linger(&mut self, release: Release) {
         let key = session_key(&self.request.entry.id);
-        self.phase = Phase::Failed(match &release {
+        self.state = State::Remains(match &release {
             Release::Impossible => format!(
                 "CAPE may hold a request whose id torpor never learnt; have the one with the session key {key} \
                  cancelled, then kill this sandbox"
@@ -224,12 +226,11 @@ impl Cape {
 #[async_trait]
 impl Machine for Cape {
     fn status(&self) -> Status {
-        let serves_bundle = self.phase == Phase::Running && self.request.record().order.bundle.is_some();
+        let serves_bundle = self.state == State::Running && self.request.record().order.bundle.is_some();
         Status {
-            phase: self.phase.clone(),
+            state: self.state.clone(),
             runtime_url: self.request.url().filter(|_| serves_bundle),
             cape: Some(self.request.standing.subscribe()),
-            lingering: self.lingering.is_some(),
             ..Status::default()
         }
     }
@@ -239,7 +240,7 @@ impl Machine for Cape {
         let limit = pool.settings.create_timeout;
         // A queue can outlast any grace that a stopping daemon gives.
         let started = pool.stopping.run_until_cancelled(timeout(limit, self.start(&mut obstacle))).await;
-        let started = started.context(Code::Busy.with("temporarily unavailable: the daemon is stopping"))?;
+        let started = started.ok_or_else(stopping)?;
         started.map_err(|_| {
             let limit = humantime::format_duration(limit);
             Code::CapeFailed
@@ -266,7 +267,7 @@ impl Machine for Cape {
             )));
         }
         let endpoint = workload::endpoint(&record, &url, self.request.pool.guest_patience)?;
-        Ok(Guest { endpoint, ended: self.ended.subscribe() })
+        Ok(Guest { endpoint, abilities: Abilities::current(), ended: self.ended.subscribe() })
     }
 
     async fn stopped(&mut self) -> String {
@@ -282,30 +283,33 @@ impl Machine for Cape {
 
     async fn fail(&mut self, reason: String) {
         // Without the record, the next daemon asks CAPE and comes to the same end.
-        if let Err(error) = self.request.update(|record| record.failure = Some(reason.clone())) {
-            tracing::warn!("cannot record a failure: {error}");
-        }
+        warn(self.request.update(|record| record.failure = Some(reason.clone())), "cannot record a failure");
         self.ended.send_replace(Some(format!("failed ({reason})")));
-        self.phase = Phase::Failed(reason);
+        self.state = State::Failed(reason);
         self.begin_release("torpor-failed");
     }
 
-    async fn destroy(&mut self) {
+    async fn destroy(&mut self) -> anyhow::Result<()> {
         self.ended.send_replace(Some("was killed".into()));
-        self.begin_release(if self.phase == Phase::New { "torpor-create-failed" } else { "torpor-kill" });
+        self.begin_release(if self.state == State::Creating {
+            "torpor-create-failed"
+        } else {
+            "torpor-kill"
+        });
         let mut release = self.request.release.subscribe();
         let _ = timeout(KILL_WAIT, release.wait_for(|release| *release != Release::Begun)).await;
         let release = release.borrow().clone();
         match (self.lingering.take(), release) {
             // Whoever kills it now has been shown the session key.
-            (_, Release::Done) | (Some(Release::Impossible), _) => {}
+            (_, Release::Done) | (Some(Release::Impossible), _) => self.state = State::Gone,
             (_, release) => self.linger(release),
         }
+        if let State::Remains(what) = &self.state { Err(Code::CapeFailed.error(what)) } else { Ok(()) }
     }
 
     /// The request outlives a power cut here, so the record of whose it is must too.
     async fn tidy(&mut self) -> anyhow::Result<bool> {
-        if !self.durable && self.phase == Phase::Running {
+        if !self.durable && self.state == State::Running {
             let entry = self.request.entry.clone();
             blocking(move || entry.sync()).await?;
             self.durable = true;

@@ -21,7 +21,14 @@ use super::{
 };
 use crate::{
     guest::protocol::Env,
-    host::{blocking, durable, entry::Entry, error::Code, fault, id::Id, lock},
+    host::{
+        blocking, durable,
+        entry::Entry,
+        error::{Code, in_full},
+        fault,
+        id::Id,
+        jobs, lock,
+    },
 };
 
 /// The wait between two tries at a cancel doubles up to this.
@@ -181,7 +188,7 @@ impl Request {
 
     async fn find(&self) -> anyhow::Result<String> {
         let (record, copy) = (self.record(), self.record());
-        let node = blocking(move || workload::read_marker(&copy)).await?;
+        let node = jobs::disposable(move || workload::read_marker(&copy)).await?;
         workload::probe(&record, &self.pool.settings.url_template.fill(&node, record.port)).await?;
         Ok(node)
     }
@@ -259,7 +266,7 @@ impl Request {
         // A shared file system that hangs must not hold up the cancel, nor the other way round.
         let (_, outcome) = tokio::join!(clear(), self.cancel(reason));
         if let Err(error) = clear().await {
-            tracing::warn!(id = %self.entry.id, "cannot remove the meta directory: {error}");
+            tracing::warn!(id = %self.entry.id, "cannot remove the meta directory: {}", in_full(error));
         }
         // It outlives the sandbox if there is anything in it, or if this host cannot see it.
         let workspace = self.record().workspace;
@@ -268,7 +275,7 @@ impl Request {
     }
 
     async fn cancel(&self, reason: &'static str) -> Option<Release> {
-        let warn = |error| tracing::warn!(id = %self.entry.id, "cannot record the CAPE request: {error}");
+        let warn = |error: io::Error| tracing::warn!(id = %self.entry.id, "cannot record the CAPE request: {}", in_full(error));
         let id = match self.record() {
             RequestRecord { released: true, .. } => return Some(Release::Done),
             RequestRecord { request: Some(id), .. } => id,

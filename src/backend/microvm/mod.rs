@@ -11,14 +11,14 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 use self::record::{Claim, MachineRecord, RunRecord};
-use super::{Guest, Machine, Phase, SnapshotSizes, Status};
+use super::{Guest, Machine, SnapshotSizes, State, Status};
 use crate::{
-    guest::Endpoint,
+    guest::{Endpoint, protocol::Abilities},
     host::{
         blocking,
         durable::{self, LoadError},
         entry::Entry,
-        error::{Code, Coded},
+        error::{Code, Coded, in_full, warn},
         process::Process,
         size::Size,
     },
@@ -26,7 +26,8 @@ use crate::{
     launcher::Launcher,
     metrics::Meter,
     net::Network,
-    snapshot::{self, Image, ProvenVmm},
+    scheduler::{Amounts, Resource, Scheduler},
+    snapshot::{Image, ProvenVmm},
     template::{Draft, Template, VmProfile},
     vmm::Vmm,
 };
@@ -34,6 +35,7 @@ use crate::{
 /// What all microVMs on this host share.
 pub struct Host {
     pub launcher: Launcher,
+    pub scheduler: Arc<Scheduler>,
     pub guest_patience: Duration,
     pub merge_threshold: Size,
 }
@@ -41,12 +43,13 @@ pub struct Host {
 pub struct MicroVm {
     host: Arc<Host>,
     image: Image,
+    memory: Size,
     agent: bool,
     network: Network,
     cell: Cell,
     /// Until the first start.
     template: Option<Arc<Template>>,
-    phase: Phase,
+    state: State,
     run: Option<Run>,
     sizes: Option<SnapshotSizes>,
     meter: Arc<Meter>,
@@ -58,6 +61,8 @@ struct Run {
     vmm: Arc<Vmm>,
     record: RunRecord,
     ended: watch::Sender<Option<String>>,
+    /// From its last greeting.
+    abilities: Abilities,
 }
 
 /// Work that no reply waits for.
@@ -81,10 +86,11 @@ impl MicroVm {
             ),
             host,
             image,
+            memory: profile.shape.memory,
             agent: profile.agent,
             network: profile.network,
             template: None,
-            phase: Phase::New,
+            state: State::Creating,
             run: None,
             sizes: None,
             meter,
@@ -101,29 +107,26 @@ impl MicroVm {
     ) -> anyhow::Result<Self> {
         let mut machine = Self::blank(host, entry, profile);
         match MachineRecord::load(&machine.image) {
-            Ok(record) => machine.phase = machine.take_up(record, vmms)?,
-            Err(newer @ LoadError::Newer { .. }) => return Err(newer.into()),
-            Err(damage) => return Ok(Self::unreadable(machine.host, entry, damage)),
+            Ok(record) => machine.state = machine.take_up(record, vmms)?,
+            Err(damage) if damage.is_damage() => machine.state = State::Failed(in_full(damage)),
+            Err(error) => return Err(error.into()),
         }
         Ok(machine)
     }
 
     /// A machine whose files are left as they are, for an operator to mend or kill.
     pub fn unreadable(host: Arc<Host>, entry: &Entry, damage: LoadError) -> Self {
-        Self {
-            phase: Phase::Failed(format!("{:#}", anyhow::Error::from(damage))),
-            ..Self::blank(host, entry, &VmProfile::default())
-        }
+        Self { state: State::Failed(in_full(damage)), ..Self::blank(host, entry, &VmProfile::default()) }
     }
 
-    fn take_up(&mut self, record: MachineRecord, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<Phase> {
+    fn take_up(&mut self, record: MachineRecord, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<State> {
         let MachineRecord { claim, sizes, totals } = record;
         (self.sizes, self.meter) = (sizes, Arc::new(Meter::new(totals)));
         let record = match claim {
-            Claim::Paused => return Ok(Phase::Paused),
-            Claim::Failed(reason) => return Ok(Phase::Failed(reason)),
-            Claim::Running(record) if !record.vmm.is_from_this_boot() => {
-                return Ok(Phase::Failed("the host went down while the sandbox was running".into()));
+            Claim::Paused => return Ok(State::Paused),
+            Claim::Failed(reason) => return Ok(State::Failed(reason)),
+            Claim::Running(record) if !record.vmm.is_from_this_boot()? => {
+                return Ok(State::Failed("the host went down while the sandbox was running".into()));
             }
             Claim::Running(record) => record,
         };
@@ -133,14 +136,14 @@ impl MicroVm {
             let vmm = self.host.launcher.starter.adopt(process, &self.image.run_dir(), &record.proven.vmm)?;
             self.begin_run(vmm, record);
         }
-        Ok(Phase::Unconfirmed)
+        Ok(State::Unconfirmed)
     }
 
     /// Removes what a crash left beside the image. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
         durable::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
-        if self.phase == Phase::Paused {
+        if self.state == State::Paused {
             self.image.sweep()?;
         }
         Ok(())
@@ -163,7 +166,8 @@ impl MicroVm {
     fn begin_run(&mut self, vmm: Arc<Vmm>, record: RunRecord) {
         vmm.outlive_the_daemon();
         self.meter.attach(&vmm);
-        self.run = Some(Run { vmm, record, ended: watch::Sender::default() });
+        self.run =
+            Some(Run { vmm, record, ended: watch::Sender::default(), abilities: Abilities::default() });
     }
 
     fn run(&self) -> anyhow::Result<&Run> {
@@ -184,7 +188,6 @@ impl MicroVm {
 /// Gives an error from the VMM or the guest its code, unless it has one.
 fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
     let code = match Coded::from(&error).code {
-        _ if error.downcast_ref().is_some_and(crate::vmm::Error::is_disk_full) => Code::NoDiskSpace,
         Code::Internal if error.is::<crate::vmm::Error>() => Code::VmmFailed,
         Code::Internal if error.is::<crate::guest::Error>() => Code::GuestFailed,
         code => code,
@@ -195,10 +198,20 @@ fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
 #[async_trait]
 impl Machine for MicroVm {
     fn status(&self) -> Status {
+        let (vm, copy) = (
+            Amounts::of_vm(self.memory),
+            self.template.as_ref().map_or(0, |template| template.image().copy_cost()),
+        );
         Status {
-            phase: self.phase.clone(),
+            state: self.state.clone(),
+            holds: if self.run.is_some() {
+                vm
+            } else {
+                Amounts::of(Resource::Descriptors, self.cell.is_wired().into())
+            },
+            needs: vm + Amounts::of(Resource::Disk, copy),
             vmm_pid: self.run.as_ref().map(|run| run.vmm.process().pid()),
-            snapshot_dir: (self.phase == Phase::Paused).then(|| self.image.snapshot_dir()),
+            snapshot_dir: (self.state == State::Paused).then(|| self.image.snapshot_dir()),
             console_socket: self.run.as_ref().and_then(|run| run.vmm.console_socket()),
             sizes: self.sizes.clone(),
             meter: self.meter.clone(),
@@ -223,6 +236,7 @@ impl Machine for MicroVm {
         let run = self.run()?;
         Ok(Guest {
             endpoint: Endpoint::new(run.vmm.clone(), self.host.guest_patience),
+            abilities: run.abilities.clone(),
             ended: run.ended.subscribe(),
         })
     }
@@ -239,17 +253,17 @@ impl Machine for MicroVm {
 
     async fn fail(&mut self, reason: String) {
         // Without the record, the next daemon finds no VMM and comes to the same end.
-        if let Err(error) = self.store(Claim::Failed(reason.clone())).await {
-            tracing::warn!("cannot record a failure: {error}");
-        }
+        warn(self.store(Claim::Failed(reason.clone())).await, "cannot record a failure");
         self.end_run(&format!("failed ({reason})")).await;
         self.cell.vacate();
-        (self.phase, self.chore) = (Phase::Failed(reason), None);
+        (self.state, self.chore) = (State::Failed(reason), None);
     }
 
-    async fn destroy(&mut self) {
+    async fn destroy(&mut self) -> anyhow::Result<()> {
         self.end_run("was killed").await;
         self.cell.vacate();
+        (self.state, self.chore) = (State::Gone, None);
+        Ok(())
     }
 
     async fn pause(&mut self) -> anyhow::Result<()> {
@@ -269,20 +283,21 @@ impl Machine for MicroVm {
     }
 
     async fn tidy(&mut self) -> anyhow::Result<bool> {
-        let (image, threshold) = (self.image.clone(), self.host.merge_threshold);
+        let image = self.image.clone();
         match self.chore.take() {
             None => Ok(false),
             Some(Chore::ExpireSnapshot) => Ok(blocking(move || image.expire()).await.map(|()| false)?),
             Some(Chore::Merge(proven)) => {
-                let merged = blocking(move || {
-                    image.sweep()?;
-                    let merged = snapshot::settle(&image, &proven, threshold)?;
-                    anyhow::Ok(merged.then(|| image.sizes()).transpose()?)
-                });
-                let (Some(sizes), Some(recorded)) = (merged.await?, &mut self.sizes) else {
+                blocking({
+                    let image = image.clone();
+                    move || image.sweep()
+                })
+                .await?;
+                if !self.settle(&image, proven).await? {
                     return Ok(false);
-                };
-                recorded.sizes = sizes;
+                }
+                let sizes = blocking(move || image.sizes()).await?;
+                self.sizes.iter_mut().for_each(|recorded| recorded.sizes = sizes.clone());
                 self.store(Claim::Paused).await?;
                 Ok(true)
             }

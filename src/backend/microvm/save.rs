@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
-use super::{Chore, MicroVm, record::Claim};
+use super::{
+    Chore, MicroVm,
+    record::{Claim, MachineRecord},
+};
 use crate::{
-    backend::{Phase, SnapshotSizes},
-    host::{blocking, durable, fault},
-    snapshot,
+    backend::{SnapshotSizes, State},
+    host::{blocking, durable, error::warn, fault},
+    snapshot::{self, Image, ProvenVmm},
     template::{Draft, Template},
 };
 
@@ -21,7 +24,7 @@ impl MicroVm {
             return Err(error);
         }
         self.end_run("was paused").await;
-        (self.phase, self.chore) = (Phase::Paused, Some(Chore::Merge(proven)));
+        (self.state, self.chore) = (State::Paused, Some(Chore::Merge(proven)));
         Ok(())
     }
 
@@ -30,6 +33,8 @@ impl MicroVm {
         let claim = Claim::Running(run.record.clone());
         run.vmm.pause().await?;
         fault::step("pause.frozen")?;
+        // Not sooner, or a VMM that hangs would keep it from the others.
+        let _slot = self.host.scheduler.slot().await;
         let captured = snapshot::capture(&run.vmm, &run.record.proven, &self.image, None).await?;
 
         let (image, nonces, written_bytes) =
@@ -49,7 +54,7 @@ impl MicroVm {
         if recorded.is_err() {
             // The record may say either now, and the guest must not run on while it says paused.
             let sizes = std::mem::replace(&mut self.sizes, earlier);
-            if self.record_says_paused() && self.store(claim).await.is_err() {
+            if self.may_say_paused().await && self.store(claim).await.is_err() {
                 self.sizes = sizes;
                 return Ok(());
             }
@@ -57,16 +62,21 @@ impl MicroVm {
         Ok(recorded?)
     }
 
-    fn record_says_paused(&self) -> bool {
-        super::MachineRecord::load(&self.image).is_ok_and(|record| matches!(record.claim, Claim::Paused))
+    async fn may_say_paused(&self) -> bool {
+        let image = self.image.clone();
+        !matches!(
+            blocking(move || MachineRecord::load(&image)).await,
+            Ok(MachineRecord { claim: Claim::Running(_), .. })
+        )
     }
 
     /// Lets the guest run on after a pause that failed, with no partial files left.
     async fn undo_freeze(&mut self) {
         let image = self.image.clone();
-        if let Err(error) = blocking(move || image.expire().and_then(|()| image.empty_outbox())).await {
-            tracing::warn!("cannot remove a failed snapshot: {error}");
-        }
+        warn(
+            blocking(move || image.expire().and_then(|()| image.empty_outbox())).await,
+            "cannot remove a failed snapshot",
+        );
         self.thaw().await;
     }
 
@@ -78,47 +88,66 @@ impl MicroVm {
             self.greet().await
         };
         match thawed.await {
-            Ok(()) => self.phase = Phase::Running,
+            Ok(()) => self.state = State::Running,
             Err(_) if self.run.is_none() => {}
             Err(error) => {
                 tracing::warn!("the sandbox does not answer after a freeze: {error:#}");
-                self.phase = Phase::Unconfirmed;
+                self.state = State::Unconfirmed;
             }
         }
     }
 
     pub(super) async fn save_copy(&mut self, draft: &Draft) -> anyhow::Result<()> {
-        let (image, draft, threshold) = (self.image.clone(), draft.clone(), self.host.merge_threshold);
+        let (image, copy, scheduler) = (self.image.clone(), draft.0.image(), self.host.scheduler.clone());
         let Some(run) = &self.run else {
             let proven = self.host.launcher.proven().await?;
+            let _held = (scheduler.hold_disk(image.copy_cost())?, scheduler.slot().await);
             return blocking(move || {
                 snapshot::prepare(&image, &proven)?;
-                image.clone_to(&draft.0.image())?;
+                image.clone_to(&copy)?;
                 fault::step("snapshot.copied")?;
-                Ok(draft.0.image().sync_snapshot()?)
+                Ok(copy.sync_snapshot()?)
             })
             .await;
         };
-        let (proven, nonces, copy) = (run.record.proven.clone(), run.record.nonces.clone(), draft.0.image());
+        let (proven, nonces) = (run.record.proven.clone(), run.record.nonces.clone());
+        let held = (scheduler.hold_disk(image.copy_cost() + self.memory.0)?, scheduler.slot().await);
+        let source = image.clone();
+        let copy = blocking(move || snapshot::Copy::begin(&source, copy)).await?;
         let captured = async {
             run.vmm.pause().await?;
             fault::step("snapshot.frozen")?;
-            snapshot::capture(&run.vmm, &proven, &image, Some(&copy)).await
+            snapshot::capture(&run.vmm, &proven, &image, Some(copy)).await
         };
         let captured = captured.await;
         self.thaw().await;
         blocking(move || {
             image.empty_outbox()?;
-            captured?.seal(nonces)?;
-            // Clones share a base, and would each hold a private copy of a diff.
-            snapshot::settle(&draft.0.image(), &proven, threshold).map(drop)
+            anyhow::Ok(captured?.seal(nonces)?)
         })
-        .await
+        .await?;
+        drop(held);
+        // Clones share a base, and would each hold a private copy of a diff.
+        self.settle(&draft.0.image(), proven).await.map(drop)
+    }
+
+    /// Merges a fresh snapshot's diff if that is due, and the disk has the room to spare. Says whether it did.
+    pub(super) async fn settle(&self, image: &Image, proven: ProvenVmm) -> anyhow::Result<bool> {
+        let (image, threshold, scheduler) = (image.clone(), self.host.merge_threshold, &self.host.scheduler);
+        let cost = blocking({
+            let (image, proven) = (image.clone(), proven.clone());
+            move || snapshot::merge_cost(&image, &proven, threshold)
+        });
+        let Some(Ok(_space)) = cost.await?.map(|cost| scheduler.hold_disk(cost)) else { return Ok(false) };
+        let _slot = scheduler.slot().await;
+        blocking(move || snapshot::settle(&image, &proven)).await.map(|()| true)
     }
 
     pub(super) async fn swap_image(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
         let proven = self.host.launcher.proven().await?;
         self.meter.update().await;
+        let _held =
+            (self.host.scheduler.hold_disk(snapshot.image().copy_cost())?, self.host.scheduler.slot().await);
         let (image, spare, record) = (self.image.clone(), self.spare_image(), self.record(Claim::Paused));
         let swapped = blocking(move || {
             durable::remove(spare.dir())?;
@@ -134,17 +163,15 @@ impl MicroVm {
             anyhow::Ok(fault::step("rollback.swapped").and_then(|()| durable::sync_parent(image.dir())))
         })
         .await;
-        if let Ok(synced) = &swapped {
+        if swapped.is_ok() {
             self.end_run("was rolled back").await;
-            (self.phase, self.chore) = (Phase::Paused, None);
-            if let Err(error) = synced {
-                tracing::warn!("a power cut may undo this rollback: {error}");
-            }
+            (self.state, self.chore) = (State::Paused, None);
         }
         let spare = self.spare_image();
-        if let Err(error) = blocking(move || durable::remove(spare.dir())).await {
-            tracing::warn!("cannot remove a spare image until the next start: {error}");
-        }
-        swapped.map(drop)
+        warn(
+            blocking(move || durable::remove(spare.dir())).await,
+            "cannot remove a spare image until the next start",
+        );
+        swapped.map(|synced| warn(synced, "a power cut may undo this rollback"))
     }
 }

@@ -7,9 +7,14 @@ use super::{
     record::{Claim, RunRecord},
 };
 use crate::{
-    backend::{Machine, Phase},
+    backend::{Machine, State},
     guest::Endpoint,
-    host::{blocking, error::Code, fault, id::Id},
+    host::{
+        blocking,
+        error::{Code, HostFault, warn},
+        fault,
+        id::Id,
+    },
     net::Network,
     snapshot,
     vmm::VmState,
@@ -33,7 +38,7 @@ impl MicroVm {
             return Err(error);
         }
         let woken = self.wake().await;
-        if woken.is_err() && self.phase == Phase::Paused {
+        if woken.is_err() && self.state == State::Paused {
             self.undo_wake().await;
         }
         woken
@@ -46,14 +51,13 @@ impl MicroVm {
         if is_wired {
             self.cell.wire(self.network).await?;
         }
-        let prepared = tokio::task::spawn_blocking({
+        let prepared = blocking({
             let (image, proven) = (self.image.clone(), proven.clone());
             move || snapshot::prepare(&image, &proven)
         });
         let (starter, site, source) =
             (&self.host.launcher.starter, self.image.site(&self.cell), self.image.source());
-        let (vmm, prepared) =
-            starter.to_restore(&site, &proven.vmm, &source, async { prepared.await? }).await?;
+        let (vmm, prepared) = starter.to_restore(&site, &proven.vmm, &source, prepared).await?;
         let record =
             RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
         self.begin_run(vmm.clone(), record);
@@ -66,7 +70,7 @@ impl MicroVm {
         self.run.iter_mut().for_each(|run| run.record.nonces = nonces.clone());
         let run = self.run()?;
         let (record, image) = (self.record(Claim::Running(run.record.clone())), self.image.clone());
-        let is_new = self.phase == Phase::New;
+        let is_new = self.state == State::Creating;
         let recorded = blocking(move || {
             if is_new { record.store_unsynced(&image) } else { record.store(&image) }?;
             fault::step("start.recorded")
@@ -85,9 +89,14 @@ impl MicroVm {
         }
         self.greet().await?;
         fault::step("start.greeted")?;
-        self.image.invalidate()?;
-        (self.phase, self.chore) = (Phase::Running, Some(Chore::ExpireSnapshot));
+        self.invalidate().await?;
+        (self.state, self.chore) = (State::Running, Some(Chore::ExpireSnapshot));
         Ok(())
+    }
+
+    async fn invalidate(&self) -> std::io::Result<()> {
+        let image = self.image.clone();
+        blocking(move || image.invalidate()).await
     }
 
     /// Reseeds the guest and sets its clock. One that has lost its memory fails the sandbox.
@@ -95,9 +104,9 @@ impl MicroVm {
         let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
         let nonce = run.record.nonces.last().cloned().unwrap_or_default();
         let guest = Endpoint::new(run.vmm.clone(), self.host.guest_patience);
-        let held = guest.handshake(&nonce, self.network == Network::Outbound).await?;
-        if held.is_some_and(|held| run.record.nonces.contains(&held)) {
-            run.record.nonces = vec![nonce];
+        let greeting = guest.handshake(&nonce, self.network == Network::Outbound).await?;
+        if greeting.nonce.is_some_and(|held| run.record.nonces.contains(&held)) {
+            (run.record.nonces, run.abilities) = (vec![nonce], greeting.abilities);
             return Ok(());
         }
         self.fail(AMNESIA.into()).await;
@@ -107,9 +116,7 @@ impl MicroVm {
     /// The guest has not run, so the snapshot is as good as it was.
     async fn undo_restore(&mut self) {
         // If this is lost, the next daemon finds no VMM and a whole snapshot, and says the same.
-        if let Err(error) = self.store(Claim::Paused).await {
-            tracing::warn!("cannot record that the sandbox is paused again: {error}");
-        }
+        warn(self.store(Claim::Paused).await, "cannot record that the sandbox is paused again");
         self.end_run("did not resume").await;
         let image = self.image.clone();
         let _ = blocking(move || image.sweep()).await;
@@ -119,22 +126,29 @@ impl MicroVm {
     async fn undo_wake(&mut self) {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
         let image = self.image.clone();
-        if vmm.pause().await.is_err() || blocking(move || snapshot::verify(&image)).await.is_ok() {
-            self.fall_back("its VMM stopped answering during a resume".into()).await;
-        } else if let Err(error) = self.pause_to_disk().await {
-            tracing::warn!("cannot pause the sandbox again after a failed resume: {error:#}");
-        }
+        let frozen = vmm.pause().await;
+        let undone = if blocking(move || snapshot::verify(&image)).await.is_ok() {
+            self.fall_back("its VMM stopped answering during a resume").await
+        } else {
+            // The VMM has the only copy of the guest's memory now. If it cannot be saved, it is asked again later.
+            self.state = State::Unconfirmed;
+            async {
+                frozen?;
+                self.pause_to_disk().await
+            }
+            .await
+        };
+        warn(undone, "cannot pause the sandbox again after a failed resume");
     }
 
     pub(super) async fn adopt(&mut self) -> anyhow::Result<()> {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else {
-            self.fall_back("the VMM ended while the daemon was not running".into()).await;
-            return Ok(());
+            return self.fall_back("the VMM ended while the daemon was not running").await;
         };
         match vmm.state().await? {
             // The last daemon may have been anywhere in a pause, a snapshot or a resume.
             Some(VmState::Running | VmState::Paused) => {
-                self.image.invalidate()?;
+                self.invalidate().await?;
                 if self.run()?.record.is_wired
                     && let Err(error) = self.cell.rewire(self.network, vmm.process().pid()).await
                 {
@@ -144,16 +158,13 @@ impl MicroVm {
                 }
                 self.wake().await
             }
-            _ => {
-                self.fall_back("the VMM no longer holds its VM".into()).await;
-                Ok(())
-            }
+            _ => self.fall_back("the VMM no longer holds its VM").await,
         }
     }
 
     /// Settles a machine that has no VM any more. A snapshot is invalidated before any command
     /// runs, and notices a changed disk, so one that is still whole has missed nothing.
-    async fn fall_back(&mut self, reason: String) {
+    async fn fall_back(&mut self, reason: &str) -> anyhow::Result<()> {
         self.end_run(&format!("failed ({reason})")).await;
         let (image, record) = (self.image.clone(), self.record(Claim::Paused));
         let paused = blocking(move || {
@@ -164,8 +175,13 @@ impl MicroVm {
             anyhow::Ok(record.store(&image)?)
         });
         match paused.await {
-            Ok(()) => self.phase = Phase::Paused,
-            Err(_) => self.fail(reason).await,
+            Ok(()) => self.state = State::Paused,
+            Err(error) if HostFault::of(error.as_ref()).is_some() => {
+                self.state = State::Unconfirmed;
+                return Err(error);
+            }
+            Err(_) => self.fail(reason.into()).await,
         }
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     api::{Client, wire::ExecReply},
     host::{id::Id, output},
     metrics::Metrics,
-    sandbox::{SandboxInfo, State},
+    sandbox::{SandboxInfo, StateName},
 };
 
 const SANDBOXES: usize = 3;
@@ -103,7 +103,7 @@ impl Tour<'_> {
         let paused: SandboxInfo =
             self.findings.time("pause", client.post(&route(id, "pause"), &nothing)).await?;
         let has_vmm = std::path::Path::new(&format!("/proc/{vmm}")).exists();
-        ensure!(paused.state == State::Paused && !has_vmm, "{id} did not pause");
+        ensure!(paused.state == StateName::Paused && !has_vmm, "{id} did not pause");
         let sizes = client.get(&route(id, "snapshot-sizes")).await?;
         let (memory_bytes, freed_bytes) = (view.memory_bytes, memory.private_bytes);
         Ok(Cost { id: id.clone(), memory_bytes, freed_bytes, cpu_seconds, count, sizes })

@@ -12,7 +12,7 @@ use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{FramedRead, FramedWrite};
 
-use super::protocol::{Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, VERSION};
+use super::protocol::{Abilities, Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, VERSION};
 
 /// What differs between the places where the agent runs.
 pub trait Platform: Send + Sync + 'static {
@@ -57,7 +57,7 @@ impl Server {
                 io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => Refusal::Unreachable,
                 _ => Refusal::Invalid,
             };
-            Reply::Refused { reason, message: error.to_string() }
+            Reply::Refused { reason, message: crate::host::error::in_full(error) }
         });
         if outgoing.send(Frame::Message(last)).await.is_ok() {
             // Closing on unread input would reset the connection, and could lose that reply.
@@ -72,9 +72,11 @@ impl Server {
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         };
         match operation {
-            Operation::Hello(hello) => {
-                Ok(Reply::Welcome { version: VERSION, nonce: self.platform.greet(hello)? })
-            }
+            Operation::Hello(hello) => Ok(Reply::Welcome {
+                version: VERSION,
+                nonce: self.platform.greet(hello)?,
+                abilities: Abilities::current(),
+            }),
             Operation::Exec(exec) => exec::run(self, exec, incoming, outgoing).await.map(Reply::Exited),
             Operation::File(request) => {
                 files::carry_out(self, request, incoming, outgoing).await.map(|()| Reply::Done)

@@ -14,7 +14,10 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{Overrides, SnapshotType, config};
-use crate::vmm::{Blueprint, Deadlines, DeviceCounters, Dialect, Error, MEMORY_FILE, VmState, error::Cause};
+use crate::vmm::{
+    Blueprint, Deadlines, DeviceCounters, Dialect, Error, MEMORY_FILE, VmState,
+    error::{Cause, Reason},
+};
 
 const LARGEST_REPLY: usize = 1 << 20;
 
@@ -66,9 +69,7 @@ impl Client {
         let Ping { version } = self.get("vmm.ping").await?;
         // Only Cube has this route. It takes PUT, so a GET is turned away unexecuted.
         match self.get::<Value>("vm.pause2snapshot").await {
-            Err(Error::Refused { status: Some(StatusCode::BAD_REQUEST), .. }) => {
-                Ok((Dialect::CubeHypervisor, version))
-            }
+            Err(Error::Refused { reason: Reason::BadRequest, .. }) => Ok((Dialect::CubeHypervisor, version)),
             Ok(_) | Err(Error::Refused { .. }) => Ok((Dialect::CloudHypervisor, version)),
             Err(error) => Err(error),
         }
@@ -82,8 +83,7 @@ impl Client {
     pub async fn info(&self) -> Result<Option<Info>, Error> {
         match self.get("vm.info").await {
             Ok(info) => Ok(Some(info)),
-            // Upstream answers 404 and Cube 500, in the same words.
-            Err(Error::Refused { message, .. }) if message.contains("VM is not created") => Ok(None),
+            Err(Error::Refused { reason: Reason::NoVm, .. }) => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -137,10 +137,10 @@ impl Client {
     /// `dir` must hold a memory file already. The VMM writes that one last and never overwrites,
     /// so it stops there, and that exact refusal is success.
     pub async fn snapshot_without_memory(&self, dir: &Path, dialect: Dialect) -> Result<(), Error> {
-        // Cube does not say which file.
-        let names_it = |message: &str| dialect == Dialect::CubeHypervisor || message.contains(MEMORY_FILE);
         match self.snapshot(dir).await {
-            Err(Error::Refused { message, .. }) if message.contains("File exists") && names_it(&message) => {
+            Err(Error::Refused { reason: Reason::FileExists { is_memory }, .. })
+                if is_memory || dialect == Dialect::CubeHypervisor =>
+            {
                 Ok(())
             }
             Err(error) => Err(error),
@@ -202,7 +202,8 @@ impl Client {
             Ok(Err(source)) => Err(Error::Unreachable { route, source }),
             Ok(Ok((status, reply))) if status.is_success() => Ok(reply),
             Ok(Ok((status, reply))) => {
-                Err(Error::Refused { route, status: Some(status), message: complaint(&reply) })
+                let message = complaint(&reply);
+                Err(Error::Refused { route, reason: reason(status, &message), message })
             }
         }
     }
@@ -220,5 +221,18 @@ fn complaint(reply: &[u8]) -> String {
             causes.into_iter().filter(|cause| cause != "Error from API").collect::<Vec<_>>().join(": ")
         }
         Err(_) => String::from_utf8_lossy(reply).into_owned(),
+    }
+}
+
+/// This API has no error codes, and nearly every failure is a 500, so its words are all there is to go by.
+fn reason(status: StatusCode, complaint: &str) -> Reason {
+    match complaint {
+        _ if complaint.contains("VM is not created") => Reason::NoVm,
+        _ if complaint.contains("File exists") => {
+            Reason::FileExists { is_memory: complaint.contains(MEMORY_FILE) }
+        }
+        _ if complaint.to_lowercase().replace(' ', "").contains("nestedstate") => Reason::NoNestedState,
+        _ if status == StatusCode::BAD_REQUEST => Reason::BadRequest,
+        _ => Reason::Other,
     }
 }

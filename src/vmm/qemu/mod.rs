@@ -39,7 +39,7 @@ use crate::{
     host::{
         blocking,
         durable::{self, Plausible, Stored},
-        error::{Code, blame_full_disk},
+        error::Code,
         sparse,
     },
     mux::Mux,
@@ -307,8 +307,7 @@ impl Driver for Qemu {
                 .await?;
             if ram == Ram::All { self.save_ram(config.memory.0).await.map(Some) } else { Ok(None) }
         };
-        // QEMU says only that there was an I/O error.
-        let parts = written.await.map_err(|error| blame_full_disk(error.into(), self.instance.dir()))?;
+        let parts = written.await?;
         let release = Release { hardware: Some(config.hardware.clone()), ..self.release.clone() };
         blocking(move || {
             let state = State { devices: BASE64_STANDARD.encode(outbox.read(DEVICES)?) };

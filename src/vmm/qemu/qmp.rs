@@ -144,7 +144,7 @@ impl Qmp {
             Err(_) => Err(Error::Timeout { route, waited: deadline }),
             Ok(Err(source)) => Err(Error::Unreachable { route, source }),
             Ok(Ok(Message { error: Some(Complaint { desc }), .. })) => {
-                Err(Error::Refused { route, status: None, message: desc })
+                Err(Error::Refused { route, reason: crate::vmm::error::Reason::Other, message: desc })
             }
             Ok(Ok(reply)) => {
                 serde_json::from_value(reply.returned).map_err(|source| Error::Garbled { route, source })

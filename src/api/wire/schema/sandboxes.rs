@@ -10,7 +10,8 @@ use crate::{
     config::IdleAction,
     host::{error::Coded, id::Id},
     net::Network,
-    sandbox::{Event, Labels, SandboxInfo, State, Usage},
+    sandbox::{Event, Labels, SandboxInfo, StateName},
+    scheduler::Usage,
     snapshot::{Method, Sizes},
 };
 
@@ -91,7 +92,7 @@ describe! {
         /// The sandbox.
         id: Option<Id>,
         /// The sandbox's state afterwards.
-        state: Option<State>,
+        state: Option<StateName>,
         template: Option<String>,
         /// Why it happened, where no client asked; or the step that a build has reached.
         detail: Option<String>,
@@ -104,7 +105,7 @@ describe! {
 describe! {
     struct Sandbox for SandboxInfo {
         id: Id,
-        state: State,
+        state: StateName,
         /// Why the state is `failed`.
         error: Option<String>,
         backend: Backend,
@@ -140,7 +141,7 @@ describe! {
 
 describe! {
     #[serde(rename_all = "snake_case")]
-    enum State for State {
+    enum State for StateName {
         Creating,
         /// The guest has answered since its restore.
         Running,

@@ -1,0 +1,64 @@
+//! What the daemon gets back from a guest agent.
+
+use std::{io, time::Duration};
+
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+
+use super::protocol::{Abilities, Exit, FileEntry, Refusal, VERSION};
+use crate::host::allowance::Allowance;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the guest agent did not answer within {}", humantime::format_duration(*.0))]
+    Silent(Duration),
+    #[error("lost the connection to the guest agent")]
+    Lost(#[from] io::Error),
+    #[error("the guest agent broke the protocol")]
+    Confused,
+    #[error("the guest agent speaks protocol {0}, and this torpor {VERSION}; upgrade torpor")]
+    Newer(u32),
+    #[error("the directory is too large to list: its entries take more than 32 MiB")]
+    TooMany,
+    #[error("temporarily unavailable: the daemon is holding as much of other replies as it may")]
+    Crowded,
+    #[error("the upload was cut short")]
+    Upload(#[source] io::Error),
+    #[error("{message}")]
+    Refused { reason: Refusal, message: String },
+}
+
+pub struct Greeting {
+    /// What the guest held, which is the new one if an earlier try got through.
+    pub nonce: Option<String>,
+    pub abilities: Abilities,
+}
+
+#[derive(Debug)]
+pub enum Output {
+    Started { pid: u32 },
+    Stdout(Bytes),
+    Stderr(Bytes),
+    Exited(Exit),
+}
+
+/// The entries that a file action reports.
+#[derive(Debug, Default)]
+pub struct Listing {
+    pub entries: Vec<FileEntry>,
+    /// To be kept for as long as they are.
+    pub allowance: Allowance,
+}
+
+/// What comes back through a forwarded connection.
+#[derive(Debug)]
+pub enum Flow {
+    Data(Bytes),
+    /// The guest's end will send no more.
+    End,
+    /// Both ends have finished.
+    Closed,
+}
+
+/// Bytes on their way into the guest.
+pub type Upload = BoxStream<'static, io::Result<Bytes>>;

@@ -1,0 +1,152 @@
+//! Making new sandboxes: from a template, on CAPE, and as forks.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use futures_util::future::{join_all, try_join_all};
+
+use super::{
+    Handle, IdleAction, Labels, Registry, SandboxInfo, Templates, owner::Owner, record::SandboxRecord,
+};
+use crate::{
+    backend::{
+        Backend, Machine,
+        cape::{self, Cape},
+        microvm::{self, MicroVm},
+    },
+    config::Idle,
+    guest::protocol::Env,
+    host::{blocking, detached, entry::Entry, size::Size, timestamp},
+    net::Network,
+    template::{Defaults, Shape, Template, VmProfile},
+};
+
+pub struct Factory {
+    pub(super) dir: PathBuf,
+    pub(super) idle: Idle,
+    pub(super) registry: Arc<Registry>,
+    pub(super) templates: Arc<Templates>,
+    pub(super) microvms: Arc<microvm::Host>,
+    pub(super) cape: Arc<cape::Pool>,
+}
+
+/// What a client may choose about a new sandbox.
+#[derive(Clone, Debug, Default)]
+pub struct Spec {
+    pub template: Option<String>,
+    pub backend: Backend,
+    pub metadata: Labels,
+    pub env: Env,
+    /// Unset, it is the daemon's default. Zero is never.
+    pub idle_ttl: Option<Duration>,
+    pub idle_action: Option<IdleAction>,
+    /// Unset, it is the template's.
+    pub network: Option<Network>,
+    /// For that backend, in place of a template.
+    pub cape: cape::Order,
+}
+
+/// New sandboxes that nobody has been told of. Nobody could ever kill them, so dropping this does.
+struct Unclaimed(Vec<Arc<Handle>>);
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|handle| drop(handle.discard()));
+    }
+}
+
+impl Factory {
+    /// Gives a sandbox that answers commands. After a failure, or if the caller leaves, none exists.
+    pub async fn create(&self, spec: Spec) -> anyhow::Result<SandboxInfo> {
+        if spec.backend == Backend::Cape {
+            return self.create_on_cape(spec).await;
+        }
+        let template = self.templates.store.get(spec.template.as_deref().unwrap_or("default"))?;
+        let mut profile = template.record.profile.clone();
+        profile.defaults.env.extend(spec.env);
+        profile.network = spec.network.unwrap_or(profile.network);
+        let record = SandboxRecord {
+            created_at: timestamp(),
+            backend: spec.backend,
+            template: template.record.name.clone(),
+            parent: None,
+            vmm: template.record.vmm.clone(),
+            metadata: spec.metadata,
+            profile,
+            idle_ttl: spec.idle_ttl.or(self.idle.ttl).filter(|ttl| !ttl.is_zero()),
+            idle_action: spec.idle_action.unwrap_or(self.idle.action),
+        };
+        let mut views = self.create_all(template, record, 1).await?;
+        Ok(views.remove(0))
+    }
+
+    async fn create_on_cape(&self, spec: Spec) -> anyhow::Result<SandboxInfo> {
+        let (order, idle_action) = (spec.cape, spec.idle_action.unwrap_or(self.idle.action));
+        let shape = Shape {
+            vcpus: order.cpu_cores.map_or(0, |cores| cores.try_into().unwrap_or(u8::MAX)),
+            memory: Size::gib(order.memory_gib.unwrap_or_default()),
+        };
+        let defaults = Defaults { env: spec.env.clone(), ..Defaults::default() };
+        let default_ttl = self.idle.ttl.filter(|_| idle_action == IdleAction::Kill);
+        let record = SandboxRecord {
+            created_at: timestamp(),
+            backend: Backend::Cape,
+            template: order.image.clone().unwrap_or("default".into()),
+            parent: None,
+            vmm: cape::NAME.into(),
+            metadata: spec.metadata,
+            profile: VmProfile { shape, agent: order.bundle.is_none(), defaults, ..VmProfile::default() },
+            idle_ttl: spec.idle_ttl.or(default_ttl).filter(|ttl| !ttl.is_zero()),
+            idle_action,
+        };
+        record.check_idle()?;
+        let entry = Entry::fresh(&self.dir);
+        let machine = Box::new(Cape::new(self.cape.clone(), entry.clone(), order, spec.env)?);
+        Ok(self.start_all(vec![(entry, machine)], record).await?.remove(0))
+    }
+
+    /// Gives `count` copies of a sandbox as it is now, or none.
+    pub async fn fork(&self, parent: Arc<Handle>, count: usize) -> anyhow::Result<Vec<SandboxInfo>> {
+        parent.record().backend.check_saves("fork")?;
+        let record = SandboxRecord {
+            parent: Some(parent.id.clone()),
+            created_at: timestamp(),
+            ..(*parent.record()).clone()
+        };
+        let templates = self.templates.clone();
+        let image = detached(async move { templates.capture(&parent, String::new()).await }).await?.0;
+        let forks = self.create_all(image.clone(), record, count).await;
+        // Its links to the forks' files go before they are measured.
+        blocking(|| drop(image)).await;
+        forks
+    }
+
+    async fn create_all(
+        &self,
+        template: Arc<Template>,
+        record: SandboxRecord,
+        count: usize,
+    ) -> anyhow::Result<Vec<SandboxInfo>> {
+        let new = |entry: Entry| -> (Entry, Box<dyn Machine>) {
+            let machine = MicroVm::new(self.microvms.clone(), &entry, &record.profile, template.clone());
+            (entry, Box::new(machine))
+        };
+        let machines = (0..count).map(|_| new(Entry::fresh(&self.dir))).collect();
+        drop(template);
+        self.start_all(machines, record).await
+    }
+
+    async fn start_all(
+        &self,
+        machines: Vec<(Entry, Box<dyn Machine>)>,
+        record: SandboxRecord,
+    ) -> anyhow::Result<Vec<SandboxInfo>> {
+        let spawn = |(entry, machine)| Owner::spawn(&self.registry, entry, record.clone(), machine);
+        let mut unclaimed = Unclaimed(machines.into_iter().map(spawn).collect());
+        let created = try_join_all(unclaimed.0.iter().map(|handle| handle.create())).await;
+        let handles = std::mem::take(&mut unclaimed.0);
+        if created.is_err() {
+            join_all(handles.iter().map(|handle| handle.discard())).await;
+        }
+        created
+    }
+}

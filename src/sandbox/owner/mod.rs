@@ -1,0 +1,265 @@
+//! The one task that changes a sandbox: its loop, what it does unasked, and its end.
+
+mod operations;
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use tokio::{
+    sync::{mpsc, watch},
+    time::Instant,
+};
+
+use super::{
+    Event, IdleAction, Registry, SandboxInfo,
+    handle::{BUG, Command, Handle, Killer, QUEUE, Reply, Woken},
+    info::Published,
+    record::SandboxRecord,
+};
+use crate::{
+    backend::{Machine, State},
+    host::{
+        blocking,
+        entry::Entry,
+        error::{Code, Coded, warn},
+        fault,
+        jobs::{self, Ending},
+    },
+    scheduler::{Amounts, Grant, InUse},
+};
+
+/// Between tries at something that the owner does unasked.
+const RETRY: Duration = Duration::from_secs(2);
+
+pub struct Owner {
+    registry: Arc<Registry>,
+    handle: Arc<Handle>,
+    entry: Entry,
+    machine: Box<dyn Machine>,
+    commands: mpsc::Receiver<Box<(Command, Arc<InUse>)>>,
+    /// What the machine has of the host's.
+    holding: Option<Grant>,
+    not_before: Instant,
+    /// Whoever asked for a create that has not succeeded. It is told once nothing is left.
+    creator: Option<Reply<Woken<SandboxInfo>>>,
+}
+
+/// What the owner does when nobody asks for anything.
+#[derive(Clone, Copy)]
+enum Duty {
+    Confirm,
+    Pause(&'static str),
+    Expire,
+}
+
+/// Why the owner stops serving.
+enum Leave {
+    Stopping,
+    Die,
+    NotCreated(anyhow::Error),
+}
+
+impl Owner {
+    /// Lists the sandbox and starts its task.
+    pub fn spawn(
+        registry: &Arc<Registry>,
+        entry: Entry,
+        record: SandboxRecord,
+        machine: Box<dyn Machine>,
+    ) -> Arc<Handle> {
+        let ((sender, commands), (killer, kills)) = (mpsc::channel(QUEUE), mpsc::unbounded_channel());
+        let handle = Arc::new(Handle {
+            id: entry.id.clone(),
+            published: watch::Sender::new(Published { record: record.into(), status: machine.status() }),
+            commands: sender,
+            kills: killer,
+            is_dying: false.into(),
+            tenant: registry.scheduler.tenant(),
+            waiters: Arc::default(),
+            scheduler: registry.scheduler.clone(),
+            events: registry.events.clone(),
+            stopping: registry.stopping.clone(),
+        });
+        let mut owner = Self {
+            registry: registry.clone(),
+            handle: handle.clone(),
+            entry,
+            machine,
+            commands,
+            holding: None,
+            not_before: Instant::now(),
+            creator: None,
+        };
+        owner.publish();
+        registry.insert(handle.clone());
+        registry.tasks.spawn(owner.live(kills));
+        handle
+    }
+
+    // Operations are boxed so that a sandbox which only waits takes little memory.
+    async fn live(mut self, mut kills: mpsc::UnboundedReceiver<Killer>) {
+        while self.handle.state() != State::Gone {
+            let handle = self.handle.clone();
+            let killed = async {
+                let killer = kills.recv().await;
+                handle.is_dying.store(true, Ordering::SeqCst);
+                killer
+            };
+            let (killer, why_not) = match jobs::until(killed, self.serve()).await {
+                Ending::Done(Leave::Stopping) => return,
+                Ending::Done(Leave::Die) => (None, None),
+                Ending::Done(Leave::NotCreated(error)) => (None, Some(error)),
+                Ending::Stopped(killer) => (killer, None),
+                Ending::Panicked if self.creator.is_some() => (None, Some(Code::Internal.error(BUG))),
+                // A sandbox with no owner could never be killed.
+                Ending::Panicked => {
+                    Box::pin(self.fail(BUG.into())).await;
+                    continue;
+                }
+            };
+            handle.is_dying.store(true, Ordering::SeqCst);
+            let outcome = Box::pin(self.die()).await.map_err(|error| Coded::from(&error));
+            if let Some(creator) = self.creator.take() {
+                let _ = creator.send(Err(why_not.unwrap_or_else(|| handle.cut_short())));
+            }
+            for killer in killer.into_iter().chain(std::iter::from_fn(|| kills.try_recv().ok())) {
+                let _ = killer.send(outcome.clone());
+            }
+        }
+    }
+
+    async fn serve(&mut self) -> Leave {
+        loop {
+            let (duty, due) = self.next_duty().unzip();
+            let duty = async {
+                tokio::time::sleep_until(due?).await;
+                duty
+            };
+            let left = tokio::select! {
+                biased;
+                () = self.registry.stopping.cancelled() => Some(Leave::Stopping),
+                reason = self.machine.stopped() => match self.handle.state() {
+                    State::Remains(_) => Some(Leave::Die),
+                    _ => {
+                        Box::pin(self.fail(reason)).await;
+                        None
+                    }
+                },
+                Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
+                () = self.handle.tenant.changed.notified() => continue,
+                Some(duty) = duty => Box::pin(self.attend(duty)).await,
+            };
+            if let Some(left) = left {
+                return left;
+            }
+            Box::pin(self.tidy()).await;
+        }
+    }
+
+    fn next_duty(&self) -> Option<(Duty, Instant)> {
+        let (record, tenant) = (self.handle.record(), &self.handle.tenant);
+        let expiry = || Some(tenant.idle_since()? + record.idle_ttl?);
+        let (duty, due) = match (self.handle.state(), record.idle_action) {
+            (State::Creating | State::Remains(_), _) => return None,
+            (State::Unconfirmed, _) => (Duty::Confirm, self.not_before),
+            (State::Running, _) if tenant.is_asked_to_leave() => (MAKE_ROOM, self.not_before),
+            (State::Running, IdleAction::Pause) => (Duty::Pause("idle"), expiry()?),
+            (_, IdleAction::Kill) => (Duty::Expire, expiry()?),
+            _ => return None,
+        };
+        Some((duty, due.max(self.not_before)))
+    }
+
+    async fn attend(&mut self, duty: Duty) -> Option<Leave> {
+        let tenant = &self.handle.tenant;
+        let outcome = match duty {
+            Duty::Confirm => self.confirm().await,
+            _ if tenant.idle_since().is_none() && !tenant.is_asked_to_leave() => Ok(()),
+            Duty::Pause(why) => self.pause(Some(why)).await,
+            Duty::Expire => return Some(Leave::Die),
+        };
+        if outcome.is_err() {
+            // Meanwhile the scheduler asks another sandbox for its room.
+            self.not_before = Instant::now() + RETRY;
+            self.publish();
+        }
+        None
+    }
+
+    /// What cannot be removed stays listed, and is marked as rubbish for the next start.
+    async fn die(&mut self) -> anyhow::Result<()> {
+        let (start, entry) = (Instant::now(), self.entry.clone());
+        while self.commands.try_recv().is_ok() {}
+        warn(blocking(move || entry.condemn()).await, "cannot mark a sandbox as killed");
+        let _ = fault::step("kill.condemned");
+        let released = self.machine.destroy().await;
+        self.holding = None;
+        let _ = fault::step("kill.stopped");
+        if released.is_err() {
+            let _ = self.report("kill", None, start, released);
+            return Ok(());
+        }
+        let (entry, slot) = (self.entry.clone(), self.registry.scheduler.slot().await);
+        let removed = blocking(move || entry.remove()).await;
+        drop(slot);
+        let removed = removed.map_err(|error| {
+            anyhow::Error::from(error).context("the sandbox has ended, but its files remain")
+        });
+        let mut status = self.machine.status();
+        match &removed {
+            Ok(()) => self.registry.remove(&self.entry.id),
+            Err(error) => {
+                status.state = State::Remains(format!("{}; then kill it again", Coded::from(error)))
+            }
+        }
+        self.handle.published.send_modify(|published| published.status = status);
+        let id = Some(self.entry.id.clone());
+        self.registry.events.emit(Event { id, ..Event::outcome("kill", start.elapsed(), &removed) });
+        removed
+    }
+
+    /// Tells clients and the scheduler where the machine stands.
+    fn publish(&mut self) {
+        let (status, tenant) = (self.machine.status(), &self.handle.tenant);
+        let holds = status.holds;
+        tenant.may_leave_from((status.state == State::Running).then_some(self.not_before));
+        self.handle.published.send_modify(|published| published.status = status);
+        match &self.holding {
+            _ if holds == Amounts::default() => self.holding = None,
+            Some(grant) => grant.resize(holds),
+            None => self.holding = Some(self.registry.scheduler.impose(holds, tenant.clone())),
+        }
+    }
+
+    /// Publishes where an operation has left the machine, and how it went.
+    fn report<T>(
+        &mut self,
+        event: &str,
+        detail: Option<&str>,
+        start: Instant,
+        outcome: anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        self.publish();
+        self.emit(event, detail, start, outcome)
+    }
+
+    fn emit<T>(
+        &self,
+        event: &str,
+        detail: Option<&str>,
+        start: Instant,
+        outcome: anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        self.registry.events.emit(Event {
+            id: Some(self.entry.id.clone()),
+            state: Some((&self.machine.status().state).into()),
+            detail: detail.map(Into::into),
+            ..Event::outcome(event, start.elapsed(), &outcome)
+        });
+        outcome
+    }
+}
+
+const MAKE_ROOM: Duty = Duty::Pause("to make room");

@@ -1,0 +1,218 @@
+//! What an owner does for each request.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::time::Instant;
+
+use super::{MAKE_ROOM, Owner};
+use crate::{
+    backend::{Request, State, Verdict},
+    host::{blocking, error::Code, fault},
+    sandbox::{
+        IdleAction, SandboxInfo,
+        handle::{Command, Reply, Woken},
+        record::SandboxRecord,
+    },
+    scheduler::Grant,
+    template::{Draft, Template},
+};
+
+impl Owner {
+    /// Fails only if the command was a create, and that failed.
+    pub(super) async fn obey(&mut self, command: Command) -> anyhow::Result<()> {
+        match command {
+            Command::Resume(room, reply) if self.handle.state() == State::Creating => {
+                return self.create(room, reply).await;
+            }
+            // Nobody is left to use the sandbox.
+            Command::Resume(_, reply) if reply.is_closed() => {}
+            Command::Lease(_, reply) if reply.is_closed() => {}
+            Command::Resume(room, reply) => drop(reply.send(self.wake(room, |owner| Ok(owner.info())).await)),
+            Command::Lease(room, reply) => {
+                drop(reply.send(self.wake(room, |owner| owner.machine.guest()).await))
+            }
+            Command::Pause(reply) => drop(reply.send(self.pause(None).await.map(|()| self.info()))),
+            Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
+            Command::Rollback(snapshot, reply) => drop(reply.send(self.rollback(snapshot).await)),
+            Command::SetIdle(ttl, action, reply) => {
+                drop(reply.send(self.set_idle(ttl, action).await.map(|()| self.info())))
+            }
+        }
+        Ok(())
+    }
+
+    fn info(&self) -> SandboxInfo {
+        self.handle.published.borrow().info(&self.entry.id)
+    }
+
+    /// Says whether there is anything to do.
+    async fn permits(&mut self, request: Request) -> anyhow::Result<bool> {
+        loop {
+            let state = self.handle.state();
+            match state.judge(request) {
+                Verdict::Proceed => return Ok(true),
+                Verdict::Repeat => return Ok(false),
+                Verdict::Confirm => self.confirm().await?,
+                Verdict::Deny(reason) => {
+                    let remedy = match state {
+                        State::Failed(_) if self.handle.record().backend.saves() => {
+                            "; kill it, or roll it back to a snapshot"
+                        }
+                        State::Failed(_) => "; kill it",
+                        _ => "",
+                    };
+                    return Err(
+                        Code::SandboxFailed.error(format!("the sandbox has failed: {reason}{remedy}"))
+                    );
+                }
+            }
+        }
+    }
+
+    /// Takes `room` for a start, or says how much the machine needs.
+    fn settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
+        let needs = self.handle.published.borrow().status.needs;
+        if room.is_none() && needs != Default::default() {
+            return Some(Woken::NeedsRoom(needs));
+        }
+        self.holding = room;
+        None
+    }
+
+    async fn create(&mut self, room: Option<Grant>, reply: Reply<Woken<SandboxInfo>>) -> anyhow::Result<()> {
+        if let Some(needs_room) = self.settle_in(room) {
+            let _ = reply.send(Ok(needs_room));
+            return Ok(());
+        }
+        let (start, entry, record) = (Instant::now(), self.entry.clone(), self.handle.record());
+        self.creator = Some(reply);
+        let created = async {
+            blocking({
+                let entry = entry.clone();
+                move || entry.begin(&*record)
+            })
+            .await?;
+            fault::step("create.begun")?;
+            self.machine.create().await?;
+            fault::step("create.started")?;
+            Ok(blocking(move || entry.commit()).await?)
+        };
+        match created.await {
+            Ok(()) => self.report("create", None, start, Ok(()))?,
+            failed => return self.emit("create", None, start, failed),
+        }
+        self.tidy().await;
+        self.creator.take().map(|creator| creator.send(Ok(Woken::Running(self.info()))));
+        Ok(())
+    }
+
+    pub(super) async fn confirm(&mut self) -> anyhow::Result<()> {
+        let start = Instant::now();
+        let confirmed = self.machine.confirm().await;
+        self.report("adopt", None, start, confirmed)
+    }
+
+    pub(super) async fn pause(&mut self, why: Option<&str>) -> anyhow::Result<()> {
+        if !self.permits(Request::Pause).await? {
+            return Ok(());
+        }
+        let start = self.announce(State::Pausing);
+        let paused = self.machine.pause().await;
+        self.report("pause", why, start, paused)
+    }
+
+    async fn wake<T>(
+        &mut self,
+        room: Option<Grant>,
+        then: fn(&Self) -> anyhow::Result<T>,
+    ) -> anyhow::Result<Woken<T>> {
+        // Those who were waiting for its room came before this request.
+        if self.handle.tenant.is_asked_to_leave() {
+            self.attend(MAKE_ROOM).await;
+            self.tidy().await;
+        }
+        if self.permits(Request::Resume).await? {
+            match self.settle_in(room) {
+                Some(needs_room) => return Ok(needs_room),
+                None => self.resume().await?,
+            }
+        }
+        then(self).map(Woken::Running)
+    }
+
+    async fn resume(&mut self) -> anyhow::Result<()> {
+        let start = self.announce(State::Resuming);
+        let resumed = self.machine.resume().await;
+        self.report("resume", None, start, resumed)
+    }
+
+    async fn snapshot(&mut self, draft: Draft) -> anyhow::Result<()> {
+        self.permits(Request::Snapshot).await?;
+        let start = Instant::now();
+        let saved = self.machine.snapshot(&draft).await;
+        self.report("snapshot", None, start, saved)
+    }
+
+    async fn rollback(&mut self, snapshot: Arc<Template>) -> anyhow::Result<Woken<SandboxInfo>> {
+        self.permits(Request::Rollback).await?;
+        let (start, before, name) = (Instant::now(), self.machine.status(), snapshot.record.name.clone());
+        let swapped = self.machine.rollback(snapshot).await;
+        if swapped.is_ok() && before.vmm_pid.is_some() {
+            // It keeps its room, and does not queue again.
+            self.emit("rollback", Some(&name), start, swapped)?;
+            self.resume().await?;
+        } else {
+            self.report("rollback", Some(&name), start, swapped)?;
+            if before.state != State::Paused {
+                return Ok(Woken::NeedsRoom(before.needs));
+            }
+        }
+        Ok(Woken::Running(self.info()))
+    }
+
+    /// Changes the record as it is on disk. One that is damaged there is left for its operator to mend.
+    async fn set_idle(
+        &mut self,
+        idle_ttl: Option<Duration>,
+        action: Option<IdleAction>,
+    ) -> anyhow::Result<()> {
+        if let State::Remains(_) = self.handle.state() {
+            return Err(Code::Conflict.error("the sandbox has been killed"));
+        }
+        let (entry, old) = (self.entry.clone(), self.handle.record());
+        let idle_action = action.unwrap_or(old.idle_action);
+        let record = SandboxRecord { idle_ttl, idle_action, ..(*old).clone() };
+        record.check_idle()?;
+        blocking(move || {
+            let stored = match entry.load() {
+                Err(error) if error.is_damage() => {
+                    Err(error).context(Code::Conflict.with("mend the sandbox's record first, or kill it"))
+                }
+                loaded => Ok(loaded?),
+            };
+            anyhow::Ok(entry.rewrite(&SandboxRecord { idle_ttl, idle_action, ..stored? })?)
+        })
+        .await?;
+        self.handle.published.send_modify(|published| published.record = record.into());
+        Ok(())
+    }
+
+    pub(super) async fn tidy(&mut self) {
+        let start = Instant::now();
+        match self.machine.tidy().await {
+            Ok(false) => {}
+            merged => drop(self.report("merge", None, start, merged)),
+        }
+    }
+
+    pub(super) async fn fail(&mut self, reason: String) {
+        self.machine.fail(reason.clone()).await;
+        let _ = self.report::<()>("fail", None, Instant::now(), Err(Code::SandboxFailed.error(reason)));
+    }
+
+    fn announce(&self, state: State) -> Instant {
+        self.handle.published.send_modify(|published| published.status.state = state);
+        Instant::now()
+    }
+}

@@ -1,0 +1,82 @@
+//! This host's sandboxes by id, and what their owners share.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{Handle, SandboxInfo, StateName, events::Events};
+use crate::{
+    host::{error::Code, id::Id, lock},
+    observe::{self, SandboxFigures},
+    scheduler::Scheduler,
+};
+
+pub struct Registry {
+    pub scheduler: Arc<Scheduler>,
+    pub events: Events,
+    /// Cancelled when the daemon stops. Owners finish what they are doing, and leave their VMMs running.
+    pub stopping: CancellationToken,
+    /// A daemon that is stopping waits for these.
+    pub(super) tasks: TaskTracker,
+    handles: Mutex<BTreeMap<Id, Arc<Handle>>>,
+}
+
+impl Registry {
+    pub(super) fn new(
+        scheduler: Arc<Scheduler>,
+        events: Events,
+        stopping: CancellationToken,
+        tasks: TaskTracker,
+    ) -> Arc<Self> {
+        Arc::new(Self { scheduler, events, stopping, tasks, handles: Mutex::default() })
+    }
+
+    pub(super) fn insert(&self, handle: Arc<Handle>) {
+        lock(&self.handles).insert(handle.id.clone(), handle);
+    }
+
+    pub(super) fn remove(&self, id: &Id) {
+        lock(&self.handles).remove(id);
+    }
+
+    pub fn handles(&self) -> Vec<Arc<Handle>> {
+        lock(&self.handles).values().cloned().collect()
+    }
+
+    /// Oldest first. Views are large, so each is made only when it is asked for.
+    pub fn list(&self) -> impl Iterator<Item = SandboxInfo> + use<> {
+        let mut handles = self.handles();
+        handles.sort_by_cached_key(|handle| handle.record().created_at.clone());
+        handles.into_iter().map(|handle| handle.info())
+    }
+
+    pub fn get(&self, id: &str) -> anyhow::Result<Arc<Handle>> {
+        let found = lock(&self.handles).get(id).cloned();
+        found.ok_or_else(|| {
+            Code::SandboxNotFound.error(format!("there is no sandbox {id:.64?}; see `torpor ls`"))
+        })
+    }
+
+    /// The text of `/metrics`. It waits for no operation, and wakes no sandbox.
+    pub async fn scrape(&self) -> anyhow::Result<String> {
+        let figures = self.handles().into_iter().map(|handle| {
+            let status = &handle.published.borrow().status;
+            SandboxFigures {
+                id: handle.id.to_string(),
+                state: handle.name_of(&status.state).to_string(),
+                cpu: status.meter.cpu(),
+                snapshot: status.sizes.as_ref().map(|recorded| recorded.sizes.clone()),
+            }
+        });
+        observe::scrape(StateName::ALL.map(|state| state.to_string()).into(), figures.collect()).await
+    }
+
+    /// Waits for the operations in flight once [`Self::stopping`] is cancelled.
+    pub async fn stopped(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}

@@ -1,0 +1,133 @@
+//! The scheduler over random orders of arrival, use and departure.
+
+use std::{num::NonZeroU16, time::Duration};
+
+use futures_util::FutureExt;
+use proptest::prelude::*;
+use tokio::time::Instant;
+
+use super::{decide::TURN, *};
+use crate::host::mutation::{config, run};
+
+const TICK: Duration = Duration::from_millis(10);
+const EVICT_AFTER: Duration = Duration::from_millis(50);
+const CAPACITY: Amounts = Amounts([10, 12, 40, 2]);
+
+#[derive(Clone, Debug)]
+enum Step {
+    Vm {
+        memory: u64,
+        is_new: bool,
+    },
+    Slot,
+    /// Whether the claim there is waiting or held.
+    Leave(prop::sample::Index),
+    Tick,
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let vm = (1..13u64, any::<bool>()).prop_map(|(memory, is_new)| Step::Vm { memory, is_new });
+    let step = prop_oneof![3 => vm, 1 => Just(Step::Slot), 1 => any::<prop::sample::Index>().prop_map(Step::Leave), 3 => Just(Step::Tick)];
+    prop::collection::vec(step, 0..80)
+}
+
+fn is_waiting(claim: &Claim) -> bool {
+    matches!(claim.stage, Stage::Waiting { .. })
+}
+
+/// A host on which every sandbox is used at every tick, so that none is ever idle for long.
+struct Model {
+    claims: Vec<Claim>,
+    now: Instant,
+}
+
+impl Model {
+    fn take(&mut self, step: Step) {
+        let mut arrive = |need, is_new| {
+            self.claims.push(Claim { need, since: self.now, stage: Stage::Waiting { is_new } })
+        };
+        match step {
+            Step::Vm { memory, is_new } => arrive(Amounts::of_vm(Size(memory)), is_new),
+            Step::Slot => arrive(Amounts::of(Resource::Slots, 1), false),
+            Step::Leave(at) if !self.claims.is_empty() => _ = self.claims.remove(at.index(self.claims.len())),
+            Step::Leave(_) => {}
+            Step::Tick => {
+                self.now += TICK;
+                self.claims.retain(|claim| {
+                    is_waiting(claim) || claim.stage != Stage::Leaving && claim.need.get(Resource::Slots) == 0
+                });
+                self.claims
+                    .iter_mut()
+                    .filter(|claim| !is_waiting(claim))
+                    .for_each(|claim| claim.stage = Stage::Idle(self.now));
+            }
+        }
+        for (index, decision) in decide(CAPACITY, &self.claims, self.now, EVICT_AFTER) {
+            let claim = &mut self.claims[index];
+            assert_eq!(decision == Decision::Evict, matches!(claim.stage, Stage::Idle(_)));
+            match decision {
+                Decision::Grant => (claim.stage, claim.since) = (Stage::Held, self.now),
+                Decision::Refuse(_) => claim.need = Amounts::default(),
+                Decision::Evict => {
+                    assert!(self.now >= claim.since + EVICT_AFTER * TURN, "a busy sandbox lost its turn");
+                    claim.stage = Stage::Leaving;
+                }
+            }
+        }
+        self.claims.retain(|claim| claim.need != Amounts::default());
+        let held = self.claims.iter().filter(|claim| !is_waiting(claim));
+        assert_eq!(
+            held.fold(Amounts::default(), |sum, claim| sum + claim.need) - CAPACITY,
+            Amounts::default(),
+            "over budget"
+        );
+        // No claim is held ahead of one for the same resource that came earlier.
+        let first =
+            self.claims.iter().position(|claim| is_waiting(claim) && claim.need.get(Resource::Memory) > 0);
+        let mut later = first.into_iter().flat_map(|first| &self.claims[first..]);
+        assert!(later.all(|claim| is_waiting(claim) || claim.need.get(Resource::Memory) == 0), "overtaken");
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn nothing_is_over_budget_and_each_waiter_is_served_within_a_turn_of_the_one_before(steps in steps()) {
+        let mut model = Model { claims: Vec::new(), now: Instant::now() };
+        steps.into_iter().for_each(|step| model.take(step));
+        let waiting = |model: &Model| model.claims.iter().filter(|claim| is_waiting(claim)).count();
+        while let before @ 1.. = waiting(&model) {
+            let deadline = model.now + EVICT_AFTER * TURN + TICK;
+            while waiting(&model) == before {
+                prop_assert!(model.now < deadline, "starved: {:?}", model.claims);
+                model.take(Step::Tick);
+            }
+        }
+    }
+
+    #[test]
+    fn everything_is_returned_however_claims_end(steps in steps()) {
+        run(async {
+            let settings = Settings { io_slots: NonZeroU16::MIN, disk_reserve: Size(0), ..Settings::default() };
+            let scheduler = Scheduler::start(settings, Size(10), std::env::temp_dir(), CancellationToken::new());
+            let (mut waiting, mut granted) = (Vec::new(), Vec::new());
+            for step in steps {
+                match step {
+                    Step::Vm { memory, is_new } => {
+                        let (need, tenant) = (Amounts::of_vm(Size(memory)), Some(scheduler.tenant()));
+                        waiting.push(scheduler.admit(Request { need, arrival: Instant::now(), is_new, tenant }).boxed());
+                    }
+                    Step::Slot => waiting.push(scheduler.slot().map(Ok).boxed()),
+                    Step::Leave(at) if !waiting.is_empty() => drop(waiting.remove(at.index(waiting.len()))),
+                    _ => drop(granted.pop()),
+                }
+                waiting.retain_mut(|claim| claim.now_or_never().map(|outcome| granted.extend(outcome)).is_none());
+                assert!(scheduler.usage().charged_bytes <= 10);
+            }
+            drop((waiting, granted));
+            let ledger = lock(&scheduler.ledger);
+            assert!(ledger.accounts.is_empty() && ledger.waiting.is_empty());
+        });
+    }
+}
