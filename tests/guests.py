@@ -14,7 +14,9 @@ def vmm_of(tier):
     """Gives the value for --vmm, or skips the test."""
     if tier == "stand_in":
         return "sim"
-    variable, name = ("QEMU", "qemu-system-x86_64") if tier == "qemu" else ("CLOUD_HYPERVISOR", "cloud-hypervisor")
+    variable, name = (
+        ("QEMU", "qemu-system-x86_64") if tier == "qemu" else ("CLOUD_HYPERVISOR", "cloud-hypervisor")
+    )
     vmm = os.environ.get(variable) or shutil.which(name)
     if not vmm:
         pytest.skip(f"no {name} in ${variable} or on PATH")

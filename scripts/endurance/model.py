@@ -66,6 +66,8 @@ class Snapshot:
 @dataclass
 class Model:
     guest: Guest
+    crowded: bool = False
+    """Whether a running sandbox may be paused at any time, to make room."""
     sandboxes: dict[str, Sandbox] = field(default_factory=dict)
     snapshots: dict[str, Snapshot] = field(default_factory=dict)
     births: list[Content] = field(default_factory=list)
@@ -113,6 +115,7 @@ class Model:
 
     def settle(self, api: Api, sandbox: Sandbox, view: dict[str, Any], power_cut: bool) -> None:
         state, fates = view["state"], sandbox.fates(power_cut)
+        fates += [("paused", content) for fate, content in fates if self.crowded and fate == "running"]
         allowed = [content for fate, content in fates if fate == state]
         if not allowed:
             raise Breach(f"{sandbox.id} is {state} ({view.get('error')}), and should be one of {fates}")

@@ -19,7 +19,10 @@ from .guests import LINUX, PROBE, STAND_IN, Breach
 from .model import Client, Model, eventually
 from .workload import WEIGHTS, Aim, Workload
 
-CONFIG = 'log = "warn"\nadmission.memory_budget = "1T"\nsnapshots.merge_threshold = "256K"\n'
+CONFIG = 'log = "warn"\nsnapshots.merge_threshold = "256K"\n'
+ROOMY = 'admission.memory_budget = "1T"\n'
+CROWDED = 'admission.memory_budget = "512M"\nadmission.evict_after = "5ms"\n'
+FEW_FILES = ["prlimit", "--nofile=256"]
 CALM_PARTS = 4
 MEMORY_SLACK = 2048
 """In KiB. The allocator keeps some of what is freed."""
@@ -28,17 +31,18 @@ Figures = dict[str, int]
 
 
 class Daemon:
-    def __init__(self, torpor: Path, vmm: str, home: Path) -> None:
+    def __init__(self, torpor: Path, vmm: str, home: Path, crowded: bool) -> None:
         self.home, self.state = home, home / "state"
         # Copies outlast a rebuild, and tell this run's processes from any others.
         self.torpor = shutil.copy(torpor, home)
         self.vmm = vmm if vmm == "sim" else shutil.copy(vmm, home)
-        (home / "torpor.toml").write_text(f'guest_agent = "{torpor.with_name("torpor-guest")}"\n{CONFIG}')
+        self.limits, config = (FEW_FILES, CONFIG + CROWDED) if crowded else ([], CONFIG + ROOMY)
+        (home / "torpor.toml").write_text(f'guest_agent = "{torpor.with_name("torpor-guest")}"\n{config}')
 
     def start(self) -> None:
         arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
         with (self.home / "daemon.log").open("a") as log:
-            command = [self.torpor, "serve", "--vmm", self.vmm, *arguments]
+            command = [*self.limits, self.torpor, "serve", "--vmm", self.vmm, *arguments]
             # With an arena for each thread, glibc's spare memory would grow for long and pass for a leak.
             env = os.environ | {"MALLOC_ARENA_MAX": "1"}
             self.process = subprocess.Popen(command, cwd=self.home, stderr=log, env=env)
@@ -152,6 +156,7 @@ def parse() -> argparse.Namespace:
     for name in ("--torpor", "--probe", "--dir", "--kernel", "--root"):
         parser.add_argument(name, type=lambda path: Path(path).resolve())
     parser.add_argument("--vmm", default="sim")
+    parser.add_argument("--crowded", action="store_true")
     numbers = {
         "sandboxes": 200,
         "operations": 20000,
@@ -166,6 +171,10 @@ def parse() -> argparse.Namespace:
         parser.error("--sandboxes must be at least 2, --threads 1, and --operations and --kills 0")
     if len({not options.kernel, not options.root}) > 1 or (options.kernel and options.vmm == "sim"):
         parser.error("a Linux guest takes --kernel, --root and a real --vmm")
+    if options.crowded and options.vmm != "sim" and not options.kernel:
+        parser.error(
+            "--crowded needs a guest with an agent, since the daemon does not see the probe being used"
+        )
     if options.vmm != "sim":
         options.vmm = shutil.which(options.vmm) or parser.error(f"cannot find the VMM {options.vmm}")
     if not options.dir.is_dir():
@@ -181,10 +190,12 @@ def main() -> None:
     elif options.vmm != "sim":
         guest, recipe = PROBE, {"kernel": str(options.probe), "memory": "64M"}
     home = Path(tempfile.mkdtemp(prefix="soak.", dir=options.dir))
-    daemon = Daemon(options.torpor, options.vmm, home)
+    daemon = Daemon(options.torpor, options.vmm, home, options.crowded)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (home / "ledger.jsonl").open("w") as ledger:
-        load = Workload(Model(guest), daemon, options.sandboxes, options.threads, options.seed, ledger)
+        load = Workload(
+            Model(guest, options.crowded), daemon, options.sandboxes, options.threads, options.seed, ledger
+        )
         soak = Soak(daemon, load)
         daemon.start()
         try:

@@ -264,7 +264,8 @@ class Worker:
             "rollback", sandbox, ("paused", snapshot.content), (sandbox.state, snapshot.content)
         ):
             view = self.api.call("POST", sandbox.route + "/rollback", {"snapshot": snapshot.name})
-            self.expect(view, sandbox.state)
+            evicted = self.model.crowded and view["state"] == "paused"
+            sandbox.state = self.expect(view, "paused" if evicted else sandbox.state)
             sandbox.content, sandbox.shares_base = snapshot.content, True
 
     def forget(self, snapshot: Snapshot) -> None:

@@ -31,6 +31,7 @@ use crate::{
     vmm::{Channel, Vmm},
 };
 
+const CLOCK_ERROR: Duration = Duration::from_millis(250);
 /// The most that a directory listing may hold in memory.
 const LISTING_BYTES: usize = 32 << 20;
 /// Of each end of a refusal's message. Its subject comes first, and its cause last.
@@ -79,7 +80,16 @@ impl Endpoint {
 
     /// Reseeds the guest, sets its clock and leaves `nonce` with it.
     pub async fn handshake(&self, nonce: &str, network: bool) -> Result<Greeting, Error> {
-        self.persist(|| self.greet(nonce, network)).await
+        let mut start = Instant::now();
+        let greeting = self.persist(|| self.greet(nonce, network)).await?;
+        // The clock is behind by as long as the guest took, and it is slowest just after a restore.
+        for _ in 0..2 {
+            if std::mem::replace(&mut start, Instant::now()).elapsed() < CLOCK_ERROR {
+                break;
+            }
+            self.persist(|| self.greet(nonce, network)).await?;
+        }
+        Ok(greeting)
     }
 
     /// One try at a handshake. The caller sets the deadline.

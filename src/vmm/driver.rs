@@ -10,6 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::{
     Blueprint, Error, Release, Source,
     blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
+    error::Reason,
     instance::Instance,
     outbox::{MemoryFile, Outbox},
 };
@@ -154,7 +155,7 @@ impl Vmm {
     pub async fn save(&self, ram: Ram) -> anyhow::Result<Saved> {
         let dir = self.instance.dir().to_owned();
         let saved = self.driver.save(ram, blocking(move || Outbox::make(&dir)).await?).await;
-        saved.map_err(|error| blame_full_disk(error, self.instance.dir()))
+        saved.map_err(|error| self.blame_disk(error))
     }
 
     /// A connection may break at once while the guest is starting.
@@ -194,6 +195,16 @@ impl Vmm {
         self.process().exited().await;
     }
 
+    /// A VMM may say that the disk is full and tidy up, or leave it full and not say.
+    fn blame_disk(&self, error: anyhow::Error) -> anyhow::Error {
+        match error.downcast_ref() {
+            Some(Error::Refused { reason: Reason::DiskFull, .. }) => {
+                error.context(Code::NoDiskSpace.with("the host's disk is full"))
+            }
+            _ => blame_full_disk(error, self.instance.dir()),
+        }
+    }
+
     async fn or_last_words(&self, outcome: anyhow::Result<()>, code: Code) -> anyhow::Result<()> {
         let outcome = match outcome {
             Err(error) if matches!(error.downcast_ref(), Some(Error::Unreachable { .. })) => {
@@ -201,6 +212,6 @@ impl Vmm {
             }
             other => other,
         };
-        outcome.map_err(|error| blame_full_disk(error, self.instance.dir()))
+        outcome.map_err(|error| self.blame_disk(error))
     }
 }

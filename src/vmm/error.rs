@@ -29,5 +29,6 @@ pub enum Reason {
         is_memory: bool,
     },
     NoNestedState,
+    DiskFull,
     Other,
 }

@@ -11,7 +11,12 @@ use crate::{
 };
 
 tiers!(stand_in, qemu, real: [a_second_rsync_brings_every_change_and_a_stale_file_is_refused]);
-tiers!(qemu, real: [a_live_forks_disk_is_copied_while_the_guest_runs]);
+
+mod linux {
+    use super::*;
+
+    tiers!(qemu, real: [a_live_forks_disk_is_copied_while_the_guest_runs]);
+}
 
 fn a_second_rsync_brings_every_change_and_a_stale_file_is_refused(tier: Tier) {
     let (host, copy) =

@@ -103,7 +103,9 @@ impl Owner {
             failed => return self.emit("create", None, start, failed),
         }
         self.tidy().await;
-        self.creator.take().map(|creator| creator.send(Ok(Woken::Running(self.info()))));
+        if let Some(creator) = self.creator.take() {
+            let _ = creator.send(Ok(Woken::Running(self.info())));
+        }
         Ok(())
     }
 

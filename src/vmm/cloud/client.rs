@@ -232,6 +232,9 @@ fn reason(status: StatusCode, complaint: &str) -> Reason {
             Reason::FileExists { is_memory: complaint.contains(MEMORY_FILE) }
         }
         _ if complaint.to_lowercase().replace(' ', "").contains("nestedstate") => Reason::NoNestedState,
+        _ if ["(os error 28)", "(os error 122)"].iter().any(|number| complaint.contains(number)) => {
+            Reason::DiskFull
+        }
         _ if status == StatusCode::BAD_REQUEST => Reason::BadRequest,
         _ => Reason::Other,
     }
