@@ -124,9 +124,19 @@ pub trait Machine: Send + Sync {
         Err(unsupported("rollback"))
     }
 
-    /// Does what the last operation put off until after its reply. Says whether that was a merge.
-    async fn tidy(&mut self) -> anyhow::Result<bool> {
+    /// How long it must have been paused to be worth packing, if it ever is.
+    fn packs_after(&self) -> Option<std::time::Duration> {
+        None
+    }
+
+    /// Makes a paused machine smaller, and says whether it did. It soon returns once `stop` is cancelled.
+    async fn pack(&mut self, _stop: tokio_util::sync::CancellationToken) -> anyhow::Result<bool> {
         Ok(false)
+    }
+
+    /// Does what the last operation put off until after its reply. Gives an event, if that is news.
+    async fn tidy(&mut self) -> Option<(&'static str, anyhow::Result<()>)> {
+        None
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Owner {
     /// What the machine has of the host's.
     holding: Option<Grant>,
     not_before: Instant,
+    /// When it is to be packed, if it is still paused by then.
+    pack_at: Option<Instant>,
     /// Whoever asked for a create that has not succeeded. It is told once nothing is left.
     creator: Option<Reply<Woken<SandboxInfo>>>,
 }
@@ -90,6 +92,7 @@ impl Owner {
             commands,
             holding: None,
             not_before: Instant::now(),
+            pack_at: None,
             creator: None,
         };
         owner.publish();
@@ -137,6 +140,11 @@ impl Owner {
                 tokio::time::sleep_until(due?).await;
                 duty
             };
+            let pack_at = self.pack_at;
+            let packing = async {
+                tokio::time::sleep_until(pack_at?).await;
+                Some(())
+            };
             let left = tokio::select! {
                 biased;
                 () = self.registry.stopping.cancelled() => Some(Leave::Stopping),
@@ -150,6 +158,7 @@ impl Owner {
                 Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
                 () = self.handle.tenant.changed.notified() => continue,
                 Some(duty) = duty => Box::pin(self.attend(duty)).await,
+                Some(()) = packing => Box::pin(self.pack()).await,
             };
             if let Some(left) = left {
                 return left;
@@ -188,6 +197,29 @@ impl Owner {
         None
     }
 
+    /// Gives way to the first request that comes, and obeys it.
+    async fn pack(&mut self) -> Option<Leave> {
+        let (start, stop) = (Instant::now(), self.registry.stopping.child_token());
+        let (packed, command) = {
+            let mut packing = self.machine.pack(stop.clone());
+            tokio::select! {
+                packed = &mut packing => (packed, None),
+                command = self.commands.recv() => {
+                    stop.cancel();
+                    (packing.await, command)
+                }
+            }
+        };
+        if !matches!(packed, Ok(false)) {
+            let _ = self.report("pack", None, start, packed);
+        }
+        let Some(command) = command else {
+            self.pack_at = None;
+            return None;
+        };
+        self.obey(command.0).await.err().map(Leave::NotCreated)
+    }
+
     /// What cannot be removed stays listed, and is marked as rubbish for the next start.
     async fn die(&mut self) -> anyhow::Result<()> {
         let (start, entry) = (Instant::now(), self.entry.clone());
@@ -224,6 +256,11 @@ impl Owner {
     fn publish(&mut self) {
         let (status, tenant) = (self.machine.status(), &self.handle.tenant);
         let holds = status.holds;
+        self.pack_at = self
+            .machine
+            .packs_after()
+            .filter(|_| status.state == State::Paused)
+            .map(|after| Instant::now() + after);
         tenant.may_leave_from((status.state == State::Running).then_some(self.not_before));
         self.handle.published.send_modify(|published| published.status = status);
         match &self.holding {

@@ -202,9 +202,8 @@ impl Owner {
 
     pub(super) async fn tidy(&mut self) {
         let start = Instant::now();
-        match self.machine.tidy().await {
-            Ok(false) => {}
-            merged => drop(self.report("merge", None, start, merged)),
+        if let Some((event, outcome)) = self.machine.tidy().await {
+            let _ = self.report(event, None, start, outcome);
         }
     }
 
