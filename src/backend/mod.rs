@@ -9,6 +9,7 @@ use std::{path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 pub use self::state::{Request, State, Verdict};
 use crate::{
@@ -130,12 +131,13 @@ pub trait Machine: Send + Sync {
     }
 
     /// Makes a paused machine smaller, and says whether it did. It soon returns once `stop` is cancelled.
-    async fn pack(&mut self, _stop: tokio_util::sync::CancellationToken) -> anyhow::Result<bool> {
+    async fn pack(&mut self, _stop: CancellationToken) -> anyhow::Result<bool> {
         Ok(false)
     }
 
     /// Does what the last operation put off until after its reply. Gives an event, if that is news.
-    async fn tidy(&mut self) -> Option<(&'static str, anyhow::Result<()>)> {
+    /// Once `stop` is cancelled, it leaves what can be left.
+    async fn tidy(&mut self, _stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)> {
         None
     }
 }

@@ -48,19 +48,8 @@ fn into_layer(memory: &GuestMemory, pages: &[u32], image: &Image) -> anyhow::Res
         _ => Stack::default(),
     };
     let (base, mut writer) = (Base::open(image, false)?, Writer::create(&image.layer_draft(), false)?);
-    let (mut ram, mut old) = (vec![0; BATCH * PAGE], vec![0; BATCH * PAGE]);
-    for batch in pages.chunks(BATCH) {
-        memory.read_parts(runs(batch), &mut ram)?;
-        let contents =
-            batch.iter().zip(ram.chunks(PAGE)).map(|(page, bytes)| (*page, Content::of(bytes), bytes));
-        let news = Vec::from_iter(contents.filter(|(page, content, _)| stack.content(*page) != *content));
-        base.read(&Vec::from_iter(news.iter().map(|(page, ..)| *page)), &mut old)?;
-        for ((page, content, bytes), old) in news.into_iter().zip(old.chunks(PAGE)) {
-            let content = if bytes == old { Content::Base } else { content };
-            if content != stack.content(page) {
-                writer.add(page, content, bytes)?;
-            }
-        }
+    for news in layer::in_halves(pages, |pages| differing(memory, pages, &stack, &base))? {
+        store(memory, &news?, &mut writer)?;
     }
     fault::step("capture.layer_half_written")?;
 
@@ -73,13 +62,7 @@ fn into_layer(memory: &GuestMemory, pages: &[u32], image: &Image) -> anyhow::Res
     let carried = carried.filter(|(page, content)| {
         !written.contains(page) && (*content != Content::Base || covered.contains(page))
     });
-    for batch in Vec::from_iter(carried).chunks(BATCH) {
-        memory.read_parts(runs(&Vec::from_iter(batch.iter().map(|(page, _)| *page))), &mut ram)?;
-        batch
-            .iter()
-            .zip(ram.chunks(PAGE))
-            .try_for_each(|((page, content), bytes)| writer.add(*page, *content, bytes))?;
-    }
+    store(memory, &Vec::from_iter(carried), &mut writer)?;
 
     let kept = stack.layers.into_iter().enumerate().filter(|(index, _)| !spent.contains(index));
     let mut changes = Changes { layers: kept.map(|(_, layer)| layer).collect(), ..Changes::default() };
@@ -88,6 +71,44 @@ fn into_layer(memory: &GuestMemory, pages: &[u32], image: &Image) -> anyhow::Res
         changes.layers.push(layer);
     }
     Ok(changes)
+}
+
+/// Those of `pages` that are not as the image has them.
+fn differing(
+    memory: &GuestMemory,
+    pages: &[u32],
+    stack: &Stack,
+    base: &Base,
+) -> io::Result<Vec<(u32, Content)>> {
+    let (mut ram, mut old, mut found) = (vec![0; BATCH * PAGE], vec![0; BATCH * PAGE], Vec::new());
+    for batch in pages.chunks(BATCH) {
+        memory.read_parts(runs(batch), &mut ram)?;
+        let contents =
+            batch.iter().zip(ram.chunks(PAGE)).map(|(page, bytes)| (*page, Content::of(bytes), bytes));
+        let news = Vec::from_iter(contents.filter(|(page, content, _)| stack.content(*page) != *content));
+        base.read(&Vec::from_iter(news.iter().map(|(page, ..)| *page)), &mut old)?;
+        let news = news.into_iter().zip(old.chunks(PAGE));
+        let news = news
+            .map(|((page, content, bytes), old)| (page, if bytes == old { Content::Base } else { content }));
+        found.extend(news.filter(|(page, content)| stack.content(*page) != *content));
+    }
+    Ok(found)
+}
+
+/// Data is hashed as it is read here, since a device's last transfer may have landed since it was compared.
+fn store(memory: &GuestMemory, entries: &[(u32, Content)], writer: &mut Writer) -> io::Result<()> {
+    let (data, bare): (Vec<_>, Vec<_>) =
+        entries.iter().partition(|(_, content)| matches!(content, Content::Data(_)));
+    bare.into_iter().try_for_each(|(page, content)| writer.add(page, content, &[]))?;
+    let mut ram = vec![0; BATCH.min(data.len()) * PAGE];
+    for batch in Vec::from_iter(data.into_iter().map(|(page, _)| page)).chunks(BATCH) {
+        memory.read_parts(runs(batch), &mut ram)?;
+        batch
+            .iter()
+            .zip(ram.chunks(PAGE))
+            .try_for_each(|(page, bytes)| writer.add(*page, Content::of(bytes), bytes))?;
+    }
+    Ok(())
 }
 
 /// The guest sees only its own copies of these pages, so its VMM is not harmed.

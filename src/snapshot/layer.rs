@@ -19,6 +19,7 @@ use std::{
 use anyhow::{Context, ensure};
 use bytes::{Buf, BufMut};
 use fs_err::{self as fs, os::unix::fs::FileExt};
+use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::host::{
@@ -143,8 +144,8 @@ impl Layer {
         })
     }
 
-    /// Frees the space of the pages that are not `wanted`.
-    pub fn punch(&self, wanted: impl Fn(u32) -> bool) -> io::Result<()> {
+    /// Frees the space of the pages that are not `wanted`, until it is told to stop.
+    pub fn punch(&self, wanted: impl Fn(u32) -> bool, stop: &CancellationToken) -> io::Result<()> {
         let file = fs::File::options().read(true).write(true).open(&self.path)?;
         let dead = self
             .data()
@@ -154,7 +155,7 @@ impl Layer {
         let held = sparse::data_ranges(&file)?;
         dead.collect::<Ranges>()
             .chunks()
-            .filter(|run| held.overlaps(run))
+            .filter(|run| held.overlaps(run) && !stop.is_cancelled())
             .try_for_each(|run| sparse::punch(&file, run))?;
         Version::random().put_on(&file).map(drop)
     }
@@ -297,6 +298,19 @@ impl Writer {
         self.provisional.0 = Some(path.clone());
         Ok(Some((Layer::open(&path)?, self.provisional, self.file.metadata()?.len())))
     }
+}
+
+/// Does `work` on each half of `pages` at once, if there are enough to pay for a thread. More threads
+/// would need more descriptors than a VM is allowed.
+pub fn in_halves<T: Send>(pages: &[u32], work: impl Fn(&[u32]) -> T + Sync) -> io::Result<Vec<T>> {
+    if pages.len() < 2 * BATCH {
+        return Ok(vec![work(pages)]);
+    }
+    let (first, second) = pages.split_at(pages.len() / 2);
+    std::thread::scope(|scope| {
+        let other = std::thread::Builder::new().spawn_scoped(scope, || work(second))?;
+        Ok(vec![work(first), other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))])
+    })
 }
 
 /// A guest has at most 2^30 pages.

@@ -114,6 +114,7 @@ pub(super) fn rewrite(
 }
 
 /// Frees the pages of a paused sandbox that newer ones have replaced. Says whether there were enough to bother.
-pub fn trim(image: &Image) -> anyhow::Result<bool> {
-    Ok(Stack::open(durable::load::<Manifest>(&image.manifest())?.layer_paths(image))?.trim()?)
+/// Each hole takes a trip to the disk, so once `stop` is cancelled it leaves the rest for the next time.
+pub fn trim(image: &Image, stop: &CancellationToken) -> anyhow::Result<bool> {
+    Ok(Stack::open(durable::load::<Manifest>(&image.manifest())?.layer_paths(image))?.trim(stop)?)
 }

@@ -1,13 +1,14 @@
 //! The layers over one base, of which the newest that has a page says what it holds.
 
-use std::{collections::HashMap, io, path::PathBuf};
+use std::{collections::HashMap, io, ops::RangeInclusive, path::PathBuf};
 
 use anyhow::Context;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use tokio_util::sync::CancellationToken;
 
 use super::layer::{self, BATCH, Content, Layer, PAGE, ZEROS, as_damage};
 use crate::{
-    host::{error::Code, ranges::Ranges},
+    host::{error::Code, fault, ranges::Ranges},
     vmm::GuestMemory,
 };
 
@@ -54,9 +55,14 @@ impl Stack {
     }
 
     pub fn ranges(&self) -> Ranges {
+        let pages = self.sorted_pages().into_iter();
+        pages.map(|page| layer::offset(page)..layer::offset(page) + PAGE as u64).collect()
+    }
+
+    fn sorted_pages(&self) -> Vec<u32> {
         let mut pages = Vec::from_iter(self.pages());
         pages.sort_unstable();
-        pages.into_iter().map(|page| layer::offset(page)..layer::offset(page) + PAGE as u64).collect()
+        pages
     }
 
     /// Hands `visit` what one layer lays over the base.
@@ -65,9 +71,20 @@ impl Stack {
         index: usize,
         visit: &mut impl FnMut(&[(u32, &[u8])]) -> io::Result<()>,
     ) -> anyhow::Result<()> {
-        self.layers[index].read(|page| self.top[&page].0 == index, visit)?;
-        let zeros = self.live(index).filter(|(_, content)| *content == Content::Zeros);
-        Ok(Vec::from_iter(zeros.map(|(page, _)| (page, &ZEROS[..]))).chunks(BATCH).try_for_each(visit)?)
+        self.read_within(index, &(0..=u32::MAX), visit)
+    }
+
+    fn read_within(
+        &self,
+        index: usize,
+        span: &RangeInclusive<u32>,
+        visit: &mut impl FnMut(&[(u32, &[u8])]) -> io::Result<()>,
+    ) -> anyhow::Result<()> {
+        let (layer, wanted) =
+            (&self.layers[index], |page| span.contains(&page) && self.top[&page].0 == index);
+        layer.read(wanted, visit)?;
+        let zeros = layer.pages.iter().filter(|(page, content)| *content == Content::Zeros && wanted(*page));
+        Ok(Vec::from_iter(zeros.map(|(page, _)| (*page, &ZEROS[..]))).chunks(BATCH).try_for_each(visit)?)
     }
 
     pub fn read(&self, mut visit: impl FnMut(&[(u32, &[u8])]) -> io::Result<()>) -> anyhow::Result<()> {
@@ -80,29 +97,38 @@ impl Stack {
         for file in self.layers.iter().filter_map(|layer| std::fs::File::open(&layer.path).ok()) {
             let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
         }
-        // A VMM that has ended says nothing about the layers.
-        let mut written = Ok(());
-        self.read(|pages| {
-            if written.is_ok() {
-                written =
-                    memory.write_parts(pages.iter().map(|(page, bytes)| (layer::offset(*page), *bytes)));
-            }
-            Ok(())
-        })
-        .map_err(as_damage)?;
-        written.context(Code::VmmFailed.with("cannot write into guest RAM"))
+        let lay = |pages: &[u32]| {
+            let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return Ok(()) };
+            // A VMM that has ended says nothing about the layers.
+            let mut written = Ok(());
+            let mut write = |pages: &[(u32, &[u8])]| {
+                if written.is_ok() {
+                    written =
+                        memory.write_parts(pages.iter().map(|(page, bytes)| (layer::offset(*page), *bytes)));
+                }
+                Ok(())
+            };
+            (0..self.layers.len())
+                .try_for_each(|index| self.read_within(index, &(*first..=*last), &mut write))
+                .map_err(as_damage)?;
+            written.context(Code::VmmFailed.with("cannot write into guest RAM"))
+        };
+        layer::in_halves(&self.sorted_pages(), lay)?.into_iter().collect()
     }
 
     /// Frees the pages that are covered, in layers that nothing else uses, if there are enough of them. Says
     /// whether it did. No layer may be removed afterwards, but by one that takes in all that is live in it.
-    pub fn trim(&self) -> io::Result<bool> {
+    pub fn trim(&self, stop: &CancellationToken) -> io::Result<bool> {
         let tallies = self.tallies(&[]);
         let own = Vec::from_iter((0..tallies.len()).filter(|index| tallies[*index].is_own()));
         let sum = |count: fn(&Tally) -> usize| own.iter().map(|index| count(&tallies[*index])).sum::<usize>();
         if sum(|layer| layer.dead) <= TRIFLE.max(sum(|layer| layer.live) / 5) {
             return Ok(false);
         }
-        own.iter().try_for_each(|index| self.layers[*index].punch(|page| self.top[&page].0 == *index))?;
+        fault::step("trim.begun")?;
+        for index in own.into_iter().take_while(|_| !stop.is_cancelled()) {
+            self.layers[index].punch(|page| self.top[&page].0 == index, stop)?;
+        }
         Ok(true)
     }
 

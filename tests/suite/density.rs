@@ -1,7 +1,12 @@
 //! What sandboxes write and hold.
 
-use std::os::unix::fs::MetadataExt;
+use std::{
+    fs::File,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
 
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use serde_json::json;
 
 use crate::{
@@ -110,11 +115,48 @@ fn cost_stays_flat_however_many_steps_there_are() {
     );
 }
 
+/// Bytes of a file that are in the page cache.
+fn cached(path: &Path) -> u64 {
+    // SAFETY: the mapping is never read.
+    let map = unsafe { memmap2::Mmap::map(&File::open(path).unwrap()) }.unwrap();
+    let mut pages = vec![0; map.len().div_ceil(4096)];
+    // SAFETY: there is a byte for each page of the mapping.
+    assert_eq!(unsafe { libc::mincore(map.as_ptr().cast_mut().cast(), map.len(), pages.as_mut_ptr()) }, 0);
+    pages.iter().map(|page| u64::from(page & 1) * 4096).sum()
+}
+
+fn shared_files(sandbox: &Sandbox) -> [PathBuf; 2] {
+    ["vm/root.img", "vm/snapshot/base.mem"].map(|name| sandbox.dir().join(name))
+}
+
+fn print_host_ram(sandbox: &Sandbox) {
+    sandbox.run("true");
+    let vmm = procfs::process::Process::new(sandbox.get("")["vmm_pid"].as_i64().unwrap().try_into().unwrap());
+    let status = vmm.unwrap().status().unwrap();
+    let figures = [
+        (status.rssanon.unwrap() + status.vmpte.unwrap()) * 1024,
+        sandbox
+            .layers()
+            .iter()
+            .chain([&sandbox.dir().join("vm/snapshot/disk.img")])
+            .map(|path| cached(path))
+            .sum(),
+        shared_files(sandbox).iter().map(|path| cached(path)).sum(),
+    ];
+    let figures = figures.map(|bytes| bytes as f64 / MIB as f64);
+    eprintln!(
+        "MiB of host RAM in its VMM, in the cache of its own files and in that of shared ones: {figures:.1?}"
+    );
+}
+
 fn an_episode_and_its_copies_stay_small(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
     let template = host.get("/v1/templates/default");
     assert_eq!([&template["root_by_dax"], &template["zeroes_freed_memory"]], [true, true]);
     let (sandbox, mut written) = (host.create(), 0);
+    for path in shared_files(&sandbox) {
+        posix_fadvise(File::open(path).unwrap(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    }
     for (command, _) in STEPS {
         sandbox.run(command);
         sandbox.pause_and_settle();
@@ -128,6 +170,9 @@ fn an_episode_and_its_copies_stay_small(tier: Tier) {
     let each = (total(&host) - before - added) / 8;
     forks.iter().for_each(Sandbox::kill);
     host.send("DELETE", &format!("/v1/templates/{snapshot}"), "").expect(204);
+
+    print_host_ram(&sandbox);
+    sandbox.pause_and_settle();
 
     host.configure("snapshots.pack_after = '1ms'");
     host.crash_and_restart();

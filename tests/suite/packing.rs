@@ -1,12 +1,12 @@
 //! Sandboxes that stay paused.
 
-use std::fs;
+use std::{fs, os::unix::fs::MetadataExt};
 
 use nix::sys::signal::SIGKILL;
 use serde_json::json;
 
 use crate::{
-    fixture::{Host, Sandbox, Tier, until},
+    fixture::{Host, Sandbox, Tier, expected_hash, until},
     fsck::rot,
     limits::{begin, reply},
 };
@@ -87,6 +87,32 @@ fn a_resume_or_a_kill_cuts_into_packing() {
         reply(asked).expect(status);
         assert_eq!(host.arrivals("pack.written"), 0);
     }
+}
+
+#[test]
+fn a_resume_cuts_into_the_freeing_of_covered_pages() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    sandbox.probe().write(4096..6144, 1);
+    sandbox.pause_and_settle();
+    sandbox.probe().write(4096..5120, 2);
+    host.steps();
+    let (order, blocks) =
+        (host.inject("hold", "trim.begun"), || sandbox.layers()[0].metadata().unwrap().blocks());
+    let before = blocks();
+    sandbox.pause();
+    until("it has begun", || host.arrivals("trim.begun") == 1);
+    let asked = begin(&host, &format!("POST {}", sandbox.route("/resume")), "");
+    until("it is told to stop", || host.arrivals("tidy.stopped") == 1);
+    fs::remove_file(order).unwrap();
+    reply(asked).expect(200);
+    assert_eq!(blocks(), before);
+    sandbox.pause_and_settle();
+    assert!(blocks() < before * 2 / 3);
+    assert_eq!(
+        sandbox.probe().hash(4096..6144),
+        expected_hash(4096..6144, |page| if page < 5120 { 2 } else { 1 })
+    );
 }
 
 #[test]

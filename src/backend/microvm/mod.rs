@@ -9,6 +9,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use self::record::{Claim, MachineRecord, RunRecord};
 use super::{Guest, Machine, SnapshotSizes, State, Status};
@@ -295,7 +296,7 @@ impl Machine for MicroVm {
         self.host.pack_after
     }
 
-    async fn pack(&mut self, stop: tokio_util::sync::CancellationToken) -> anyhow::Result<bool> {
+    async fn pack(&mut self, stop: CancellationToken) -> anyhow::Result<bool> {
         let is_packed = self.pack_memory(stop).await?;
         if is_packed {
             self.measure_again().await?;
@@ -303,7 +304,7 @@ impl Machine for MicroVm {
         Ok(is_packed)
     }
 
-    async fn tidy(&mut self) -> Option<(&'static str, anyhow::Result<()>)> {
+    async fn tidy(&mut self, stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)> {
         let image = self.image.clone();
         match self.chore.take()? {
             Chore::ExpireSnapshot => {
@@ -317,7 +318,11 @@ impl Machine for MicroVm {
                     self.settle(&image, proven).await
                 };
                 let (event, done) = match merged.await {
-                    Ok(false) => ("trim", blocking(move || snapshot::trim(&image)).await),
+                    Ok(false) => {
+                        // A kill drops this call, and waits for the job.
+                        let _guard = stop.clone().drop_guard();
+                        ("trim", blocking(move || snapshot::trim(&image, &stop)).await)
+                    }
                     merged => ("merge", merged),
                 };
                 match done {

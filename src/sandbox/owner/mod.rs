@@ -11,6 +11,7 @@ use tokio::{
     sync::{mpsc, watch},
     time::Instant,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Event, IdleAction, Registry, SandboxInfo,
@@ -39,6 +40,8 @@ pub struct Owner {
     entry: Entry,
     machine: Box<dyn Machine>,
     commands: mpsc::Receiver<Box<(Command, Arc<InUse>)>>,
+    /// The request that came while it was tidying.
+    next: Option<Box<(Command, Arc<InUse>)>>,
     /// What the machine has of the host's.
     holding: Option<Grant>,
     not_before: Instant,
@@ -90,6 +93,7 @@ impl Owner {
             entry,
             machine,
             commands,
+            next: None,
             holding: None,
             not_before: Instant::now(),
             pack_at: None,
@@ -145,6 +149,12 @@ impl Owner {
                 tokio::time::sleep_until(pack_at?).await;
                 Some(())
             };
+            let command = async {
+                match self.next.take() {
+                    None => self.commands.recv().await,
+                    command => command,
+                }
+            };
             let left = tokio::select! {
                 biased;
                 () = self.registry.stopping.cancelled() => Some(Leave::Stopping),
@@ -155,7 +165,7 @@ impl Owner {
                         None
                     }
                 },
-                Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
+                Some(command) = command => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
                 () = self.handle.tenant.changed.notified() => continue,
                 Some(duty) = duty => Box::pin(self.attend(duty)).await,
                 Some(()) = packing => Box::pin(self.pack()).await,
@@ -197,6 +207,28 @@ impl Owner {
         None
     }
 
+    /// Is cut short by a request that would wake the sandbox. Any other waits, so a second pause sees it done.
+    async fn tidy(&mut self) {
+        let (start, stop) = (Instant::now(), CancellationToken::new());
+        let done = {
+            let mut tidying = self.machine.tidy(stop.clone());
+            tokio::select! {
+                biased;
+                done = &mut tidying => done,
+                Some(command) = self.commands.recv(), if self.next.is_none() => {
+                    if matches!(self.next.insert(command).0, Command::Resume(..) | Command::Lease(..)) {
+                        stop.cancel();
+                        let _ = fault::step("tidy.stopped");
+                    }
+                    tidying.await
+                }
+            }
+        };
+        if let Some((event, outcome)) = done {
+            let _ = self.report(event, None, start, outcome);
+        }
+    }
+
     /// Gives way to the first request that comes, and obeys it.
     async fn pack(&mut self) -> Option<Leave> {
         let (start, stop) = (Instant::now(), self.registry.stopping.child_token());
@@ -223,6 +255,7 @@ impl Owner {
     /// What cannot be removed stays listed, and is marked as rubbish for the next start.
     async fn die(&mut self) -> anyhow::Result<()> {
         let (start, entry) = (Instant::now(), self.entry.clone());
+        self.next = None;
         while self.commands.try_recv().is_ok() {}
         warn(blocking(move || entry.condemn()).await, "cannot mark a sandbox as killed");
         let _ = fault::step("kill.condemned");

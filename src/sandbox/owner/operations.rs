@@ -200,13 +200,6 @@ impl Owner {
         Ok(())
     }
 
-    pub(super) async fn tidy(&mut self) {
-        let start = Instant::now();
-        if let Some((event, outcome)) = self.machine.tidy().await {
-            let _ = self.report(event, None, start, outcome);
-        }
-    }
-
     pub(super) async fn fail(&mut self, reason: String) {
         self.machine.fail(reason.clone()).await;
         let _ = self.report::<()>("fail", None, Instant::now(), Err(Code::SandboxFailed.error(reason)));
