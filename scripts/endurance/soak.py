@@ -79,7 +79,9 @@ class Daemon:
         process = Path(f"/proc/{self.process.pid}")
         status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
         files = [path.lstat() for path in self.state.rglob("*") if not path.is_dir()]
-        layers = sum(len(json.loads(path.read_text())["layers"]) for path in self.state.rglob("manifest.json"))
+        layers = sum(
+            len(json.loads(path.read_text())["layers"]) for path in self.state.rglob("manifest.json")
+        )
         return {
             "descriptors": len(os.listdir(process / "fd")),
             "processes": len(self.processes()),
