@@ -171,6 +171,11 @@ impl Image {
         self.working_files().iter().chain(&leftovers).try_for_each(|path| durable::remove(path))
     }
 
+    /// Removes the files that a capture or a merge left half written. A VMM may be running.
+    pub fn sweep_drafts(&self) -> io::Result<()> {
+        [self.merge_draft(), self.layer_draft()].iter().try_for_each(|path| durable::remove(path))
+    }
+
     pub(super) fn working_files(&self) -> [PathBuf; 4] {
         [self.run_dir(), self.replaced_base(), self.merge_draft(), self.layer_draft()]
     }

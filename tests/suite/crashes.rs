@@ -91,6 +91,9 @@ impl Trial {
         let host = sandbox.host;
         host.sandboxes().iter().for_each(|listed| until("it is adopted", || listed.state() != "resuming"));
         host.assert_no_leaks();
+        for draft in ["vm/pages.draft", "vm/merge.draft"] {
+            assert!(!sandbox.dir().join(draft).exists(), "{draft}");
+        }
         let (listed, templates) = (host.sandboxes(), host.get("/v1/templates"));
         let extra: Vec<_> = templates
             .as_array()

@@ -148,10 +148,7 @@ impl MicroVm {
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
         durable::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
-        if self.state == State::Paused {
-            self.image.sweep()?;
-        }
-        Ok(())
+        if self.state == State::Paused { self.image.sweep() } else { self.image.sweep_drafts() }
     }
 
     /// Where a rollback prepares the new image, and leaves the old.
