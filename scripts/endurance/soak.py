@@ -44,8 +44,8 @@ class Daemon:
         arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
         with (self.home / "daemon.log").open("a") as log:
             command = [*self.limits, self.torpor, "serve", "--vmm", self.vmm, *arguments]
-            # With an arena for each thread, glibc's spare memory would grow for long and pass for a leak.
-            env = os.environ | {"MALLOC_ARENA_MAX": "1"}
+            # glibc's spare memory would pass for a leak: an arena for each thread, and large buffers kept.
+            env = os.environ | {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
             self.process = subprocess.Popen(command, cwd=self.home, stderr=log, env=env)
         # The last daemon's socket may still take a connection, and reset it.
         while self.process.poll() is None:
