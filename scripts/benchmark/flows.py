@@ -18,8 +18,6 @@ from typing import Any
 
 from .wire import Api, Probe
 
-RECORDED = Path(__file__).with_name("trace.json")
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -28,7 +26,6 @@ class Setup:
     cube: str | None
     probe: Path
     dir: Path
-    trace: Path = RECORDED
 
     def scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.dir))

@@ -27,7 +27,6 @@ mod record;
 mod recovery;
 mod registry;
 mod templates;
-mod usage;
 
 use std::sync::Arc;
 
@@ -39,7 +38,6 @@ pub use lease::Lease;
 pub use record::Labels;
 pub use registry::Registry;
 pub use templates::Templates;
-pub use usage::{Holder, Holders, StoreUsage};
 
 pub use crate::config::IdleAction;
 use crate::{config::Config, launcher::Launcher};

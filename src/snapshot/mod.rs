@@ -1,42 +1,35 @@
 //! The memory method: clones that share pages, and pauses that write only what changed.
 //!
 //! Guest RAM is a private mapping of a file, the *base*. Pages that the guest writes become
-//! anonymous, so the kernel's page tables already list them. A capture writes those of them that
-//! differ from what is stored
+//! anonymous, so the kernel's page tables already list them. A capture writes those pages
 //!
 //! - straight into the base, if nothing else uses it, or else
-//! - into a new *layer*. The layers are laid over the base at the next restore.
+//! - into a sparse *diff*, which is copied over the base at the next restore.
 //!
-//! Layers that have grown large beside their base are merged into one of the sandbox's own. Those of a
-//! sandbox that stays paused are packed.
+//! Writing into the base under a live VMM is safe: the guest sees only its own copies of those
+//! pages, and they stay anonymous, so a capture that fails half way is simply done again. A diff
+//! that has grown large is merged into a base of the sandbox's own.
 //!
-//! Sharing is counted by the file system. Every user of a base or a layer holds a hard link to it for as
-//! long as it needs it, and only a link's holder makes more, so a count of one cannot race.
+//! Sharing is counted by the file system. Every user of a base holds a hard link to it for as long
+//! as its VMM may map it, and only a link's holder makes more, so a count of one cannot race.
 
 mod base;
 mod capture;
-mod changes;
-mod copy;
 pub mod extents;
 pub mod fsck;
 mod image;
-mod layer;
 mod manifest;
 mod merge;
-mod pack;
-mod prepare;
 mod sizes;
-mod stack;
 
 use serde::{Deserialize, Serialize};
 
 pub use base::capture_base;
-pub use capture::{Captured, Unsynced, capture};
-pub use copy::Copy;
+use capture::Captured;
+pub use capture::{Copy, capture};
 pub use image::Image;
-pub use merge::{merge, merge_cost};
-pub use pack::{pack, pack_cost, trim};
-pub use prepare::{Prepared, prepare, verify};
+pub use manifest::Manifest;
+pub use merge::{merge_cost, prepare, settle, verify};
 pub use sizes::Sizes;
 
 use crate::vmm::Release;
@@ -59,8 +52,9 @@ pub struct ProvenVmm {
 }
 
 impl ProvenVmm {
-    /// Whether layers can be laid over the base at a restore. If not, they are merged first.
+    /// Whether a restore takes the memory file's holes from the base. If not, the memory file is
+    /// made a second name for the base, which is right however it is read.
     fn overlays(&self) -> bool {
-        self.method == Method::Diff && self.vmm.takes_overlays()
+        self.method == Method::Diff && self.vmm.lays_diffs()
     }
 }

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-const EMULATION: &str = "QEMU is emulating the CPU, with no KVM: guests compute some 20 times slower, each \
-    running one costs some 90 MiB more, and QEMU does not treat its emulator as a security boundary";
+const EMULATION: &str = "QEMU is emulating the CPU, with no KVM: guests compute about ten times slower, each \
+    running one costs some 50 MiB more, and QEMU does not treat its emulator as a security boundary";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -76,13 +76,8 @@ impl Release {
             && self.accelerator() == saved_by.accelerator()
     }
 
-    /// Whether pages can be laid over the base before the guest runs. Cube starts its guest by itself.
-    pub fn takes_overlays(&self) -> bool {
-        self.dialect != Dialect::CubeHypervisor
-    }
-
-    /// Whether a root on persistent memory is known to come through its snapshots.
-    pub fn maps_roots(&self) -> bool {
+    /// Whether a restore lays a sparse memory file over the base. If not, it maps the memory file.
+    pub fn lays_diffs(&self) -> bool {
         self.dialect != Dialect::CubeHypervisor
     }
 

@@ -7,13 +7,10 @@ use futures_util::StreamExt;
 use utoipa_axum::routes;
 
 use super::{Router, Service, json_lines};
-use crate::{
-    api::wire::Health,
-    sandbox::{Event, StoreUsage},
-};
+use crate::{api::wire::Health, sandbox::Event};
 
 pub fn routes() -> Router {
-    Router::new().routes(routes!(health)).routes(routes!(events)).routes(routes!(usage))
+    Router::new().routes(routes!(health)).routes(routes!(events))
 }
 
 /// Say how the daemon and its VMM are.
@@ -56,10 +53,4 @@ async fn events(State(service): Service) -> Response {
     json_lines(
         service.sandboxes.events.follow().take_until(service.sandboxes.stopping.clone().cancelled_owned()),
     )
-}
-
-/// Say where the state directory's space goes.
-#[utoipa::path(get, path = "/v1/usage", responses((status = 200, description = "As it is now", body = StoreUsage)))]
-async fn usage(State(service): Service) -> Json<StoreUsage> {
-    Json(service.store_usage().await)
 }

@@ -4,7 +4,6 @@
 //! root file system has.
 
 mod network;
-mod root;
 mod serial;
 
 use std::{
@@ -15,7 +14,7 @@ use std::{
         Mutex,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, ensure};
@@ -28,7 +27,7 @@ use nix::{
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
 
 use super::{
-    protocol::{Hello, Savings},
+    protocol::Hello,
     server::{Platform, Server},
 };
 use crate::{host::lock, vmm::VSOCK_PORT};
@@ -58,11 +57,13 @@ pub fn run() -> anyhow::Result<()> {
     );
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::empty(), "")?;
     load_modules()?;
-    let random = fs::File::open("/dev/urandom")?;
-    let root_by_dax = root::enter()?;
+    let machine = Machine {
+        random: fs::File::open("/dev/urandom")?,
+        nonce: Mutex::default(),
+        is_connected: false.into(),
+    };
+    enter_root()?;
     furnish()?;
-    let savings = Savings { root_by_dax, zeroes_freed_memory: zeroes_freed_memory()? };
-    let machine = Machine { random, nonce: Mutex::default(), is_connected: false.into(), savings };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let server = Server::start(machine)?;
         if serial::is_wanted()? {
@@ -80,14 +81,6 @@ pub fn run() -> anyhow::Result<()> {
     })
 }
 
-/// The kernel hands PID 1, as a variable, any word that it does not know. Of several, the last counts.
-fn zeroes_freed_memory() -> io::Result<bool> {
-    let words = fs::read_to_string("/proc/cmdline")?;
-    let setting = words.split_whitespace().filter_map(|word| word.strip_prefix("init_on_free=")).next_back();
-    Ok(setting.is_some_and(|setting| ["1", "y", "on"].contains(&setting))
-        && std::env::var_os("init_on_free").is_none())
-}
-
 fn load_modules() -> anyhow::Result<()> {
     let dir = Path::new("/").join(MODULES_DIR);
     let mut modules = fs::read_dir(&dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
@@ -101,6 +94,34 @@ fn load_modules() -> anyhow::Result<()> {
         }
     }
     Ok(fs::remove_dir_all(dir)?)
+}
+
+/// The root is the shared read-only disk with the sandbox's own laid over it.
+fn enter_root() -> anyhow::Result<()> {
+    let start = Instant::now();
+    while !Path::new("/dev/vdb").exists() {
+        ensure!(
+            start.elapsed().as_secs() < 20,
+            "no disks appeared; the kernel needs virtio_pci and virtio_blk"
+        );
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    mount("/dev/vda", "/image", "ext4", MsFlags::MS_RDONLY, "")?;
+    // Initialising the inode tables would fill in the sparse disk.
+    mount("/dev/vdb", "/disk", "ext4", MsFlags::MS_NOATIME, "noinit_itable")?;
+    fs::create_dir_all("/disk/upper")?;
+    fs::create_dir_all("/disk/work")?;
+    mount(
+        "overlay",
+        "/root",
+        "overlay",
+        MsFlags::empty(),
+        "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work",
+    )?;
+    std::env::set_current_dir("/root")?;
+    mount(".", "/", "", MsFlags::MS_MOVE, "")?;
+    nix::unistd::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
 }
 
 /// Adds what programs expect of any Linux system, and container images leave out.
@@ -136,14 +157,9 @@ struct Machine {
     random: fs::File,
     nonce: Mutex<Option<String>>,
     is_connected: AtomicBool,
-    savings: Savings,
 }
 
 impl Platform for Machine {
-    fn savings(&self) -> Option<Savings> {
-        Some(self.savings)
-    }
-
     fn greet(&self, hello: Hello) -> io::Result<Option<String>> {
         clock_settime(ClockId::CLOCK_REALTIME, hello.unix_time.into())?;
         let pool = PoolInfo { bits: 256, bytes: 32, entropy: hello.entropy };

@@ -40,8 +40,6 @@ pub struct Config {
     pub memory: Size,
     pub memory_file: PathBuf,
     pub root: Option<PathBuf>,
-    #[serde(default)]
-    pub mapped_root: Option<Size>,
     pub disk: Option<PathBuf>,
     pub agent: bool,
     pub network: bool,
@@ -121,9 +119,8 @@ fn escaped_path(path: &Path) -> String {
 
 impl Config {
     pub fn of(blueprint: &Blueprint, hardware: Hardware) -> Self {
-        let Blueprint { vcpus, memory, memory_file, root, mapped_root, disk, agent, network, .. } =
-            blueprint.clone();
-        Self { hardware, vcpus, memory, memory_file, root, mapped_root, disk, agent, network }
+        let Blueprint { vcpus, memory, memory_file, root, disk, agent, network, .. } = blueprint.clone();
+        Self { hardware, vcpus, memory, memory_file, root, disk, agent, network }
     }
 
     pub fn to_boot(&self, blueprint: &Blueprint) -> Vec<OsString> {
@@ -160,11 +157,7 @@ impl Config {
             .add("-machine", format!("{},memory-backend=ram,{options}", escaped(machine)))
             .add("-cpu", cpu)
             .add("-smp", self.vcpus.to_string())
-            .add(
-                "-m",
-                self.mapped_root
-                    .map_or(format!("{size}B"), |root| format!("{size}B,maxmem={}B", size + root.0)),
-            )
+            .add("-m", format!("{size}B"))
             .add(
                 "-object",
                 format!(
@@ -184,12 +177,6 @@ impl Config {
             arguments
                 .add("-drive", format!("id={id},file.filename={path},read-only={read_only},{options}"))
                 .add("-device", format!("virtio-blk-pci,drive={id},addr={address}"));
-        }
-        if let Some((root, Size(bytes))) = self.root.as_deref().map(escaped_path).zip(self.mapped_root) {
-            // What a guest writes there is dropped.
-            arguments
-                .add("-object", format!("memory-backend-file,id=mapped,mem-path={root},size={bytes},share=off,readonly=on,merge=off,dump=off"))
-                .add("-device", "virtio-pmem-pci,memdev=mapped,addr=7");
         }
         if self.agent {
             arguments
