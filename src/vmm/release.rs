@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-const EMULATION: &str = "QEMU is emulating the CPU, with no KVM: guests compute about ten times slower, each \
-    running one costs some 50 MiB more, and QEMU does not treat its emulator as a security boundary";
+const EMULATION: &str = "QEMU is emulating the CPU, with no KVM: guests compute some 20 times slower, each \
+    running one costs some 90 MiB more, and QEMU does not treat its emulator as a security boundary";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
