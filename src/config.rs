@@ -48,6 +48,8 @@ pub struct Config {
 pub struct Snapshots {
     pub method: Method,
     pub merge_threshold: Size,
+    #[serde(with = "humantime_serde")]
+    pub pack_after: Duration,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -112,7 +114,7 @@ impl Default for Config {
 
 impl Default for Snapshots {
     fn default() -> Self {
-        Self { method: Method::Diff, merge_threshold: Size::mib(32) }
+        Self { method: Method::Diff, merge_threshold: Size::mib(32), pack_after: Duration::from_secs(300) }
     }
 }
 
@@ -155,6 +157,10 @@ impl Config {
         ensure!(
             self.admission.memory_budget != Some(Size(0)),
             "admission.memory_budget must be more than zero"
+        );
+        ensure!(
+            self.snapshots.pack_after <= crate::host::LONGEST_WAIT,
+            "snapshots.pack_after must be at most a year"
         );
         self.log.parse::<tracing_subscriber::EnvFilter>().context("log is not a filter such as \"info\"")?;
         self.network.check()?;

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from . import report
@@ -17,7 +18,7 @@ from .parts import PARTS, Bench
 def main() -> None:
     parts = {part.__name__: part for part in PARTS}
     parser = argparse.ArgumentParser(prog="scripts/bench")
-    for name in ("--torpor", "--probe", "--dir", "--chart"):
+    for name in ("--torpor", "--probe", "--dir", "--chart", "--trace"):
         parser.add_argument(name, type=lambda path: Path(path).absolute())
     parser.add_argument("--vmm", default=os.environ.get("CLOUD_HYPERVISOR") or "cloud-hypervisor")
     parser.add_argument("--only", type=lambda names: names.split(","), default=list(parts))
@@ -37,6 +38,7 @@ def main() -> None:
     vmm, cube = binary(options.vmm), os.environ.get("CUBE_HYPERVISOR")
     with tempfile.TemporaryDirectory(prefix="bench", dir=options.dir) as scratch:
         setup = Setup(options.torpor, vmm, binary(cube) if cube else None, options.probe, Path(scratch))
+        setup = replace(setup, trace=options.trace or setup.trace)
         daemon, measured = Daemon(setup, vmm), {}
         try:
             bench = Bench(setup, daemon, options.cycles)

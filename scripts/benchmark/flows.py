@@ -18,6 +18,8 @@ from typing import Any
 
 from .wire import Api, Probe
 
+RECORDED = Path(__file__).with_name("trace.json")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -26,6 +28,7 @@ class Setup:
     cube: str | None
     probe: Path
     dir: Path
+    trace: Path = RECORDED
 
     def scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.dir))

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, quantiles
 from typing import Any
 
 from .flows import CubeGuest, Daemon, Guest, Setup, StockGuest, TorporGuest
+from .trace import Trace
 from .wire import Api, exec_directly
-from .workload import USED, Cycle, Workload, bytes_written, evict, medians, timed
+from .workload import USED, Cycle, Workload, averages, bytes_written, evict, timed
 
 GIB = 1 << 30
 Result = dict[str, Any]
@@ -43,7 +45,69 @@ class Bench:
 
     def compare(self, loads: dict[str, Workload], cycle: Callable[[Workload], Cycle]) -> Result:
         rounds = [[cycle(load) for load in loads.values()] for _ in range(self.cycles + 1)]
-        return {name: medians([each[at] for each in rounds[1:]]) for at, name in enumerate(loads)}
+        return {name: averages([each[at] for each in rounds[1:]]) for at, name in enumerate(loads)}
+
+    @cached_property
+    def recorded(self) -> tuple[Trace, str]:
+        """The trace, and a snapshot that stands for its template."""
+        trace = Trace(self.setup.trace)
+        origin = TorporGuest(self.daemon, self.daemon.build(trace.memory))
+        trace.load(origin.probe)
+        snapshot = origin.snapshot()
+        origin.kill()
+        return trace, snapshot
+
+    def trace(self) -> Result:
+        """Five episodes in each flow. An episode's time is the mean of its cycles."""
+        (trace, template), setup = self.recorded, self.setup
+        flows: dict[str, Callable[[], Guest]] = {
+            "torpor": lambda: TorporGuest(self.daemon, template),
+            "stock": lambda: StockGuest(setup, setup.vmm, trace.memory),
+        }
+        if cube := setup.cube:
+            flows["cube"] = lambda: CubeGuest(setup, cube, trace.memory)
+        episodes: dict[str, list[dict[str, float]]] = {name: [] for name in flows}
+        digests = set()
+        for name in [*flows] * 5:
+            with ExitStack() as guests:
+                guest = flows[name]()
+                guests.callback(guest.kill)
+                if name != "torpor":
+                    trace.load(guest.probe)
+                guest.pause()
+                guest.settle()
+                before = bytes_written(setup.dir)
+                figures = averages([trace.cycle(guest, number, number + 1) for number in trace.numbers], mean)
+                if before is not None:
+                    figures["written_bytes"] = (bytes_written(setup.dir) or before) - before
+                episodes[name].append(figures)
+                digests.add(trace.digest(guest))
+        if len(digests) > 1:
+            raise SystemExit("bench: the flows' RAM differs after the same episode")
+        return {
+            name: {key: median(each[key] for each in all) for key in all[0]} for name, all in episodes.items()
+        }
+
+    def scaling(self) -> Result:
+        """The episode in one sandbox, and in fifty at once."""
+        (trace, template), result = self.recorded, {}
+
+        def episode(guest: Guest) -> list[Cycle]:
+            return [trace.cycle(guest, number, number + 1) for number in trace.numbers]
+
+        for count in (1, 50):
+            with ExitStack() as stack, ThreadPoolExecutor(count) as pool:
+                guests = []
+                for _ in range(count):
+                    guests.append(guest := TorporGuest(self.daemon, template))
+                    stack.callback(guest.kill)
+                    guest.pause()
+                start = time.perf_counter()
+                times = [cycle.total for cycles in pool.map(episode, guests) for cycle in cycles]
+                rate = len(times) / (time.perf_counter() - start)
+            slowest = quantiles(times, n=100, method="inclusive")[-1]
+            result[str(count)] = {"cycles_per_s": rate, "p50_ms": median(times), "p99_ms": slowest}
+        return result
 
     def cycle(self) -> Result:
         with self.filled(self.flows) as loads:
@@ -91,8 +155,8 @@ class Bench:
         with self.filled({"torpor": self.flows["torpor"]}) as loads:
             cycles = [loads["torpor"].cycle() for _ in range(200)]
         return {
-            "early": medians(cycles[9:20]),
-            "late": medians(cycles[189:200]),
+            "early": averages(cycles[9:20]),
+            "late": averages(cycles[189:200]),
             "series_ms": [round(cycle.total, 1) for cycle in cycles],
         }
 
@@ -129,7 +193,7 @@ class Bench:
                 start = time.perf_counter()
                 runs = list(pool.map(lambda load: [load.cycle() for _ in range(3)], loads.values()))
                 rate = 60 / (time.perf_counter() - start)
-            result[name] = medians([cycle for run in runs for cycle in run]) | {"cycles_per_s": rate}
+            result[name] = averages([cycle for run in runs for cycle in run]) | {"cycles_per_s": rate}
         return result
 
     def exec_overhead(self) -> Result:
@@ -193,6 +257,8 @@ class Bench:
 
 
 PARTS = [
+    Bench.trace,
+    Bench.scaling,
     Bench.cycle,
     Bench.read_all,
     Bench.cold,

@@ -5,6 +5,10 @@ from typing import Any
 
 # The key, the paths of its numerator and denominator, and the target.
 RATIOS = [
+    ("trace_cycle_ratio", "trace/stock/cycle_ms", "trace/torpor/cycle_ms", ">= 15"),
+    ("cube_trace_ratio", "trace/cube/cycle_ms", "trace/torpor/cycle_ms", ">= 1.5"),
+    ("trace_written_ratio", "trace/stock/written_bytes", "trace/torpor/written_bytes", ""),
+    ("scaling_ratio", "scaling/50/cycles_per_s", "scaling/1/cycles_per_s", ""),
     ("pause_ratio", "cycle/stock/pause_ms", "cycle/torpor/pause_ms", ">= 15"),
     ("resume_ratio", "cycle/stock/resume_ms", "cycle/torpor/resume_ms", ">= 20"),
     ("cycle_ratio", "cycle/stock/cycle_ms", "cycle/torpor/cycle_ms", ">= 10"),
@@ -46,7 +50,7 @@ def table(report: dict[str, Any]) -> str:
         if key in report:
             sign, _, limit = target.partition(" ")
             missed = target and (report[key] < float(limit) if sign == ">=" else report[key] > float(limit))
-            lines.append(f"{key:<18}{report[key]:>7.2f}   {target:<8}{'MISSED' if missed else ''}".rstrip())
+            lines.append(f"{key:<20}{report[key]:>7.2f}   {target:<8}{'MISSED' if missed else ''}".rstrip())
     return "\n".join(lines)
 
 
@@ -61,6 +65,7 @@ def cell(key: str, value: float | None) -> str:
 def chart(report: dict[str, Any], path: Path) -> None:
     """One stacked bar for each flow of each part that compares flows."""
     titles = {
+        "trace": "a recorded episode's, on average",
         "cycle": "write 16 MiB",
         "read_all": "read 340 MiB, write 16",
         "cold": "write 16 MiB, cold cache",
@@ -71,7 +76,7 @@ def chart(report: dict[str, Any], path: Path) -> None:
         sum(times[f"{phase}_ms"] for phase in phases) for flows in groups.values() for times in flows.values()
     ]
     scale, y = 560 / max(lengths, default=1), 22
-    heading = f"One cycle of a 2 GiB guest on {report['file_system']}"
+    heading = f"One cycle on {report['file_system']}"
     shapes = [f'<text x="10" y="{y}" font-weight="bold">{heading}</text>']
     for at, (phase, colour) in enumerate(phases.items()):
         shapes.append(f'<rect x="{470 + at * 80}" y="11" width="12" height="12" fill="{colour}"/>')

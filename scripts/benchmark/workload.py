@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -34,13 +34,13 @@ class Cycle:
         return self.resume + self.step + self.pause
 
 
-def medians(cycles: list[Cycle]) -> dict[str, float]:
+def averages(cycles: list[Cycle], average: Callable[[Iterable[float]], float] = median) -> dict[str, float]:
     return {
-        "resume_ms": median(cycle.resume for cycle in cycles),
-        "step_ms": median(cycle.step for cycle in cycles),
-        "pause_ms": median(cycle.pause for cycle in cycles),
-        "cycle_ms": median(cycle.total for cycle in cycles),
-        "after_reply_ms": median(cycle.settle for cycle in cycles),
+        "resume_ms": average(cycle.resume for cycle in cycles),
+        "step_ms": average(cycle.step for cycle in cycles),
+        "pause_ms": average(cycle.pause for cycle in cycles),
+        "cycle_ms": average(cycle.total for cycle in cycles),
+        "after_reply_ms": average(cycle.settle for cycle in cycles),
     }
 
 

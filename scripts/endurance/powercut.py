@@ -35,6 +35,7 @@ CONFIG = """
 admission.memory_budget = "1T"
 timeouts = { vmm_call = "5m", vmm_snapshot = "9m", guest = "5m", boot = "9m" }
 """
+LAYERS, MERGES, PACKS = "", "merge_threshold = 0", 'pack_after = "1ms"'
 
 
 class Line(Client):
@@ -52,9 +53,9 @@ class Machine:
         with (job / "state.img").open("wb") as image:
             image.truncate(8 << 30)
 
-    def boot(self, merge_threshold: str) -> None:
+    def boot(self, settings: str) -> None:
         """Sockets are named from the job's directory, which is the current one, to keep their paths short."""
-        Path("torpor.toml").write_text(f'{CONFIG}snapshots.merge_threshold = "{merge_threshold}"\n')
+        Path("torpor.toml").write_text(f"{CONFIG}[snapshots]\n{settings}\n")
         self.disk = Disk(Path("state.img"), Path("disk.sock"))
         more = ["-m", "2G", "-drive", "file=nbd:unix:disk.sock,format=raw,if=virtio,cache=writeback"]
         more += ["-initrd", "initrd"] if Path("initrd").exists() else []
@@ -92,7 +93,7 @@ class Machine:
 def cut_repeatedly(machine: Machine, load: Workload, cuts: int, recipe: dict[str, object]) -> None:
     model, random, start = load.model, machine.random, time.monotonic()
     survey = "find . -printf '%P\\n' | sort"
-    machine.boot("0")
+    machine.boot(LAYERS)
     api = machine.connect(0)
     print("On {vmm}, with {snapshot_method} snapshots.".format_map(api.call("GET", "/v1/health")), flush=True)
     api.call("POST", "/v1/templates", recipe)
@@ -100,8 +101,8 @@ def cut_repeatedly(machine: Machine, load: Workload, cuts: int, recipe: dict[str
     plan = [PLAN[index % len(PLAN)].split() for index in range(cuts + 1)]
     for index, (when, kind) in enumerate(plan[:cuts]):
         load.run(random.randint(8, 14), Aim(kind, random.random() if when == "in" else None, machine.cut))
-        # Most pauses are followed by a merge. In the other boots, diffs are carried.
-        machine.boot("0" if plan[index + 1][1] == "merge" else random.choice(["0", "0", "32M"]))
+        mixed = random.choice([LAYERS, LAYERS, PACKS, PACKS, MERGES, f"{MERGES}\n{PACKS}"])
+        machine.boot(MERGES if plan[index + 1][1] == "merge" else mixed)
         with load.alone() as worker:
             worker.api.call("GET", "/v1/health")
             model.recover(worker.api, power_cut=True)

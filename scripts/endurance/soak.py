@@ -1,6 +1,7 @@
 """Kills the daemon again and again under a random workload, then watches one daemon for growth."""
 
 import argparse
+import json
 import os
 import random
 import shutil
@@ -19,7 +20,7 @@ from .guests import LINUX, PROBE, STAND_IN, Breach
 from .model import Client, Model, eventually
 from .workload import WEIGHTS, Aim, Workload
 
-CONFIG = 'log = "warn"\nsnapshots.merge_threshold = "256K"\n'
+CONFIG = 'log = "warn"\nsnapshots.merge_threshold = "256K"\nsnapshots.pack_after = "2s"\n'
 ROOMY = 'admission.memory_budget = "1T"\n'
 CROWDED = 'admission.memory_budget = "512M"\nadmission.evict_after = "5ms"\n'
 FEW_FILES = ["prlimit", "--nofile=256"]
@@ -43,8 +44,8 @@ class Daemon:
         arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
         with (self.home / "daemon.log").open("a") as log:
             command = [*self.limits, self.torpor, "serve", "--vmm", self.vmm, *arguments]
-            # With an arena for each thread, glibc's spare memory would grow for long and pass for a leak.
-            env = os.environ | {"MALLOC_ARENA_MAX": "1"}
+            # glibc's spare memory would pass for a leak: an arena for each thread, and large buffers kept.
+            env = os.environ | {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
             self.process = subprocess.Popen(command, cwd=self.home, stderr=log, env=env)
         # The last daemon's socket may still take a connection, and reset it.
         while self.process.poll() is None:
@@ -78,11 +79,15 @@ class Daemon:
         process = Path(f"/proc/{self.process.pid}")
         status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
         files = [path.lstat() for path in self.state.rglob("*") if not path.is_dir()]
+        layers = sum(
+            len(json.loads(path.read_text())["layers"]) for path in self.state.rglob("manifest.json")
+        )
         return {
             "descriptors": len(os.listdir(process / "fd")),
             "processes": len(self.processes()),
             "memory KiB": sum(int(status[kind].split()[0]) for kind in ("RssAnon", "VmSwap")),
-            "files": len(files),
+            # How many layers a sandbox needs depends on its past. One that it does not need counts.
+            "files": len(files) - layers,
             "disk KiB": sum({file.st_ino: file.st_blocks for file in files}.values()) // 2,
         }
 
@@ -113,7 +118,10 @@ class Soak:
             model.check_leaks(worker.api, self.daemon)
 
             def growth() -> str | None:
-                now = self.rows[name] = self.daemon.measure()
+                try:
+                    now = self.rows[name] = self.daemon.measure()
+                except FileNotFoundError as error:
+                    return f"{error.filename} came and went"
                 limits = {figure: self.rows[like][figure] for figure in figures if like}
                 if "memory KiB" in limits:
                     limits["memory KiB"] += max(MEMORY_SLACK, limits["memory KiB"] // 10)

@@ -4,9 +4,11 @@
  *
  *     w FIRST COUNT SEED    fill COUNT pages from page FIRST; seed 0 writes zeros; answers 0
  *     h FIRST COUNT         answers the hash of those pages
+ *     a FIRST COUNT CHANGES add a run of pages to the trace; answers its place there
+ *     r FIRST COUNT SEED    replay COUNT runs of the trace: fill each, or write what it holds if it does not change
  *
  * Arguments are hexadecimal too. Pages are 4 KiB, counted from the start of RAM. The first 4,096
- * hold the probe and the VMM's tables. The stand-in VMM speaks the same language.
+ * hold the probe and the VMM's tables. The stand-in VMM knows `w` and `h`.
  */
 #include <stdint.h>
 
@@ -54,6 +56,30 @@ static uint64_t hash(uint64_t first, uint64_t end) {
     return sum;
 }
 
+static struct run {
+    uint32_t first, count, changes;
+} trace[1 << 16];
+static uint64_t runs;
+
+static uint64_t add(const uint64_t *arguments) {
+    trace[runs] = (struct run){arguments[0], arguments[1], arguments[2]};
+    return runs++;
+}
+
+static uint64_t replay(uint64_t first, uint64_t count, uint64_t seed) {
+    volatile uint64_t *ram = 0;
+    for (const struct run *run = trace + first; run < trace + first + count; run++) {
+        uint64_t start = (uint64_t)run->first * WORDS_PER_PAGE, end = start + (uint64_t)run->count * WORDS_PER_PAGE;
+        if (run->changes)
+            fill(start, end, seed);
+        else
+            for (uint64_t word = start; word < end; word += WORDS_PER_PAGE)
+                /* One access, since a read first would be a fault of its own. */
+                __asm__ volatile("orq $0, %0" : "+m"(ram[word]));
+    }
+    return 0;
+}
+
 void probe_main(void) {
     for (;;) {
         uint64_t arguments[4] = {0};
@@ -67,7 +93,10 @@ void probe_main(void) {
                 arguments[at] = arguments[at] << 4 | (next <= '9' ? next - '0' : next - 'a' + 10);
         }
         uint64_t first = arguments[1] * WORDS_PER_PAGE, end = first + arguments[2] * WORDS_PER_PAGE;
-        send_number(verb == 'w' ? fill(first, end, arguments[3]) : hash(first, end));
+        send_number(verb == 'w'   ? fill(first, end, arguments[3])
+                    : verb == 'a' ? add(arguments + 1)
+                    : verb == 'r' ? replay(arguments[1], arguments[2], arguments[3])
+                                  : hash(first, end));
         send('\n');
     }
 }

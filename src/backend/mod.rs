@@ -9,6 +9,7 @@ use std::{path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 pub use self::state::{Request, State, Verdict};
 use crate::{
@@ -124,9 +125,20 @@ pub trait Machine: Send + Sync {
         Err(unsupported("rollback"))
     }
 
-    /// Does what the last operation put off until after its reply. Says whether that was a merge.
-    async fn tidy(&mut self) -> anyhow::Result<bool> {
+    /// How long it must have been paused to be worth packing, if it ever is.
+    fn packs_after(&self) -> Option<std::time::Duration> {
+        None
+    }
+
+    /// Makes a paused machine smaller, and says whether it did. It soon returns once `stop` is cancelled.
+    async fn pack(&mut self, _stop: CancellationToken) -> anyhow::Result<bool> {
         Ok(false)
+    }
+
+    /// Does what the last operation put off until after its reply. Gives an event, if that is news.
+    /// Once `stop` is cancelled, it leaves what can be left.
+    async fn tidy(&mut self, _stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)> {
+        None
     }
 }
 

@@ -7,7 +7,10 @@ use serde::Serialize;
 
 use super::serve::{Settings, program};
 use crate::{
-    api::{Client, wire::Health},
+    api::{
+        Client,
+        wire::{Health, Template},
+    },
     backend::cape,
     config::Config,
     host::{free_space, output, sparse},
@@ -214,5 +217,10 @@ async fn daemon(config: &Config, jail: &Jail) -> Vec<Check> {
     let measures = measures.into_iter().map(|Measure { name, in_force, detail }| {
         if in_force { Status::Ok } else { Status::Warn }.check(&name, detail)
     });
-    measures.chain([daemon]).collect()
+    let templates =
+        tokio::time::timeout(config.timeouts.vmm_call, client.get::<Vec<Template>>("/v1/templates")).await;
+    let templates = templates.ok().and_then(Result::ok).unwrap_or_default();
+    let built = templates.iter().filter(|template| template.sandbox.is_none());
+    let advice = built.flat_map(super::template::advice).map(|advice| Status::Warn.check("template", advice));
+    measures.chain([daemon]).chain(advice).collect()
 }

@@ -12,6 +12,7 @@ mod replay;
 mod report;
 mod select;
 mod serve;
+mod sizes;
 mod template;
 mod values;
 
@@ -68,8 +69,10 @@ enum Command {
     Rollback(lifecycle::Rollback),
     /// Copy a sandbox, and print the copies' ids
     Fork(lifecycle::Fork),
-    /// Show the snapshot sizes recorded at the last pause
+    /// Show the sizes of paused sandboxes, a snapshot or a template
     Sizes(report::Subjects),
+    /// Show where the state directory's space goes
+    Df(sizes::Df),
     /// Show CPU time, memory and disk traffic
     Metrics(report::Subjects),
     #[command(flatten)]
@@ -156,7 +159,8 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Snapshot(snapshot) => snapshot.run(context).await?,
         Command::Rollback(rollback) => rollback.run(context).await?,
         Command::Fork(fork) => fork.run(context).await?,
-        Command::Sizes(subjects) => report::sizes(context, subjects).await?,
+        Command::Sizes(subjects) => sizes::sizes(context, subjects).await?,
+        Command::Df(df) => df.run(context).await?,
         Command::Metrics(subjects) => report::metrics(context, subjects).await?,
         Command::Events => report::events(context).await?,
         Command::Template(template) => template.run(context).await?,

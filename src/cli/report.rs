@@ -14,7 +14,6 @@ use super::{
     select::{labelled, resolve},
 };
 use crate::{
-    backend::SnapshotSizes,
     host::{
         error::{Code, Coded},
         id::Id,
@@ -22,7 +21,6 @@ use crate::{
         size::Size,
     },
     metrics::Metrics,
-    observe::cube,
     sandbox::{Event, StateName},
 };
 
@@ -41,8 +39,8 @@ pub struct Ls {
 
 #[derive(clap::Args)]
 pub struct Subjects {
-    /// One sandbox; `sizes` also takes a CubeSandbox id. Without it, all are shown, and JSON is an object keyed by id
-    id: Option<String>,
+    /// One sandbox; `sizes` also takes a snapshot, a template or a CubeSandbox id. Without it, all are shown, and JSON is an object keyed by id
+    pub id: Option<String>,
 }
 
 impl Ls {
@@ -77,55 +75,6 @@ pub async fn inspect(Context { client, .. }: &Context, id: &str) -> anyhow::Resu
     output::json(&client.get::<Value>(&format!("/v1/sandboxes/{}", resolve(client, id).await?)).await?)
 }
 
-pub async fn sizes(context: &Context, subjects: Subjects) -> anyhow::Result<()> {
-    if let Some(id) = subjects.id.as_deref().map(str::trim).filter(|id| cube::is_id(id)) {
-        return cube_sizes(context, id).await;
-    }
-    let header =
-        ["ID", "PAUSES", "LOGICAL", "DISK", "EXCLUSIVE", "INHERITED", "CUMULATIVE", "WRITTEN", "FILES"];
-    subjects
-        .show(context, "snapshot-sizes", header, |id, recorded: Option<SnapshotSizes>| {
-            let size =
-                |pick: fn(&SnapshotSizes) -> Option<u64>| or_none(recorded.as_ref().and_then(pick).map(Size));
-            [
-                id.to_string(),
-                recorded.as_ref().map_or(0, |recorded| recorded.pause_seq).to_string(),
-                size(|recorded| Some(recorded.sizes.logical_bytes)),
-                size(|recorded| Some(recorded.sizes.disk_bytes)),
-                size(|recorded| recorded.sizes.exclusive_bytes),
-                size(|recorded| Some(recorded.sizes.inherited_bytes)),
-                size(|recorded| Some(recorded.sizes.cumulative_bytes)),
-                size(|recorded| Some(recorded.written_bytes)),
-                or_none(recorded.as_ref().map(|recorded| recorded.sizes.files)),
-            ]
-        })
-        .await
-}
-
-async fn cube_sizes(Context { client, json }: &Context, id: &str) -> anyhow::Result<()> {
-    let reply: Value = client.get(&format!("/v1/cube/sandboxes/{id}/snapshot-sizes")).await?;
-    if *json {
-        return output::json(&reply);
-    }
-    let sizes: cube::Sizes = serde_json::from_value(reply)?;
-    let size = |bytes: Option<u64>| or_none(bytes.map(Size));
-    output::table(
-        ["ID", "LAYOUT", "LOGICAL", "DISK", "INHERITED", "CUMULATIVE", "GENERATIONS", "FILES"],
-        [[
-            id.into(),
-            or_none(sizes.layout),
-            size(sizes.logical_bytes),
-            size(sizes.disk_bytes),
-            size(sizes.inherited_bytes),
-            size(sizes.cumulative_bytes),
-            or_none(sizes.generations),
-            or_none(sizes.files),
-        ]],
-    )?;
-    sizes.reason.iter().for_each(output::note);
-    Ok(())
-}
-
 pub async fn metrics(context: &Context, subjects: Subjects) -> anyhow::Result<()> {
     let header = ["ID", "CPU", "VCPU", "RSS", "PSS", "PRIVATE", "DISK READ", "DISK WRITE"];
     subjects
@@ -146,7 +95,7 @@ pub async fn metrics(context: &Context, subjects: Subjects) -> anyhow::Result<()
 }
 
 impl Subjects {
-    async fn show<T: DeserializeOwned, const N: usize>(
+    pub async fn show<T: DeserializeOwned, const N: usize>(
         self,
         Context { client, json }: &Context,
         route: &str,

@@ -34,6 +34,8 @@ pub enum Template {
     /// List templates and snapshots
     #[command(alias = "list")]
     Ls,
+    /// Describe a template or a snapshot, as JSON
+    Inspect { name: String },
     /// Remove templates or snapshots; their sandboxes are not affected
     Rm {
         #[arg(required = true, value_name = "NAME")]
@@ -58,19 +60,13 @@ impl Template {
                     recipe.complete(fetch().await?);
                 }
                 let built = build(client, &recipe).await?;
+                advice(&built).for_each(output::note);
                 if *json { output::json(&built) } else { Ok(output::line(built.name)?) }
             }
             Self::Ls if *json => output::json(&client.get::<serde_json::Value>("/v1/templates").await?),
             Self::Ls => {
                 let templates: Vec<wire::Template> = client.get("/v1/templates").await?;
-                for wire::Template { name, rebuild_brings, .. } in &templates {
-                    if !rebuild_brings.is_empty() {
-                        output::note(format_args!(
-                            "rebuilding {name} would bring {}",
-                            rebuild_brings.join(", ")
-                        ));
-                    }
-                }
+                templates.iter().filter_map(rebuild_advice).for_each(output::note);
                 let rows = templates.into_iter().map(|template| {
                     [
                         template.name,
@@ -81,12 +77,19 @@ impl Template {
                         template.vmm,
                         or_none(template.sandbox),
                         output::age(&template.created_at),
+                        Size(template.size_bytes).to_string(),
                     ]
                 });
                 Ok(output::table(
-                    ["NAME", "ID", "VCPUS", "MEMORY", "EXEC", "VMM", "SNAPSHOT OF", "AGE"],
+                    ["NAME", "ID", "VCPUS", "MEMORY", "EXEC", "VMM", "SNAPSHOT OF", "AGE", "SIZE"],
                     rows,
                 )?)
+            }
+            Self::Inspect { name } => {
+                check_name(name.trim())?;
+                let found: serde_json::Value = client.get(&format!("/v1/templates/{}", name.trim())).await?;
+                advice(&serde_json::from_value(found.clone())?).for_each(output::note);
+                output::json(&found)
             }
             Self::Rm { names } => {
                 for name in names {
@@ -97,6 +100,19 @@ impl Template {
             }
         }
     }
+}
+
+fn rebuild_advice(template: &wire::Template) -> Option<String> {
+    let wire::Template { name, rebuild_brings, .. } = template;
+    (!rebuild_brings.is_empty())
+        .then(|| format!("rebuilding {name} would bring {}", rebuild_brings.join(", ")))
+}
+
+/// What keeps a template from being all that it could.
+pub fn advice(template: &wire::Template) -> impl Iterator<Item = String> {
+    rebuild_advice(template)
+        .into_iter()
+        .chain(template.shortfalls().map(|shortfall| format!("in {}, {shortfall}", template.name)))
 }
 
 /// Shows each step on standard error: on a spinner, or as a line where that is no terminal.

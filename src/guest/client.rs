@@ -100,7 +100,9 @@ impl Endpoint {
         send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {
             Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),
-            Frame::Message(Reply::Welcome { nonce, abilities, .. }) => Ok(Greeting { nonce, abilities }),
+            Frame::Message(Reply::Welcome { nonce, abilities, savings, .. }) => {
+                Ok(Greeting { nonce, abilities, savings })
+            }
             _ => Err(Error::Confused),
         }
     }

@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 
-use super::protocol::{Abilities, Exit, FileEntry, Refusal, VERSION};
+use super::protocol::{Abilities, Exit, FileEntry, Refusal, Savings, VERSION};
 use crate::host::allowance::Allowance;
 
 #[derive(Debug, thiserror::Error)]
@@ -28,10 +28,12 @@ pub enum Error {
     Refused { reason: Refusal, message: String },
 }
 
+#[derive(Default)]
 pub struct Greeting {
     /// What the guest held, which is the new one if an earlier try got through.
     pub nonce: Option<String>,
     pub abilities: Abilities,
+    pub savings: Option<Savings>,
 }
 
 #[derive(Debug)]

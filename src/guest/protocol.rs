@@ -93,6 +93,15 @@ impl Abilities {
     }
 }
 
+/// How a guest keeps its RAM small, where its kernel allows.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Savings {
+    /// It maps the shared root, and keeps no copy of what it reads there.
+    pub root_by_dax: bool,
+    pub zeroes_freed_memory: bool,
+}
+
 /// Sent after every restore, before any command.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
@@ -148,6 +157,9 @@ pub enum Reply {
         nonce: Option<String>,
         #[serde(default)]
         abilities: Abilities,
+        /// Unset by an agent that makes none of these savings, or is in no VM.
+        #[serde(default)]
+        savings: Option<Savings>,
     },
     Started {
         pid: u32,

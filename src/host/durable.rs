@@ -124,6 +124,11 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 
 /// Syncs files and directories all at once, so that they share journal commits and cache flushes.
 pub fn sync_all(paths: &[PathBuf]) -> io::Result<()> {
+    // The scheduler allows an I/O slot this many descriptors.
+    paths.chunks(8).try_for_each(sync_together)
+}
+
+fn sync_together(paths: &[PathBuf]) -> io::Result<()> {
     let files = paths.iter().map(fs::File::open).collect::<io::Result<Vec<_>>>()?;
     std::thread::scope(|scope| {
         let syncs =

@@ -31,6 +31,12 @@ impl Ranges {
         all.into_iter().map(|(start, end)| start..end).collect()
     }
 
+    pub fn overlaps(&self, range: &Range<u64>) -> bool {
+        self.0
+            .get(self.0.partition_point(|(_, end)| *end <= range.start))
+            .is_some_and(|(start, _)| *start < range.end)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -131,3 +131,25 @@ pub fn refresh(source: &fs::File, copy: &fs::File) -> io::Result<()> {
             .try_for_each(|((new, _), at)| copy.write_all_at(new, at))
     })
 }
+
+pub fn punch(file: &fs::File, range: std::ops::Range<u64>) -> nix::Result<()> {
+    use nix::fcntl::{FallocateFlags, fallocate};
+    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    fallocate(file, flags, range.start.cast_signed(), (range.end - range.start).cast_signed())
+}
+
+/// Writes `parts` one after another, in one call where that takes them all.
+pub fn write_parts<'a>(
+    file: &fs::File,
+    parts: impl Iterator<Item = &'a [u8]>,
+    mut at: u64,
+) -> io::Result<()> {
+    let mut parts = Vec::from_iter(parts.map(io::IoSlice::new));
+    let mut rest = &mut parts[..];
+    while !rest.is_empty() {
+        let count = nix::sys::uio::pwritev(file, rest, at.cast_signed())?;
+        io::IoSlice::advance_slices(&mut rest, count);
+        at += count as u64;
+    }
+    Ok(())
+}

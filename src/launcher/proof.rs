@@ -11,10 +11,9 @@ use crate::{
         error::{Code, Coded},
         id::Id,
         size::{Size, page_size},
-        sparse,
     },
     jail::Cell,
-    snapshot::{self, Image, Manifest, Method, ProvenVmm, capture, capture_base},
+    snapshot::{self, Image, Method, ProvenVmm, Unsynced, capture, capture_base},
     vmm::{Blueprint, GuestMemory, Starter, Vmm},
 };
 
@@ -64,19 +63,19 @@ impl Bench<'_> {
             Blueprint { vcpus: 1, memory: MEMORY, kernel: halting_kernel().into(), ..Blueprint::default() };
         let vmm = start_for_base(self.starter, &self.cell, &proven.vmm, &self.image, &mut blueprint).await?;
         vmm.boot(&blueprint).await?;
-        let captured = capture_base(&vmm, proven, &self.image).await?;
+        let mut captured = capture_base(&vmm, &self.image).await?;
 
         let base = fs::File::options().write(true).open(self.image.base())?;
         std::os::unix::fs::FileExt::write_all_at(base.file(), &pages(&[1, 1, 1, 1]), SCRATCH)?;
-        Ok(captured.seal(Vec::new())?)
+        Ok(captured.seal(Vec::new(), Unsynced::All)?)
     }
 
     async fn restore(&self, image: &Image, proven: &ProvenVmm) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
-        snapshot::prepare(image, proven)?;
-        let (site, source) = (image.site(&self.cell), image.source());
+        let overlay = snapshot::prepare(image, proven, MEMORY)?.overlay;
+        let (site, source) = (image.site(&self.cell), image.source(proven));
         let (vmm, _) = self.starter.to_restore(&site, &proven.vmm, &source, async { Ok(()) }).await?;
         vmm.ready().await?;
-        vmm.restore(&source, async { Ok(()) }).await?;
+        vmm.restore(&source, overlay, async { Ok(()) }).await?;
         vmm.pause().await?;
         let memory =
             GuestMemory::open(vmm.process().pid(), &image.base()).context("cannot read guest RAM")?;
@@ -88,16 +87,15 @@ impl Bench<'_> {
         self.image.clone_to(&clone)?;
         let page = page_size() as u64;
         let (vmm, memory) = self.restore(&clone, proven).await?;
-        memory.write(SCRATCH + page, &pages(&[2, 0]))?;
-        capture(&vmm, proven, &clone, None).await?.seal(Vec::new())?;
-        vmm.stop().await;
-
-        let diff = Manifest::verify(&clone)?.diff;
-        ensure!(diff.bytes() < MEMORY.0 / 2, "the VMM's restore leaves most pages looking changed");
         ensure!(
-            sparse::data_ranges(&fs::File::open(clone.diff())?)? == diff,
-            "the file system does not report a sparse file's data exactly as it was written"
+            memory.changed()?.bytes() < MEMORY.0 / 2,
+            "the VMM's restore leaves most pages looking changed"
         );
+        memory.write_parts([(SCRATCH + page, &pages(&[2, 0])[..])])?;
+        let mut captured = capture(&vmm, proven, &clone, None).await?;
+        captured.seal(Vec::new(), Unsynced::All)?;
+        captured.keep();
+        vmm.stop().await;
 
         let (vmm, memory) = self.restore(&clone, proven).await?;
         let mut found = pages(&[9; 4]);
@@ -105,7 +103,7 @@ impl Bench<'_> {
         vmm.stop().await;
         ensure!(
             found == pages(&[1, 2, 0, 1]),
-            "the VMM does not lay a sparse memory file over its base, as v52 does"
+            "the VMM does not skip the holes in a memory file, as v52 does"
         );
         Ok(())
     }

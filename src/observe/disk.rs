@@ -40,6 +40,28 @@ pub struct DiskUsage {
     pub reason: Option<String>,
 }
 
+/// What a tree takes up, directories included. Where extents cannot be mapped, none counts as shared.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    /// What deleting it would free.
+    pub exclusive_bytes: u64,
+    /// With what it shares, each byte once.
+    pub total_bytes: u64,
+}
+
+impl Space {
+    /// A tree that has gone takes none.
+    pub fn under(path: &Path) -> Self {
+        let mut tally = Tally::default();
+        let _ = tally.add(path);
+        let (exclusive, shared) = tally.split();
+        Self {
+            exclusive_bytes: exclusive + tally.in_directories,
+            total_bytes: exclusive + shared + tally.in_directories,
+        }
+    }
+}
+
 /// A device and a number on it.
 type Inode = (u64, u64);
 
@@ -56,6 +78,7 @@ pub struct Tally {
     /// For each file with several names: how many are yet to be seen, and its part of `unreflinked`.
     linked: HashMap<Inode, (u64, u64)>,
     directories: HashSet<Inode>,
+    in_directories: u64,
     has_reflinks: HashMap<u64, bool>,
     reason: Option<String>,
     /// What could not be read, and is missing from the figures.
@@ -89,16 +112,22 @@ impl Tally {
         Ok(())
     }
 
-    pub fn usage(&mut self) -> DiskUsage {
+    /// The exclusive bytes, and the shared.
+    fn split(&mut self) -> (u64, u64) {
         let named_elsewhere = self.linked.values().filter(|(unseen, _)| *unseen > 0);
         let named_elsewhere: u64 = named_elsewhere.map(|(_, bytes)| bytes).sum();
         let reflinked: u64 = self.reflinked.values_mut().map(|extents| covered(extents)).sum();
+        (self.unreflinked - named_elsewhere, reflinked + named_elsewhere)
+    }
+
+    pub fn usage(&mut self) -> DiskUsage {
+        let (exclusive, shared) = self.split();
         let if_known = |bytes| self.reason.is_none().then_some(bytes);
         DiskUsage {
             apparent_bytes: self.apparent,
             allocated_bytes: self.allocated,
-            exclusive_bytes: if_known(self.unreflinked - named_elsewhere),
-            shared_bytes: if_known(reflinked + named_elsewhere),
+            exclusive_bytes: if_known(exclusive),
+            shared_bytes: if_known(shared),
             files: self.files,
             reason: self.reason.clone(),
         }
@@ -112,6 +141,7 @@ impl Tally {
                 libc::S_IFREG => self.count(parent, name, found, path),
                 // A bind mount can show a directory twice.
                 libc::S_IFDIR if self.directories.insert((found.st_dev, found.st_ino)) => {
+                    self.in_directories += found.st_blocks.cast_unsigned() * 512;
                     let dir = openat(parent, name, OPEN | OFlag::O_DIRECTORY, Mode::empty())?;
                     return Ok(Some((Dir::from_fd(dir)?.into_iter(), path())));
                 }

@@ -13,7 +13,7 @@ mod sampler;
 pub mod top;
 
 pub use discovery::{Found, Kind, Owner};
-pub use disk::{DiskUsage, Tally};
+pub use disk::{DiskUsage, Space, Tally};
 pub use foreign::{Foreign, Saving};
 pub use gauges::{Reading, Stat};
 pub use prometheus::{SandboxFigures, Settings, scrape};

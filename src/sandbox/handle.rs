@@ -88,7 +88,7 @@ impl Handle {
         self.published.borrow().status.state.clone()
     }
 
-    pub fn sizes(&self) -> Option<SnapshotSizes> {
+    pub(super) fn recorded_sizes(&self) -> Option<SnapshotSizes> {
         self.published.borrow().status.sizes.clone()
     }
 

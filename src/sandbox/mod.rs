@@ -27,6 +27,7 @@ mod record;
 mod recovery;
 mod registry;
 mod templates;
+mod usage;
 
 use std::sync::Arc;
 
@@ -38,6 +39,7 @@ pub use lease::Lease;
 pub use record::Labels;
 pub use registry::Registry;
 pub use templates::Templates;
+pub use usage::{Holder, Holders, StoreUsage};
 
 pub use crate::config::IdleAction;
 use crate::{config::Config, launcher::Launcher};

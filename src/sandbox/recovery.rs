@@ -60,6 +60,8 @@ impl Services {
             scheduler: scheduler.clone(),
             guest_patience: config.timeouts.guest,
             merge_threshold: config.snapshots.merge_threshold,
+            pack_after: Some(config.snapshots.pack_after).filter(|after| !after.is_zero()),
+            packing: Default::default(),
         });
         let cape = cape_pool(&config, &stopping, &events, &tasks)?;
         // Even one that is rubbish has a request to cancel first.

@@ -102,12 +102,12 @@ impl Templates {
             ))
         };
         // The draft is deleted only once nothing is writing to it.
-        let (defaults, abilities) = match jobs::until(self.registry.stopping.cancelled(), booted).await {
+        let (defaults, greeting) = match jobs::until(self.registry.stopping.cancelled(), booted).await {
             Ending::Done(booted) => booted?,
             Ending::Stopped(()) => return Err(stopping()),
             Ending::Panicked => return Err(Code::Internal.error(super::handle::BUG)),
         };
-        self.publish(blocking(move || draft.amend(defaults, abilities).map(|()| draft)).await?, replace).await
+        self.publish(blocking(move || draft.amend(defaults, greeting).map(|()| draft)).await?, replace).await
     }
 
     /// Saves a sandbox's memory and disk as a template. With no name, it is named by its id.

@@ -2,19 +2,19 @@
 
 use fs_err as fs;
 
-use super::{Captured, Image, ProvenVmm, merge};
+use super::{Captured, Image, changes::Changes};
 use crate::{
     host::{blocking, durable, ranges::Ranges, sparse},
     vmm::{Ram, Vmm},
 };
 
 /// Saves the VM that was booted with its RAM in the base, and ends its VMM.
-pub async fn capture_base(vmm: &Vmm, proven: &ProvenVmm, image: &Image) -> anyhow::Result<Captured> {
+pub async fn capture_base(vmm: &Vmm, image: &Image) -> anyhow::Result<Captured> {
     vmm.pause().await?;
     let saved = vmm.save(Ram::AsBooted).await?;
     vmm.stop().await;
 
-    let (image, proven) = (image.clone(), proven.clone());
+    let image = image.clone();
     blocking(move || {
         image.write_state(&saved)?;
         let (ram, len) = (image.diff(), fs::metadata(image.base())?.len());
@@ -25,8 +25,7 @@ pub async fn capture_base(vmm: &Vmm, proven: &ProvenVmm, image: &Image) -> anyho
         sparse::compact(&ram, &image.base())?;
         fs::remove_file(ram)?;
         durable::remove(&image.run_dir())?;
-        merge::create_empty_diff(&image, &image.diff(), &proven)?;
-        Ok(Captured { image, vmm: saved.release, diff: Ranges::default(), written: 0 })
+        Ok(Captured { image, vmm: saved.release, diff: Ranges::default(), changes: Changes::default() })
     })
     .await
 }

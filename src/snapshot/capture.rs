@@ -1,69 +1,110 @@
-//! Saving a paused VM.
+//! Saving a frozen VM.
 
-use std::io;
+use std::{io, path::PathBuf};
 
 use anyhow::Context;
 use fs_err as fs;
 
-use super::{Image, Method, ProvenVmm, manifest::Manifest, merge};
+use super::{
+    Copy, Image, Method, ProvenVmm,
+    changes::{self, Changes},
+    layer,
+    manifest::Manifest,
+    merge,
+    stack::Stack,
+};
 use crate::{
-    host::{blocking, error::in_full, fault, ranges::Ranges, sparse, version::Version},
-    vmm::{GuestMemory, Ram, Release, Vmm},
+    host::{blocking, durable, error::in_full, fault, ranges::Ranges, size::Size, version::Version},
+    vmm::{CONFIG_FILE, GuestMemory, Ram, Release, STATE_FILE, Vmm},
 };
 
-/// A snapshot whose files are written. The VM may run again before it is sealed.
+/// A snapshot whose files are written. The VM may run again before it is sealed. Its new layer is
+/// deleted when this is dropped, unless it is kept.
 #[must_use]
 pub struct Captured {
     pub(super) image: Image,
     pub(super) vmm: Release,
     pub(super) diff: Ranges,
-    /// Bytes of guest RAM that were written.
-    pub written: u64,
+    pub(super) changes: Changes,
+}
+
+/// Which of a snapshot's files may not be durable yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unsynced {
+    All,
+    /// The VM was restored from this image when that was durable, and has not been captured since.
+    New,
 }
 
 impl Captured {
+    /// Bytes of guest RAM that were written.
+    pub fn written(&self) -> u64 {
+        self.changes.written
+    }
+
+    fn layers(&self) -> Vec<PathBuf> {
+        self.changes.layers.iter().map(|layer| layer.path.clone()).collect()
+    }
+
     /// Adds the manifest, and makes the snapshot directory durable.
-    pub fn seal(self, nonces: Vec<String>) -> io::Result<()> {
-        Manifest::seal(&self.image, self.vmm, self.diff, nonces)?;
+    pub fn seal(&mut self, nonces: Vec<String>, unsynced: Unsynced) -> io::Result<()> {
+        let image = &self.image;
+        Manifest::seal(image, self.vmm.clone(), self.diff.clone(), &self.changes.layers, nonces)?;
         fault::step("capture.sealed")?;
-        self.image.sync_snapshot()
-    }
-}
-
-/// An image that is to hold a running VM's snapshot. Its disk is copied while the guest still runs,
-/// and has only to be brought up to date once that is frozen.
-pub struct Copy {
-    image: Image,
-    /// Of the VM's disk, from before it was read. Setting a version waits for any write that has begun.
-    copied: Option<Version>,
-}
-
-impl Copy {
-    pub fn begin(source: &Image, image: Image) -> io::Result<Self> {
-        let copied = source.disk().exists().then(|| Version::settle(&source.disk())).transpose()?;
-        source.share_storage(&image)?;
-        let mut copy = Self { image, copied };
-        // A guest that wrote during that long copy may well not during this shorter one.
-        copy.catch_up(source)?;
-        fault::step("snapshot.disk_copied")?;
-        Ok(copy)
-    }
-
-    fn catch_up(&mut self, source: &Image) -> io::Result<()> {
-        let Some(copied) = self.copied else { return Ok(()) };
-        let (now, copy) = (Version::settle(&source.disk())?, self.image.disk());
-        if now != copied {
-            sparse::refresh(
-                &fs::File::open(source.disk())?,
-                &fs::File::options().read(true).write(true).open(copy)?,
-            )?;
-            self.copied = Some(now);
+        if unsynced == Unsynced::All {
+            image.sync_snapshot()?;
+        } else {
+            let ram = match &self.changes.new {
+                Some(_) => self.layers().pop(),
+                None if self.diff.is_empty() => (!image.base_is_shared()?).then(|| image.base()),
+                None => Some(image.diff()),
+            };
+            let disk = fs::exists(image.disk())?.then(|| image.disk());
+            let small =
+                [image.file(CONFIG_FILE), image.file(STATE_FILE), image.manifest(), image.snapshot_dir()];
+            durable::sync_all(&Vec::from_iter(ram.into_iter().chain(disk).chain(small)))?;
         }
+        if layer::list(&image.snapshot_dir())? != self.layers() {
+            // It has taken in those that go now.
+            self.changes.new.take().into_iter().for_each(|new| new.keep());
+        }
+        image.keep_only(&self.layers())
+    }
+
+    pub fn keep(self) {
+        self.changes.new.into_iter().for_each(|new| new.keep());
+    }
+
+    /// The disk space that a merge before [`Self::share_memory`] may take, if one is due.
+    pub fn merge_cost(
+        &self,
+        source: &Image,
+        proven: &ProvenVmm,
+        threshold: Size,
+    ) -> anyhow::Result<Option<u64>> {
+        Ok(merge::cost(source, &Stack::open(self.layers())?.ranges(), proven, threshold)?)
+    }
+
+    /// Finishes a capture into a copy. The copy and `source`, whose VM runs on, then share all of their memory.
+    pub fn share_memory(&mut self, source: &Image, merges: bool) -> anyhow::Result<()> {
+        self.changes.new.take().into_iter().for_each(|new| new.keep());
+        if merges {
+            merge::merge_running(source, &Stack::of(std::mem::take(&mut self.changes.layers)))?;
+        }
+        source.keep_only(&self.layers())?;
+        // Once it is shared, its time is left as it is.
+        Version::settle(&source.base())?;
+        source.share_memory(&self.image, &self.layers())?;
+        self.changes
+            .layers
+            .iter_mut()
+            .for_each(|layer| layer.path = self.image.file(&layer::name_of(&layer.path)));
         Ok(())
     }
 }
 
-/// Saves the paused VM that runs from `image`: into `copy`, or else into `image` itself.
+/// Saves the frozen VM that runs from `image`: into `copy`, or else into `image` itself. Changed pages
+/// always go into `image`, so that its next pause need not write them again.
 ///
 /// Whether it succeeds or fails, the VM is unharmed and can be resumed or captured again.
 pub async fn capture(
@@ -76,57 +117,37 @@ pub async fn capture(
         let (pid, image, method) = (vmm.process().pid(), image.clone(), proven.method);
         move || {
             image.expire()?;
-            let warn = |error| tracing::warn!("taking a full snapshot: cannot read RAM: {}", in_full(error));
-            let open = || GuestMemory::open(pid, &image.base()).map_err(warn).ok();
-            Ok::<_, io::Error>((method == Method::Diff).then(open).flatten())
+            let (mapped, warn) = (image.mapped_base()?, |error| {
+                tracing::warn!("taking a full snapshot: cannot read RAM: {}", in_full(error))
+            });
+            Ok::<_, io::Error>(
+                (method == Method::Diff)
+                    .then(|| GuestMemory::open(pid, &mapped).map_err(warn).ok())
+                    .flatten(),
+            )
         }
     })
     .await?;
     let saved = vmm.save(if memory.is_some() { Ram::Skip } else { Ram::All }).await?;
     fault::step("capture.state")?;
 
-    let (image, proven) = (image.clone(), proven.clone());
+    let source = image.clone();
     blocking(move || {
         if let Some(copy) = &mut copy {
-            copy.catch_up(&image)?;
+            copy.catch_up(&source)?;
         }
-        let image = copy.map_or(image, |copy| copy.image);
+        let image = copy.map_or(source.clone(), |copy| copy.image);
         image.write_state(&saved)?;
-        let len = fs::metadata(image.base())?.len();
-        let (diff, written) = match memory {
-            Some(memory) => save_changes(&memory, &image, &proven, len)?,
+        let (diff, changes) = match memory {
+            Some(memory) => (Ranges::default(), changes::save(&memory, &source)?),
             None => {
-                saved.memory.context("the VMM saved no memory")?.move_to(&image.diff(), len)?;
-                (Ranges::whole(len), len)
+                let written = fs::metadata(source.base())?.len();
+                saved.memory.context("the VMM saved no memory")?.move_to(&image.diff(), written)?;
+                (Ranges::whole(written), Changes { written, ..Changes::default() })
             }
         };
         fault::step("capture.memory")?;
-        Ok(Captured { image, vmm: saved.release, diff, written })
+        Ok(Captured { image, vmm: saved.release, diff, changes })
     })
     .await
-}
-
-/// Gives the diff's ranges, and the bytes written.
-fn save_changes(
-    memory: &GuestMemory,
-    image: &Image,
-    proven: &ProvenVmm,
-    len: u64,
-) -> anyhow::Result<(Ranges, u64)> {
-    let changed = memory.changed().context("cannot list the guest's changed pages")?;
-    let written = changed.bytes();
-    if image.base_is_shared()? {
-        memory.save(&changed, &sparse::blank(&image.diff(), len)?)?;
-        Ok((changed, written))
-    } else {
-        let (base, chunks) =
-            (fs::File::options().write(true).open(image.base())?, Vec::from_iter(changed.chunks()));
-        let (first, second) = chunks.split_at(chunks.len() / 2);
-        memory.save(&first.iter().cloned().collect(), &base)?;
-        fault::step("capture.base_half_written")?;
-        memory.save(&second.iter().cloned().collect(), &base)?;
-        fault::step("capture.base_written")?;
-        merge::create_empty_diff(image, &image.diff(), proven)?;
-        Ok((Ranges::default(), written))
-    }
 }

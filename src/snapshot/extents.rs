@@ -5,15 +5,6 @@ use std::{fs::File, io, ops::Range, os::fd::AsFd};
 use fiemap::{Fiemap, FiemapExtentFlags, FiemapFlags};
 use nix::sys::statfs;
 
-/// Bytes in extents that another file has too, or `None` if the file system will not say.
-pub fn shared_bytes(file: &File) -> io::Result<Option<u64>> {
-    if !can_be_shared(file)? {
-        return Ok(Some(0));
-    }
-    Ok(map(file, FiemapFlags::empty())?
-        .map(|extents| extents.iter().map(|extent| extent.end - extent.start).sum()))
-}
-
 /// Whether files here may have reflinks. Asking saves walking a fragmented file, which takes milliseconds.
 pub fn can_be_shared(on: impl AsFd) -> io::Result<bool> {
     Ok(![statfs::EXT4_SUPER_MAGIC, statfs::TMPFS_MAGIC].contains(&statfs::fstatfs(on)?.filesystem_type()))

@@ -9,7 +9,7 @@ use std::{
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::{Image, manifest::Manifest};
+use super::{Image, layer, manifest::Manifest};
 use crate::{
     host::{
         durable::{self, LoadError, Plausible, Stored},
@@ -114,9 +114,12 @@ impl Findings {
 pub fn at_rest(image: &Image, findings: &mut Findings) {
     let path = image.manifest();
     if let Some(manifest) = findings.loaded(&path, durable::load::<Manifest>(&path)) {
-        manifest.flaws(image).into_iter().for_each(|(path, flaw)| findings.damaged(&path, flaw));
+        manifest.all_flaws(image).into_iter().for_each(|(path, flaw)| findings.damaged(&path, flaw));
+        let (listed, found) =
+            (manifest.layer_paths(image), layer::list(&image.snapshot_dir()).unwrap_or_default());
+        found.iter().filter(|path| !listed.contains(path)).for_each(|path| findings.unfinished(path));
     }
-    [image.run_dir(), image.merge_draft()].iter().for_each(|path| findings.unfinished(path));
+    image.working_files().iter().for_each(|path| findings.unfinished(path));
 }
 
 /// Checks an image that a VM runs from, which has no snapshot. Its next pause needs the base.
@@ -130,11 +133,12 @@ pub fn in_use(image: &Image, findings: &mut Findings) {
 pub fn survey(image: &Image, guests: &[PathBuf], findings: &mut Findings) {
     let draft = durable::draft_of(&image.manifest());
     findings.unfinished(&draft);
-    let outer = [image.root(), image.snapshot_dir(), image.run_dir(), image.merge_draft()];
+    let outer = [&[image.root(), image.snapshot_dir()][..], &image.working_files()].concat();
     findings.survey(image.dir(), |path| outer.contains(path) || guests.contains(path));
     let [config, state] = [CONFIG_FILE, STATE_FILE].map(|name| image.file(name));
     let inner = [config, state, image.base(), image.diff(), image.disk(), image.manifest(), draft];
-    findings.survey(&image.snapshot_dir(), |path| inner.contains(path));
+    findings
+        .survey(&image.snapshot_dir(), |path| inner.contains(path) || layer::is_name(&layer::name_of(path)));
 }
 
 /// Hashes of the files that a manifest only stamps, for an image that will never change.

@@ -6,9 +6,11 @@
 //!   config.json      the VMM's own two files
 //!   state.json
 //!   base.mem         guest RAM, mapped privately; often a shared link
-//!   memory-ranges    the diff
+//!   pages-N-X        layers of the pages that differ from it; links shared with forks and snapshots
+//!   memory-ranges    in their place, a full snapshot until it is merged, or the diff of format 1
 //!   disk.img         the writable disk, if any; never shared
 //!   manifest.json    what all of the above should hold
+//! mapped.mem         the base that the VMM has mapped, if that has been replaced since
 //! run/               the VMM's working directory, while there is a VMM
 //! ```
 //!
@@ -22,12 +24,14 @@ use std::{
 
 use fs_err as fs;
 
-use super::Sizes;
+use super::{ProvenVmm, Sizes, layer};
 use crate::{
     host::{durable, entry, sparse},
     jail::Cell,
     vmm::{self, CONFIG_FILE, MEMORY_FILE, OUTBOX_DIR, STATE_FILE, Saved, Site, Source},
 };
+
+const BASE: &str = "base.mem";
 
 #[derive(Clone, Debug)]
 pub struct Image {
@@ -65,10 +69,10 @@ impl Image {
     }
 
     pub fn base(&self) -> PathBuf {
-        self.file("base.mem")
+        self.file(BASE)
     }
 
-    pub fn diff(&self) -> PathBuf {
+    pub(super) fn diff(&self) -> PathBuf {
         self.file(MEMORY_FILE)
     }
 
@@ -91,8 +95,13 @@ impl Image {
         Site { cell, dir: self.run_dir(), writable }
     }
 
-    pub fn source(&self) -> Source {
-        Source { dir: self.snapshot_dir(), from_inside: Self::from_inside().snapshot_dir() }
+    pub fn source(&self, proven: &ProvenVmm) -> Source {
+        Source {
+            dir: self.snapshot_dir(),
+            from_inside: Self::from_inside().snapshot_dir(),
+            base: BASE,
+            takes_overlay: proven.overlays(),
+        }
     }
 
     pub(super) fn write_state(&self, saved: &Saved) -> io::Result<()> {
@@ -112,14 +121,21 @@ impl Image {
 
     /// Makes `copy`, which does not exist yet, a clone of this snapshot. Nothing is synced.
     pub fn clone_to(&self, copy: &Self) -> anyhow::Result<()> {
-        let link = |()| {
-            self.per_pause_files()
-                .iter()
-                .zip(copy.per_pause_files())
-                .try_for_each(|(from, to)| fs::hard_link(from, to))
+        let cloned = || {
+            self.share_disks(copy)?;
+            self.share_memory(copy, &layer::list(&self.snapshot_dir())?)?;
+            let mut files = self.per_pause_files().into_iter().zip(copy.per_pause_files());
+            files.try_for_each(|(from, to)| {
+                if from == self.diff() && !from.exists() { Ok(()) } else { fs::hard_link(from, to) }
+            })
         };
         // Where a file is missing, the manifest says so better.
-        self.share_storage(copy).and_then(link).or_else(|error| super::verify(self).and(Err(error.into())))
+        cloned().or_else(|error: io::Error| super::verify(self).and(Err(error.into())))
+    }
+
+    pub(super) fn share_memory(&self, copy: &Self, layers: &[PathBuf]) -> io::Result<()> {
+        fs::hard_link(self.base(), copy.base())?;
+        layers.iter().try_for_each(|path| fs::hard_link(path, copy.file(&layer::name_of(path))))
     }
 
     /// The disk space that a clone takes.
@@ -127,10 +143,9 @@ impl Image {
         super::extents::copy_cost(&self.disk())
     }
 
-    /// Gives `copy` this image's base, root and disk.
-    pub(super) fn share_storage(&self, copy: &Self) -> io::Result<()> {
+    /// Gives `copy` this image's root and disk.
+    pub(super) fn share_disks(&self, copy: &Self) -> io::Result<()> {
         copy.create_dirs()?;
-        fs::hard_link(self.base(), copy.base())?;
         if self.root().exists() {
             fs::hard_link(self.root(), copy.root())?;
         }
@@ -152,8 +167,38 @@ impl Image {
 
     /// Removes what only a VMM or a merge uses. Neither may be at work.
     pub fn sweep(&self) -> io::Result<()> {
-        let leftovers = [self.run_dir(), self.merge_draft(), durable::draft_of(&self.manifest())];
-        leftovers.iter().try_for_each(|path| durable::remove(path))
+        let leftovers = [durable::draft_of(&self.manifest())];
+        self.working_files().iter().chain(&leftovers).try_for_each(|path| durable::remove(path))
+    }
+
+    /// Removes the files that a capture or a merge left half written. A VMM may be running.
+    pub fn sweep_drafts(&self) -> io::Result<()> {
+        [self.merge_draft(), self.layer_draft()].iter().try_for_each(|path| durable::remove(path))
+    }
+
+    pub(super) fn working_files(&self) -> [PathBuf; 4] {
+        [self.run_dir(), self.replaced_base(), self.merge_draft(), self.layer_draft()]
+    }
+
+    /// Removes the layers that are not among `kept`.
+    pub(super) fn keep_only(&self, kept: &[PathBuf]) -> io::Result<()> {
+        layer::list(&self.snapshot_dir())?
+            .iter()
+            .filter(|path| !kept.contains(path))
+            .try_for_each(fs::remove_file)
+    }
+
+    pub(super) fn replaced_base(&self) -> PathBuf {
+        self.dir.join("mapped.mem")
+    }
+
+    /// The file that a running VMM has mapped.
+    pub(super) fn mapped_base(&self) -> io::Result<PathBuf> {
+        Ok(if fs::exists(self.replaced_base())? { self.replaced_base() } else { self.base() })
+    }
+
+    pub(super) fn layer_draft(&self) -> PathBuf {
+        self.dir.join("pages.draft")
     }
 
     pub(super) fn merge_draft(&self) -> PathBuf {

@@ -15,11 +15,15 @@ use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::Image;
+use super::{
+    Image,
+    layer::{self, Layer, REFUSAL, as_damage},
+    stack::Stack,
+};
 use crate::{
     host::{
         durable::{self, LoadError, Plausible, Stored},
-        error::{Code, HostFault},
+        error::Code,
         ranges::Ranges,
         sparse,
         version::Version,
@@ -31,7 +35,10 @@ use crate::{
 pub struct Manifest {
     pub vmm: Release,
     pub memory_bytes: u64,
-    /// The parts of the memory file that count. Holes cannot be trusted to say: a copy may turn a
+    /// Oldest first.
+    #[serde(default)]
+    layers: Vec<ListedLayer>,
+    /// The parts of the memory file that count: all of a full snapshot's, or a diff of format 1. Holes cannot be trusted to say: a copy may turn a
     /// page that the guest zeroed into one, and the base would then show through.
     pub diff: Ranges,
     diff_hash: String,
@@ -39,12 +46,20 @@ pub struct Manifest {
     files: BTreeMap<PathBuf, Expected>,
     /// What the guest agent may answer at its next handshake.
     pub nonces: Vec<String>,
-    /// Of `vmm` and `nonces`, which no file bears out. A wrong nonce would fail the sandbox for good.
+    /// Of `vmm`, `nonces` and `layers`, which no file bears out. A wrong nonce would fail the sandbox for good.
     own_hash: Option<String>,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+struct ListedLayer {
+    name: String,
+    /// Of its table, which has each page's.
+    hash: String,
+}
+
 impl Stored for Manifest {
-    const FORMAT: u32 = 1;
+    /// Format 1 had no layers.
+    const FORMAT: u32 = 2;
 }
 
 impl Plausible for Manifest {
@@ -59,10 +74,14 @@ impl Plausible for Manifest {
             matches!(base, Some(Expected::Stamp { bytes, .. }) if *bytes == self.memory_bytes),
             "its memory and its base differ in length"
         );
+        ensure!(
+            self.layers.iter().all(|listed| layer::is_name(&listed.name)),
+            "it lists a file that is no layer"
+        );
         ensure!(self.diff.fit(self.memory_bytes), "its diff is out of order, or outside its memory");
         ensure!(
-            self.own_hash.as_ref().is_none_or(|hash| *hash == own_hash(&self.vmm, &self.nonces)),
-            "its VMM or its nonces have been altered"
+            self.own_hash.as_ref().is_none_or(|hash| *hash == self.own_hash()),
+            "its VMM, its nonces or its list of layers have been altered"
         );
         Ok(())
     }
@@ -87,7 +106,13 @@ impl Manifest {
     }
 
     /// Describes a finished snapshot, and writes the description into it. Nothing is synced.
-    pub fn seal(image: &Image, vmm: Release, diff: Ranges, nonces: Vec<String>) -> io::Result<()> {
+    pub fn seal(
+        image: &Image,
+        vmm: Release,
+        diff: Ranges,
+        layers: &[Layer],
+        nonces: Vec<String>,
+    ) -> io::Result<()> {
         let mut files = BTreeMap::new();
         for name in Self::hashed() {
             Version::settle(&image.dir().join(&name))?;
@@ -100,40 +125,93 @@ impl Manifest {
                 files.insert(name, stamp(&path)?);
             }
         }
-        Version::settle(&image.diff())?;
-        let memory_bytes = fs::metadata(image.base())?.len();
-        let (diff_hash, own_hash) = (hash_ranges(&image.diff(), &diff)?, Some(own_hash(&vmm, &nonces)));
-        let manifest = Self { vmm, memory_bytes, diff, diff_hash, files, nonces, own_hash };
+        if !diff.is_empty() {
+            Version::settle(&image.diff())?;
+        }
+        let (memory_bytes, diff_hash) =
+            (fs::metadata(image.base())?.len(), hash_ranges(&image.diff(), &diff)?);
+        let mut manifest =
+            Self { vmm, memory_bytes, layers: Vec::new(), diff, diff_hash, files, nonces, own_hash: None };
+        manifest.list(layers);
         durable::create(&image.manifest(), &manifest).map(drop)
     }
 
-    /// Loads a snapshot's manifest and holds every file to it.
-    pub fn verify(image: &Image) -> anyhow::Result<Self> {
-        let refusal = |code: Code| code.with("the snapshot cannot be used");
+    fn list(&mut self, layers: &[Layer]) {
+        let listed = |layer: &Layer| ListedLayer {
+            name: layer::name_of(&layer.path),
+            hash: format!("{:016x}", layer.hash),
+        };
+        self.layers = layers.iter().map(listed).collect();
+        self.own_hash = Some(self.own_hash());
+    }
+
+    fn own_hash(&self) -> String {
+        let layers = self.layers.iter().map(|listed| format!(" {} {}", listed.name, listed.hash));
+        let text = [self.vmm.fingerprint(), self.nonces.join("\n")].join("\n") + &layers.collect::<String>();
+        format!("{:016x}", xxh3_64(text.as_bytes()))
+    }
+
+    /// Loads a snapshot's manifest and holds every file to it. A layer's pages are checked as they are read.
+    pub fn open(image: &Image) -> anyhow::Result<(Self, Stack)> {
         let manifest: Self = durable::load(&image.manifest()).map_err(|error| {
             let code = match &error {
                 LoadError::Unread(..) => return error.into(),
                 LoadError::Newer { .. } => Code::SnapshotIncompatible,
                 LoadError::Missing(..) | LoadError::Damaged(..) => Code::SnapshotDamaged,
             };
-            anyhow::Error::from(error).context(refusal(code))
+            anyhow::Error::from(error).context(code.with(REFUSAL))
         })?;
-        match manifest.flaws(image).into_iter().next() {
-            Some((_, unread)) if HostFault::of(unread.as_ref()).is_some() => Err(unread),
-            Some((_, flaw)) => Err(flaw.context(refusal(Code::SnapshotDamaged))),
-            None => Ok(manifest),
+        if let Some((_, flaw)) = manifest.flaws(image).into_iter().next() {
+            return Err(as_damage(flaw));
         }
+        let layers = manifest.open_layers(image).collect::<anyhow::Result<_>>().map_err(as_damage)?;
+        Ok((manifest, Stack::of(layers)))
     }
 
-    /// Each file that is not what it should be, and why.
-    pub fn flaws(&self, image: &Image) -> Vec<(PathBuf, anyhow::Error)> {
+    pub fn layer_paths(&self, image: &Image) -> Vec<PathBuf> {
+        self.layers.iter().map(|listed| image.file(&listed.name)).collect()
+    }
+
+    fn open_layers(&self, image: &Image) -> impl Iterator<Item = anyhow::Result<Layer>> {
+        self.layers.iter().map(|listed| {
+            let layer = Layer::open(&image.file(&listed.name))?;
+            let fits = layer.pages.iter().all(|(page, _)| layer::offset(*page) < self.memory_bytes);
+            ensure!(
+                fits && format!("{:016x}", layer.hash) == listed.hash,
+                "{} is another snapshot's",
+                layer.path.display()
+            );
+            Ok(layer)
+        })
+    }
+
+    /// Each file that is not what it should be, and why. This reads every layer through.
+    pub fn all_flaws(&self, image: &Image) -> Vec<(PathBuf, anyhow::Error)> {
+        let (mut flaws, mut layers) = (self.flaws(image), Vec::new());
+        for (path, layer) in self.layer_paths(image).into_iter().zip(self.open_layers(image)) {
+            match layer {
+                Ok(layer) => layers.push(layer),
+                Err(flaw) => flaws.push((path, flaw)),
+            }
+        }
+        // Only all of them together say which pages count.
+        let stack = Stack::of(if layers.len() == self.layers.len() { layers } else { Vec::new() });
+        for (index, layer) in stack.layers.iter().enumerate() {
+            flaws.extend(
+                stack.read_layer(index, &mut |_| Ok(())).err().map(|flaw| (layer.path.clone(), flaw)),
+            );
+        }
+        flaws
+    }
+
+    fn flaws(&self, image: &Image) -> Vec<(PathBuf, anyhow::Error)> {
         let (hashed, stamped) = (Self::hashed(), Self::stamped());
         let files = hashed.iter().map(|name| (name, true)).chain(stamped.iter().map(|name| (name, false)));
         let files = files.map(|(name, is_needed)| {
             let path = image.dir().join(name);
             match self.files.get(name) {
-                // A merge was cut short after it had put the new base in place.
-                Some(Expected::Stamp { bytes, .. }) if path == image.base() && self.has_merged(&path) => {
+                // A merge or a packing was cut short after it had put the new base in place.
+                Some(Expected::Stamp { bytes, .. }) if path == image.base() && self.has_next_base(&path) => {
                     (path.clone(), check_length(&path, *bytes))
                 }
                 Some(expected) => (path.clone(), expected.check(&path)),
@@ -145,7 +223,8 @@ impl Manifest {
                 None => (path, Ok(())),
             }
         });
-        let checked = files.chain([(image.diff(), self.check_diff(&image.diff()))]);
+        let checked =
+            files.chain((!self.diff.is_empty()).then(|| (image.diff(), self.check_diff(&image.diff()))));
         checked.filter_map(|(path, outcome)| Some((path, outcome.err()?))).collect()
     }
 
@@ -155,25 +234,36 @@ impl Manifest {
         Ok(())
     }
 
-    /// The version of a base that holds the diff too.
-    pub fn merged_version(&self) -> Version {
+    /// The version of the next base. Until the manifest says otherwise, all that it lays over the
+    /// present one must give the same RAM when it is laid over that.
+    pub fn next_version(&self) -> Version {
         let base = self.files.get(&Image::at("").base());
         let old = if let Some(Expected::Stamp { modified, .. }) = base { *modified } else { 0 };
-        Version::from_hash(xxh3_64(format!("{old} {}", self.diff_hash).as_bytes()))
+        Version::from_hash(xxh3_64(format!("{old} {} {}", self.diff_hash, self.own_hash()).as_bytes()))
     }
 
-    fn has_merged(&self, base: &Path) -> bool {
-        !self.diff.is_empty()
-            && fs::metadata(base).is_ok_and(|found| found.mtime() == self.merged_version().0)
+    pub fn has_next_base(&self, base: &Path) -> bool {
+        fs::metadata(base).is_ok_and(|found| found.mtime() == self.next_version().0)
     }
 
-    /// Records, durably, that the base now holds the diff too.
-    pub fn forget_diff(&mut self, image: &Image) -> io::Result<()> {
-        let merged = Expected::Stamp { bytes: self.memory_bytes, modified: self.merged_version().0 };
-        self.files.insert(Image::at("").base(), merged);
+    /// Records, durably, that RAM is now the base as it is, under `layers`. Then removes what held it before.
+    pub fn rewrite(&mut self, image: &Image, layers: &[Layer]) -> io::Result<()> {
+        let modified = fs::metadata(image.base())?.mtime();
+        self.files.insert(Image::at("").base(), Expected::Stamp { bytes: self.memory_bytes, modified });
         self.diff = Ranges::default();
         self.diff_hash = hash_ranges(&image.diff(), &self.diff)?;
-        durable::replace(&image.manifest(), self)
+        self.list(layers);
+        durable::replace(&image.manifest(), self)?;
+        crate::host::fault::step("merge.recorded")?;
+        self.sweep(image)
+    }
+
+    /// Removes the memory files that it has no use for.
+    pub fn sweep(&self, image: &Image) -> io::Result<()> {
+        if self.diff.is_empty() {
+            durable::remove(&image.diff())?;
+        }
+        image.keep_only(&self.layer_paths(image))
     }
 }
 
@@ -192,11 +282,6 @@ impl Expected {
         }
         Ok(())
     }
-}
-
-fn own_hash(vmm: &Release, nonces: &[String]) -> String {
-    let text = [vmm.fingerprint(), nonces.join("\n")].join("\n");
-    format!("{:016x}", xxh3_64(text.as_bytes()))
 }
 
 fn check_length(path: &Path, expected: u64) -> anyhow::Result<()> {
@@ -220,10 +305,12 @@ fn hash_file(path: &Path) -> io::Result<String> {
 
 fn hash_ranges(path: &Path, ranges: &Ranges) -> io::Result<String> {
     let mut hasher = Xxh3::new();
-    sparse::read(&fs::File::open(path)?, ranges, |bytes, offset| {
-        hasher.update(&offset.to_le_bytes());
-        hasher.update(bytes);
-        Ok(())
-    })?;
+    if !ranges.is_empty() {
+        sparse::read(&fs::File::open(path)?, ranges, |bytes, offset| {
+            hasher.update(&offset.to_le_bytes());
+            hasher.update(bytes);
+            Ok(())
+        })?;
+    }
     Ok(format!("{:016x}", hasher.digest()))
 }

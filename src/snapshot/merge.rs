@@ -1,98 +1,106 @@
-//! Folding a diff into a base of the snapshot's own. No VMM may be running from the image.
+//! Folding layers into a base of the image's own.
 //!
 //! Each step leaves the same RAM described, so a crash anywhere is mended by starting over: the new
-//! base is renamed in only once it is durable, and laying the diff over it again changes nothing.
+//! base is renamed in only once it is durable, and laying the layers over it again changes nothing.
 
-use std::{io, os::unix::fs::MetadataExt, path::Path};
+use std::io;
 
 use fs_err as fs;
 
-use super::{Image, ProvenVmm, extents::copy_cost, manifest::Manifest};
-use crate::host::{durable, error::Code, fault, ranges::Ranges, size::Size, sparse, version::Version};
+use super::{
+    Image, ProvenVmm, changes::write_pages, extents::copy_cost, layer::as_damage, manifest::Manifest,
+    stack::Stack,
+};
+use crate::host::{durable, fault, ranges::Ranges, size::Size, sparse, version::Version};
 
-/// Checks that a snapshot is whole.
-pub fn verify(image: &Image) -> anyhow::Result<()> {
-    Manifest::verify(image).map(drop)
+/// The disk space that a merge may take, if one is due.
+///
+/// A resume copies the layers, and only maps the base, so large ones are worth merging. But a merge
+/// stops sharing the rest of the base. It waits until that rest is small beside the layers, so that no
+/// step adds more than half to what a sandbox holds.
+pub(super) fn cost(
+    image: &Image,
+    overlay: &Ranges,
+    proven: &ProvenVmm,
+    threshold: Size,
+) -> io::Result<Option<u64>> {
+    let is_forced = !proven.overlays() || threshold == Size(0);
+    if overlay.is_empty() || !is_forced && overlay.bytes() <= threshold.0 {
+        return Ok(None);
+    }
+    let merged = sparse::data_ranges(&fs::File::open(image.base())?)?.union(overlay).bytes();
+    let is_due = is_forced || merged - overlay.bytes() <= overlay.bytes() / 2;
+    Ok(is_due.then_some(merged.min(copy_cost(&image.base()) + overlay.bytes())))
 }
 
-/// Checks a snapshot and puts it in a form that `proven` restores correctly. Gives the nonces
-/// that its guest may answer with.
-pub fn prepare(image: &Image, proven: &ProvenVmm) -> anyhow::Result<Vec<String>> {
-    let mut manifest = Manifest::verify(image)?;
-    if !proven.vmm.restores(&manifest.vmm) {
-        return Err(Code::SnapshotIncompatible.error(format!(
-            "the snapshot was made by {}, and {} cannot restore it; serve with that VMM, or rebuild the template",
-            manifest.vmm, proven.vmm
-        )));
-    }
-    if !is_restorable(image, &manifest, proven)? {
-        tracing::info!(image = %image.dir().display(), "rebuilding guest memory from the manifest");
-        merge(image, &mut manifest, proven)?;
-    }
-    Ok(manifest.nonces)
-}
-
-/// The disk space that a merge may take, if carrying a fresh snapshot's diff would cost too much.
+/// As [`cost`], for a snapshot that is sealed.
 pub fn merge_cost(image: &Image, proven: &ProvenVmm, threshold: Size) -> anyhow::Result<Option<u64>> {
     let manifest: Manifest = durable::load(&image.manifest())?;
-    let is_due = manifest.diff.bytes() > threshold.0 || !is_restorable(image, &manifest, proven)?;
-    Ok(is_due.then_some(manifest.memory_bytes.min(copy_cost(&image.base()) + manifest.diff.bytes())))
-}
-
-/// Merges a fresh snapshot's diff.
-pub fn settle(image: &Image, proven: &ProvenVmm) -> anyhow::Result<()> {
-    Ok(merge(image, &mut durable::load(&image.manifest())?, proven)?)
-}
-
-fn is_restorable(image: &Image, manifest: &Manifest, proven: &ProvenVmm) -> io::Result<bool> {
-    let diff = fs::File::open(image.diff())?;
-    if proven.overlays() {
-        Ok(sparse::data_ranges(&diff)? == manifest.diff)
-    } else {
-        Ok(manifest.diff.is_empty() && diff.metadata()?.ino() == fs::metadata(image.base())?.ino())
+    if manifest.diff == Ranges::whole(manifest.memory_bytes) {
+        return Ok(Some(0));
     }
+    Ok(cost(
+        image,
+        &Stack::open(manifest.layer_paths(image))?.ranges().union(&manifest.diff),
+        proven,
+        threshold,
+    )?)
 }
 
-fn merge(image: &Image, manifest: &mut Manifest, proven: &ProvenVmm) -> io::Result<()> {
+/// Merges a snapshot that is sealed. No VMM may be running from it.
+pub fn merge(image: &Image) -> anyhow::Result<()> {
+    let (mut manifest, stack) = Manifest::open(image)?;
+    merge_sealed(image, &mut manifest, &stack)
+}
+
+pub(super) fn merge_sealed(image: &Image, manifest: &mut Manifest, stack: &Stack) -> anyhow::Result<()> {
+    let version = manifest.next_version();
+    if manifest.diff == Ranges::whole(manifest.memory_bytes) {
+        replace_base(image, version, |draft| {
+            Ok(fs::hard_link(image.diff(), draft).and_then(|()| fs::File::open(draft))?)
+        })?;
+    } else {
+        replace_base(image, version, |draft| flatten(image, stack, &manifest.diff, draft))?;
+    }
+    Ok(manifest.rewrite(image, &[])?)
+}
+
+/// Merges under a VMM, which goes on with the base that it has mapped. It has its own copy of every
+/// page in which the two differ, so its next capture can be made against the new one.
+pub(super) fn merge_running(image: &Image, stack: &Stack) -> anyhow::Result<()> {
+    if !fs::exists(image.replaced_base())? {
+        fs::hard_link(image.base(), image.replaced_base())?;
+    }
+    replace_base(image, Version::random(), |draft| flatten(image, stack, &Ranges::default(), draft))?;
+    Ok(image.keep_only(&[])?)
+}
+
+fn flatten(image: &Image, stack: &Stack, diff: &Ranges, to: &std::path::Path) -> anyhow::Result<fs::File> {
+    let base = sparse::clone(&image.base(), to)?;
+    if !diff.is_empty() {
+        sparse::copy_ranges(&fs::File::open(image.diff())?, &base, diff)?;
+    }
+    let written = stack.read(|pages| write_pages(&base, pages).map(|_| durable::start_writeback(&base)));
+    written.map_err(as_damage).map(|()| base)
+}
+
+pub(super) fn replace_base(
+    image: &Image,
+    version: Version,
+    make: impl FnOnce(&std::path::Path) -> anyhow::Result<fs::File>,
+) -> anyhow::Result<()> {
     let draft = image.merge_draft();
-    let merged = replace_files(image, manifest, proven, &draft);
-    durable::remove(&draft).and(merged)
-}
-
-fn replace_files(image: &Image, manifest: &mut Manifest, proven: &ProvenVmm, draft: &Path) -> io::Result<()> {
-    if !manifest.diff.is_empty() {
-        durable::remove(draft)?;
-        let base = if manifest.diff == Ranges::whole(manifest.memory_bytes) {
-            fs::hard_link(image.diff(), draft)?;
-            fs::File::open(draft)?
-        } else {
-            let base = sparse::clone(&image.base(), draft)?;
-            sparse::copy_ranges(&fs::File::open(image.diff())?, &base, &manifest.diff)?;
-            base
-        };
-        manifest.merged_version().put_on(&base)?;
+    let replaced = || {
+        durable::remove(&draft)?;
+        let base = make(&draft)?;
+        version.put_on(&base)?;
         base.sync_all()?;
         fault::step("merge.drafted")?;
-        fs::rename(draft, image.base())?;
+        fs::rename(&draft, image.base())?;
         durable::sync_parent(&image.base())?;
-        fault::step("merge.renamed")?;
-        manifest.forget_diff(image)?;
-        fault::step("merge.recorded")?;
-    }
-    durable::remove(draft)?;
-    create_empty_diff(image, draft, proven)?;
-    fs::File::open(draft)?.sync_all()?;
-    fs::rename(draft, image.diff())?;
-    durable::sync_parent(&image.diff())
-}
-
-/// Makes at `path` a memory file that changes nothing in the image's base.
-pub(super) fn create_empty_diff(image: &Image, path: &Path, proven: &ProvenVmm) -> io::Result<()> {
-    if proven.overlays() {
-        Version::random().put_on(&sparse::blank(path, fs::metadata(image.base())?.len())?).map(drop)
-    } else {
-        // With a second name it would pass for shared.
-        Version::settle(&image.base())?;
-        fs::hard_link(image.base(), path)
-    }
+        Ok(fault::step("merge.renamed")?)
+    };
+    let replaced = replaced();
+    durable::remove(&draft)?;
+    replaced
 }

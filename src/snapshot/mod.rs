@@ -1,35 +1,42 @@
 //! The memory method: clones that share pages, and pauses that write only what changed.
 //!
 //! Guest RAM is a private mapping of a file, the *base*. Pages that the guest writes become
-//! anonymous, so the kernel's page tables already list them. A capture writes those pages
+//! anonymous, so the kernel's page tables already list them. A capture writes those of them that
+//! differ from what is stored
 //!
 //! - straight into the base, if nothing else uses it, or else
-//! - into a sparse *diff*, which is copied over the base at the next restore.
+//! - into a new *layer*. The layers are laid over the base at the next restore.
 //!
-//! Writing into the base under a live VMM is safe: the guest sees only its own copies of those
-//! pages, and they stay anonymous, so a capture that fails half way is simply done again. A diff
-//! that has grown large is merged into a base of the sandbox's own.
+//! Layers that have grown large beside their base are merged into one of the sandbox's own. Those of a
+//! sandbox that stays paused are packed.
 //!
-//! Sharing is counted by the file system. Every user of a base holds a hard link to it for as long
-//! as its VMM may map it, and only a link's holder makes more, so a count of one cannot race.
+//! Sharing is counted by the file system. Every user of a base or a layer holds a hard link to it for as
+//! long as it needs it, and only a link's holder makes more, so a count of one cannot race.
 
 mod base;
 mod capture;
+mod changes;
+mod copy;
 pub mod extents;
 pub mod fsck;
 mod image;
+mod layer;
 mod manifest;
 mod merge;
+mod pack;
+mod prepare;
 mod sizes;
+mod stack;
 
 use serde::{Deserialize, Serialize};
 
 pub use base::capture_base;
-use capture::Captured;
-pub use capture::{Copy, capture};
+pub use capture::{Captured, Unsynced, capture};
+pub use copy::Copy;
 pub use image::Image;
-pub use manifest::Manifest;
-pub use merge::{merge_cost, prepare, settle, verify};
+pub use merge::{merge, merge_cost};
+pub use pack::{pack, pack_cost, trim};
+pub use prepare::{Prepared, prepare, verify};
 pub use sizes::Sizes;
 
 use crate::vmm::Release;
@@ -52,9 +59,8 @@ pub struct ProvenVmm {
 }
 
 impl ProvenVmm {
-    /// Whether a restore takes the memory file's holes from the base. If not, the memory file is
-    /// made a second name for the base, which is right however it is read.
+    /// Whether layers can be laid over the base at a restore. If not, they are merged first.
     fn overlays(&self) -> bool {
-        self.method == Method::Diff && self.vmm.lays_diffs()
+        self.method == Method::Diff && self.vmm.takes_overlays()
     }
 }

@@ -5,8 +5,6 @@ use std::{collections::HashMap, io, os::unix::fs::MetadataExt, path::Path};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::extents;
-
 /// The sizes of a snapshot directory. A file is inherited if it is also named elsewhere, as a
 /// template's memory is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +15,7 @@ pub struct Sizes {
     pub cumulative_bytes: u64,
     pub generations: u64,
     pub files: u64,
+    /// It changes as others come and go, so it is measured when it is asked for.
     pub exclusive_bytes: Option<u64>,
 }
 
@@ -26,10 +25,10 @@ impl Sizes {
         for entry in fs::read_dir(dir)? {
             let entry = entry?;
             let found = entry.metadata()?;
-            inodes.entry(found.ino()).or_insert((entry.path(), found, 0)).2 += 1;
+            inodes.entry(found.ino()).or_insert((found, 0)).1 += 1;
         }
-        let mut sizes = Self { generations: 1, exclusive_bytes: Some(0), ..Self::default() };
-        for (path, found, names) in inodes.into_values() {
+        let mut sizes = Self { generations: 1, ..Self::default() };
+        for (found, names) in inodes.into_values() {
             let allocated = found.blocks() * 512;
             sizes.files += names;
             sizes.logical_bytes += found.len() * names;
@@ -38,11 +37,6 @@ impl Sizes {
                 sizes.inherited_bytes += found.len() * names;
             } else {
                 sizes.disk_bytes += allocated;
-                let shared = extents::shared_bytes(fs::File::open(path)?.file())?;
-                sizes.exclusive_bytes = sizes
-                    .exclusive_bytes
-                    .zip(shared)
-                    .map(|(sum, shared)| sum + allocated.saturating_sub(shared));
             }
         }
         Ok(sizes)

@@ -7,12 +7,13 @@ use tokio::io::AsyncReadExt;
 
 use super::{Defaults, Progress, Shape, setup};
 use crate::{
-    guest::{Endpoint, protocol::Abilities},
+    guest::{Endpoint, Greeting},
     host::{
         blocking,
         error::{Code, blame_full_disk},
         fault,
         id::Id,
+        size::Size,
     },
     launcher::{Launcher, start_for_base},
     net::Network,
@@ -34,7 +35,7 @@ pub struct Payload {
     pub network: Network,
 }
 
-/// Leaves a durable snapshot in `image`, which holds the disks already. Gives what the guest's agent can do.
+/// Leaves a durable snapshot in `image`, which holds the disks already. Gives what the guest's agent said.
 pub async fn boot(
     launcher: &Launcher,
     image: &Image,
@@ -42,13 +43,14 @@ pub async fn boot(
     payload: Payload,
     patience: Duration,
     progress: &Progress,
-) -> anyhow::Result<Abilities> {
+) -> anyhow::Result<Greeting> {
     let proven = launcher.proven().await?;
     let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
     if network {
         cell.wire(payload.network).await?;
     }
+    let root_size = fs_err::metadata(image.root()).ok().map(|found| Size(found.len()));
     let inside = Image::from_inside();
     let mut blueprint = Blueprint {
         vcpus: shape.vcpus,
@@ -57,6 +59,8 @@ pub async fn boot(
         initramfs: payload.initramfs.map(Into::into),
         cmdline: payload.cmdline,
         root: image.root().exists().then(|| inside.root()),
+        // The guest keeps 64 bytes for each page that it can map, and must be able to spare them.
+        mapped_root: root_size.filter(|root| proven.vmm.maps_roots() && root.0 / 64 <= shape.memory.0 / 4),
         disk: image.disk().exists().then(|| inside.disk()),
         agent: payload.agent,
         network,
@@ -68,16 +72,16 @@ pub async fn boot(
         vmm.boot(&blueprint).await.context(Code::VmmFailed.with("cannot boot the kernel"))?;
         fault::step("template.booted")?;
 
-        let (nonces, abilities) =
+        let (nonces, greeting) =
             await_guest(&vmm, payload.agent, network, payload.boot_wait, patience).await?;
         for command in payload.setup {
             progress(&format!("running {command:.60?}"));
             setup::run(&Endpoint::new(vmm.clone(), patience), command, &payload.defaults, patience).await?;
         }
         progress("saving the snapshot");
-        let captured = snapshot::capture_base(&vmm, &proven, image).await?;
-        blocking(move || captured.seal(nonces)).await?;
-        Ok(abilities)
+        let mut captured = snapshot::capture_base(&vmm, image).await?;
+        blocking(move || captured.seal(nonces, snapshot::Unsynced::All)).await?;
+        Ok(greeting)
     };
     let saved = saved.await;
     vmm.stop().await;
@@ -85,14 +89,14 @@ pub async fn boot(
     saved.map_err(|error| blame_full_disk(error, image.dir()))
 }
 
-/// Gives the nonces that the guest was left with, and what its agent can do.
+/// Gives the nonces that the guest was left with, and what its agent said.
 async fn await_guest(
     vmm: &Arc<Vmm>,
     agent: bool,
     network: bool,
     wait: Duration,
     patience: Duration,
-) -> anyhow::Result<(Vec<String>, Abilities)> {
+) -> anyhow::Result<(Vec<String>, Greeting)> {
     let ready = async {
         if !agent {
             return match tokio::time::timeout(wait, vmm.exited()).await {
@@ -102,7 +106,7 @@ async fn await_guest(
         }
         let nonce = Id::random().to_string();
         let greeting = Endpoint::new(vmm.clone(), patience).handshake(&nonce, network).await?;
-        Ok((vec![nonce], greeting.abilities))
+        Ok((vec![nonce], greeting))
     };
     let mut console = VecDeque::new();
     let outcome = tokio::select! {

@@ -92,7 +92,8 @@ pub fn find_mke2fs() -> anyhow::Result<PathBuf> {
 }
 
 fn mke2fs(image: &Path, size: Size, arguments: &[&OsStr]) -> anyhow::Result<()> {
-    fs::File::create_new(image)?.set_len(size.0.next_multiple_of(1 << 20))?;
+    // Persistent memory comes in pieces of 2 MiB.
+    fs::File::create_new(image)?.set_len(size.0.next_multiple_of(2 << 20))?;
     let output = Command::new(find_mke2fs()?)
         .args(["-q", "-t", "ext4", "-b", "4096", "-m", "0", "-O", FEATURES, "-E", OPTIONS])
         .args(arguments)

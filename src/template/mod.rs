@@ -21,7 +21,7 @@ pub use recipe::Recipe;
 pub use store::{Draft, Store, Template};
 
 use crate::{
-    guest::protocol::{Abilities, Env},
+    guest::protocol::{Abilities, Env, Savings},
     host::{durable::Stored, entry::Entry, error::Code, size::Size},
     net::Network,
     snapshot::Image,
@@ -53,6 +53,8 @@ pub struct VmProfile {
     /// What that agent said it can do when the template was built.
     #[serde(default)]
     pub abilities: Abilities,
+    #[serde(default)]
+    pub savings: Option<Savings>,
     pub defaults: Defaults,
     #[serde(default)]
     pub network: Network,

@@ -12,12 +12,15 @@ use std::{
 use anyhow::Context;
 
 /// One that is not found is taken to be built in. If it is not, the guest says so on its console.
-const NEEDED: [&str; 8] = [
+const NEEDED: [&str; 11] = [
     "virtio_pci",
     "virtio_blk",
     "vmw_vsock_virtio_transport",
     "virtio_console",
     "virtio_net",
+    "virtio_pmem",
+    "nd_e820",
+    "nd_pmem",
     "crc32c_generic",
     "ext4",
     "overlay",

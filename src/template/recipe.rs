@@ -15,8 +15,10 @@ use crate::{
     snapshot::Image,
 };
 
-/// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM.
-const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests";
+/// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM. The last three make
+/// a freed page zeros again, as it is in the base, and keep a small write from touching 2 MiB.
+const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests init_on_free=1 init_on_alloc=0 \
+                       transparent_hugepage=madvise";
 
 /// Paths are on the daemon's host.
 #[derive(Clone, Debug)]

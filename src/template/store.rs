@@ -17,7 +17,7 @@ use anyhow::Context;
 
 use super::{Defaults, TemplateRecord, fsck, image_of};
 use crate::{
-    guest::protocol::Abilities,
+    guest::Greeting,
     host::{
         entry::Entry,
         error::{Code, Coded, in_full, warn},
@@ -58,6 +58,11 @@ impl Template {
         image_of(&self.entry)
     }
 
+    /// Holds all of its files.
+    pub fn dir(&self) -> &std::path::Path {
+        &self.entry.dir
+    }
+
     fn condemn(&self) -> io::Result<()> {
         self.entry.condemn()?;
         self.kept.store(false, Ordering::Relaxed);
@@ -67,9 +72,11 @@ impl Template {
 
 impl Draft {
     /// Adds what is known only once the guest has booted. Nothing else may hold the draft yet.
-    pub fn amend(&mut self, defaults: Defaults, abilities: Abilities) -> anyhow::Result<()> {
+    pub fn amend(&mut self, defaults: Defaults, greeting: Greeting) -> anyhow::Result<()> {
         let template = Arc::get_mut(&mut self.0).context("the draft is in use")?;
-        (template.record.profile.defaults, template.record.profile.abilities) = (defaults, abilities);
+        let profile = &mut template.record.profile;
+        (profile.defaults, profile.abilities, profile.savings) =
+            (defaults, greeting.abilities, greeting.savings);
         Ok(template.entry.amend(&template.record)?)
     }
 }

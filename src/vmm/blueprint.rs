@@ -25,6 +25,8 @@ pub struct Blueprint {
     pub cmdline: String,
     /// Read-only, and first in the guest's order of disks.
     pub root: Option<PathBuf>,
+    /// The root's size, if it is to be offered as persistent memory too, which a guest maps and need not copy.
+    pub mapped_root: Option<Size>,
     pub disk: Option<PathBuf>,
     /// Whether the guest runs an agent, and so needs a channel to the host.
     pub agent: bool,
@@ -37,4 +39,11 @@ pub struct Source {
     pub dir: PathBuf,
     /// The same, from the VMM's working directory.
     pub from_inside: PathBuf,
+    /// The file in it that holds guest RAM, but for any [`Overlay`].
+    pub base: &'static str,
+    /// Whether this VMM has been proved to map the base and to leave it at that. Only then is there an overlay.
+    pub takes_overlay: bool,
 }
+
+/// Writes the pages that differ from the base into a VMM that has mapped it, and has not looked at it yet.
+pub type Overlay = Box<dyn FnOnce(&super::GuestMemory) -> anyhow::Result<()> + Send>;

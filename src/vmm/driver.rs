@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{
-    Blueprint, Error, Release, Source,
+    Blueprint, Error, Overlay, Release, Source,
     blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
     error::Reason,
     instance::Instance,
@@ -69,7 +69,12 @@ pub struct Saved {
 pub(super) trait Driver: Debug + Send + Sync {
     async fn ready(&self) -> anyhow::Result<()>;
     async fn boot(&self, blueprint: &Blueprint) -> anyhow::Result<()>;
-    async fn restore(&self, source: &Source, recorded: BoxFuture<'_, io::Result<()>>) -> anyhow::Result<()>;
+    async fn restore(
+        &self,
+        source: &Source,
+        overlay: Option<Overlay>,
+        recorded: BoxFuture<'_, io::Result<()>>,
+    ) -> anyhow::Result<()>;
     async fn state(&self) -> Result<Option<VmState>, Error>;
     async fn pause(&self) -> Result<(), Error>;
     async fn resume(&self) -> Result<(), Error>;
@@ -115,13 +120,16 @@ impl Vmm {
     }
 
     /// Loads the snapshot that a ready VMM was started for. The guest may then be running or
-    /// paused, but it does not run before `recorded` has succeeded.
+    /// paused, but it does not run before `recorded` has succeeded. Nor is that polled while a
+    /// VM that lacks its overlay could pass for whole.
     pub async fn restore(
         &self,
         source: &Source,
+        overlay: Option<Overlay>,
         recorded: impl Future<Output = io::Result<()>> + Send,
     ) -> anyhow::Result<()> {
-        self.or_last_words(self.driver.restore(source, Box::pin(recorded)).await, Code::VmmFailed).await
+        self.or_last_words(self.driver.restore(source, overlay, Box::pin(recorded)).await, Code::VmmFailed)
+            .await
     }
 
     /// The VM's state, or `None` if the VMM holds no VM.

@@ -17,8 +17,7 @@ use nix::{
 use procfs::process::{MMPermissions, Process};
 
 use crate::host::{
-    durable,
-    ranges::{CHUNK, Ranges},
+    ranges::Ranges,
     size::{in_memory, page_size},
 };
 
@@ -72,44 +71,42 @@ impl GuestMemory {
         }
     }
 
-    /// Writes `ranges` of RAM to the same offsets in `file`, and starts them on their way to disk.
-    pub fn save(&self, ranges: &Ranges, file: &fs::File) -> io::Result<()> {
-        let mut buffer = vec![0; in_memory(CHUNK.min(ranges.bytes()))];
-        let mut unsent = 0;
-        for chunk in ranges.chunks() {
-            let bytes = &mut buffer[..in_memory(chunk.end - chunk.start)];
-            self.read(chunk.start, bytes)?;
-            file.write_all_at(bytes, chunk.start)?;
-            unsent += bytes.len() as u64;
-            if unsent >= CHUNK {
-                durable::start_writeback(file);
-                unsent = 0;
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.read_parts(std::iter::once(offset..offset + bytes.len() as u64), bytes)
+    }
+
+    /// Reads a few hundred parts of RAM, one after another, into the start of `buffer`.
+    pub fn read_parts(&self, parts: impl Iterator<Item = Range<u64>>, buffer: &mut [u8]) -> io::Result<()> {
+        let (mut remote, mut len) = (Vec::new(), 0);
+        for part in parts {
+            remote.extend(self.locate(part.start, in_memory(part.end - part.start)));
+            len += in_memory(part.end - part.start);
+        }
+        whole(process_vm_readv(self.pid, &mut [IoSliceMut::new(&mut buffer[..len])], &remote)?, len)
+    }
+
+    /// Changes a few hundred parts of RAM, each at its offset, as a guest would.
+    pub fn write_parts<'a>(&self, parts: impl IntoIterator<Item = (u64, &'a [u8])>) -> io::Result<()> {
+        let (mut local, mut remote, mut len) = (Vec::new(), Vec::<RemoteIoVec>::new(), 0);
+        for (offset, bytes) in parts {
+            local.push(IoSlice::new(bytes));
+            len += bytes.len();
+            for part in self.locate(offset, bytes.len()) {
+                match remote.last_mut() {
+                    Some(last) if last.base + last.len == part.base => last.len += part.len,
+                    _ => remote.push(part),
+                }
             }
         }
-        durable::start_writeback(file);
-        Ok(())
+        whole(process_vm_writev(self.pid, &local, &remote)?, len)
     }
 
-    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let (remote, len) = (self.locate(offset, bytes.len()), bytes.len());
-        whole(process_vm_readv(self.pid, &mut [IoSliceMut::new(bytes)], &remote)?, len)
-    }
-
-    /// Changes RAM as a guest would.
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        whole(
-            process_vm_writev(self.pid, &[IoSlice::new(bytes)], &self.locate(offset, bytes.len()))?,
-            bytes.len(),
-        )
-    }
-
-    fn locate(&self, offset: u64, len: usize) -> Vec<RemoteIoVec> {
-        let parts = self.mappings.iter().filter_map(|Mapping { address, offsets }| {
+    fn locate(&self, offset: u64, len: usize) -> impl Iterator<Item = RemoteIoVec> {
+        self.mappings.iter().filter_map(move |Mapping { address, offsets }| {
             let (start, end) = (offset.max(offsets.start), (offset + len as u64).min(offsets.end));
             let base = in_memory(address + start - offsets.start);
             (start < end).then(|| RemoteIoVec { base, len: in_memory(end - start) })
-        });
-        parts.collect()
+        })
     }
 
     /// Asks the kernel, which skips the page tables that do not exist.

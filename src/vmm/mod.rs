@@ -15,7 +15,7 @@ mod qemu;
 mod release;
 mod starter;
 
-pub use blueprint::{Blueprint, Source};
+pub use blueprint::{Blueprint, Overlay, Source};
 pub use cloud::{Client, Info, Overrides, SnapshotType, VSOCK_PORT};
 pub use driver::{Channel, Deadlines, DeviceCounters, Ram, Saved, VmState, Vmm};
 pub use error::Error;

@@ -76,8 +76,13 @@ impl Release {
             && self.accelerator() == saved_by.accelerator()
     }
 
-    /// Whether a restore lays a sparse memory file over the base. If not, it maps the memory file.
-    pub fn lays_diffs(&self) -> bool {
+    /// Whether pages can be laid over the base before the guest runs. Cube starts its guest by itself.
+    pub fn takes_overlays(&self) -> bool {
+        self.dialect != Dialect::CubeHypervisor
+    }
+
+    /// Whether a root on persistent memory is known to come through its snapshots.
+    pub fn maps_roots(&self) -> bool {
         self.dialect != Dialect::CubeHypervisor
     }
 

@@ -35,7 +35,7 @@ fn a_second_rsync_brings_every_change_and_a_stale_file_is_refused(tier: Tier) {
     };
     let sandbox = host.create();
     let in_copy = copy.sandbox(&sandbox.get(""));
-    // Two diffs, a merge, and two pauses into the sandbox's own base, each maybe within a second of the last.
+    // Two layers, a merge, and two pauses into the sandbox's own base, each maybe within a second of the last.
     for (seed, count) in (1..).zip([8, 8, 1024, 8, 8]) {
         let pages = 4096..4096 + count;
         sandbox.probe().write(pages.clone(), seed);

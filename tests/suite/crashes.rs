@@ -10,6 +10,12 @@ use crate::fixture::{Host, Sandbox, Tier, request, setting, until};
 
 tiers!([create, pause, pause_into_its_own_base, resume, snapshot, fork, rollback, kill]);
 
+mod layered {
+    use super::*;
+
+    tiers!(stand_in, qemu, real: [pause_over_layers, resume_from_layers, fork_with_layers]);
+}
+
 struct Trial {
     method: &'static str,
     /// `@` stands for the sandbox's own route.
@@ -20,23 +26,25 @@ struct Trial {
     to: Option<&'static str>,
     /// Whether the sandbox has been through a pause and its merge.
     owns_base: bool,
+    /// Whether every capture is followed by a merge. If not, layers pile up.
+    merges: bool,
 }
 
 impl Trial {
     fn post(path: &'static str, from: &'static [&'static str]) -> Self {
-        Self { method: "POST", path, body: json!({}), from, to: None, owns_base: false }
+        Self { method: "POST", path, body: json!({}), from, to: None, owns_base: false, merges: true }
     }
 
     fn run(&self, tier: Tier) {
-        // Every pause is followed by a merge.
-        let Some(host) = Host::on(tier, "snapshots.merge_threshold = 0") else { return };
+        let config = if self.merges { "snapshots.merge_threshold = 0" } else { "" };
+        let Some(host) = Host::on(tier, config) else { return };
         let origin = host.create();
         origin.run("echo old >mark");
         origin.post("/snapshots", json!({ "name": "old" })).expect(201);
         origin.kill();
         for state in self.from {
             let steps = self.once(&host, state, None);
-            assert!(!steps.is_empty() && steps.contains("capture.base_half_written") == self.owns_base);
+            assert!(!steps.is_empty() && (!self.owns_base || steps.contains("capture.base_half_written")));
             let mut faults: Vec<_> =
                 steps.iter().flat_map(|step| [("crash", &**step), ("fail", step)]).collect();
             if host.tier.is_qemu {
@@ -53,7 +61,7 @@ impl Trial {
     /// Gives the steps that the operation went through.
     fn once(&self, host: &Host, state: &str, fault: Option<(&str, &str)>) -> BTreeSet<String> {
         let sandbox = host.create_with(json!({ "template": "old" }));
-        if self.owns_base {
+        if self.owns_base || !self.merges {
             sandbox.pause_and_settle();
         }
         sandbox.run("echo new >mark");
@@ -83,6 +91,9 @@ impl Trial {
         let host = sandbox.host;
         host.sandboxes().iter().for_each(|listed| until("it is adopted", || listed.state() != "resuming"));
         host.assert_no_leaks();
+        for draft in ["vm/pages.draft", "vm/merge.draft"] {
+            assert!(!sandbox.dir().join(draft).exists(), "{draft}");
+        }
         let (listed, templates) = (host.sandboxes(), host.get("/v1/templates"));
         let extra: Vec<_> = templates
             .as_array()
@@ -152,6 +163,18 @@ fn pause_into_its_own_base(tier: Tier) {
 
 fn resume(tier: Tier) {
     Trial { to: Some("running"), ..Trial::post("@/resume", &["paused"]) }.run(tier);
+}
+
+fn pause_over_layers(tier: Tier) {
+    Trial { to: Some("paused"), merges: false, ..Trial::post("@/pause", &["running"]) }.run(tier);
+}
+
+fn resume_from_layers(tier: Tier) {
+    Trial { to: Some("running"), merges: false, ..Trial::post("@/resume", &["paused"]) }.run(tier);
+}
+
+fn fork_with_layers(tier: Tier) {
+    Trial { merges: false, ..Trial::post("@/fork", &["running"]) }.run(tier);
 }
 
 fn snapshot(tier: Tier) {

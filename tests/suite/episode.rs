@@ -13,7 +13,7 @@ use crate::fixture::{Host, Tier, request, until};
 tiers!(qemu, real, real_cube: [an_episode_has_a_pause_after_every_step, streams_cut_by_a_pause_confuse_no_later_request]);
 
 /// Each command, and what it prints.
-const STEPS: [(&str, &str); 10] = [
+pub const STEPS: [(&str, &str); 10] = [
     ("mkdir /srv/app && cd /srv/app && cp -r /usr/lib/python3*/{json,logging} . && git init -qb main", ""),
     ("cd /srv/app && git config user.name agent && git config user.email agent@sandbox && git add .", ""),
     ("cd /srv/app && git commit -qm start && git rev-list --count HEAD", "1"),

@@ -3,10 +3,7 @@
 use std::{
     fs,
     io::{Read, Write},
-    os::unix::{
-        fs::FileExt,
-        net::{UnixListener, UnixStream},
-    },
+    os::unix::net::{UnixListener, UnixStream},
     process::Command,
 };
 
@@ -58,7 +55,9 @@ fn a_damaged_snapshot_is_refused_by_name_and_works_once_mended(tier: Tier) {
     let sandbox = host.create();
     sandbox.run("echo kept >file");
     let (dir, hidden) = (sandbox.pause_and_settle(), host.path("hidden"));
-    for name in ["disk.img", "memory-ranges", "state.json", "config.json", "base.mem", "manifest.json"] {
+    let files = names(&dir);
+    assert_eq!(files.len(), if host.tier.is_cube { 5 } else { 6 });
+    for name in &files {
         let path = dir.join(name);
         let len = path.metadata().unwrap().len();
         fs::rename(&path, &hidden).unwrap();
@@ -67,11 +66,8 @@ fn a_damaged_snapshot_is_refused_by_name_and_works_once_mended(tier: Tier) {
             if let Some(len) = replacement {
                 fs::File::create(&path).unwrap().set_len(len).unwrap();
             }
-            // Cube's memory file is only a second name for the base, and is made again.
-            if !(host.tier.is_cube && name == "memory-ranges" && replacement == Some(len)) {
-                sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", name);
-                assert_eq!(sandbox.state(), "paused");
-            }
+            sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", name);
+            assert_eq!(sandbox.state(), "paused");
         }
         fs::rename(&hidden, &path).unwrap();
     }
@@ -268,14 +264,23 @@ fn a_pause_that_times_out_leaves_a_sandbox_that_answers() {
 }
 
 #[test]
-fn one_flipped_byte_in_a_diff_is_noticed() {
+fn one_flipped_byte_in_a_layer_is_noticed() {
     let host = Host::plain();
     let sandbox = host.create();
-    let diff =
-        fs::File::options().write(true).open(sandbox.pause_and_settle().join("memory-ranges")).unwrap();
-    let data = nix::unistd::lseek(&diff, 0, nix::unistd::Whence::SeekData).unwrap().cast_unsigned();
-    diff.write_all_at(&[0xff], data + 1000).unwrap();
-    sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", "memory-ranges has been altered");
+    let snapshot = sandbox.snapshot();
+    sandbox.pause_and_settle();
+    let layer = sandbox.layers().remove(0);
+    let whole = fs::read(&layer).unwrap();
+    // In a page, in the table, and in the footer.
+    for at in [1000, whole.len() - 30, whole.len() - 18] {
+        rot(&layer, at as u64, &[!whole[at]]);
+        let words = format!("{} has been altered", layer.file_name().unwrap().display());
+        sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", &words);
+        sandbox.post("/rollback", json!({ "snapshot": snapshot })).refused(500, "snapshot_damaged", &words);
+        host.post("/v1/sandboxes", json!({ "template": snapshot })).refused(500, "snapshot_damaged", &words);
+        rot(&layer, at as u64, &whole[at..=at]);
+    }
+    sandbox.resume();
 }
 
 #[test]

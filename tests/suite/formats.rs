@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Never made again. A release that changes a format adds an archive of its own beside it.
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores/format-1.tar.gz");
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores");
 /// Two pages of the paused sandbox's RAM. The second was zeroed over what the snapshot has there.
 const PAGES: std::ops::Range<u64> = 4096..4098;
 
@@ -31,16 +31,16 @@ impl Host {
     /// A stopped daemon, with the fixture for its state directory.
     pub fn from_fixture() -> Self {
         let host = Self::stopped(Tier::stand_in().unwrap(), "");
-        host.unpack_fixture();
+        host.unpack_fixture(1);
         host
     }
 
-    fn unpack_fixture(&self) {
+    fn unpack_fixture(&self, format: u32) {
         let _ = fs::remove_dir_all(&self.state);
         fs::create_dir(&self.state).unwrap();
         stdout(
             Command::new("tar")
-                .args(["--no-same-owner", "-xzf", FIXTURE, "-C"])
+                .args(["--no-same-owner", "-xzf", &format!("{FIXTURES}/format-{format}.tar.gz"), "-C"])
                 .arg(&self.state)
                 .output()
                 .unwrap(),
@@ -123,6 +123,14 @@ fn make_a_fixture() {
     paused.run("echo paused >>file");
     paused.probe().write(PAGES.start + 1..PAGES.end, 0);
     paused.pause_and_settle();
+    // A packed layer, under one that is not.
+    host.configure("snapshots.pack_after = '1ms'");
+    host.crash_and_restart();
+    host.has_packed(&paused, 1);
+    host.configure("");
+    host.crash_and_restart();
+    paused.run("true");
+    paused.pause_and_settle();
     host.stop(SIGTERM);
     let archive = std::path::absolute(std::env::var("TORPOR_NEW_FIXTURE").unwrap()).unwrap();
     let mut tar = Command::new("tar");
@@ -157,8 +165,28 @@ fn assert_whole(paused: &Sandbox) {
 }
 
 #[test]
-fn the_first_formats_open_whole_and_resume() {
+fn format_1_opens_whole_and_resumes() {
+    opens_whole_and_resumes(1);
+}
+
+#[test]
+fn format_2_opens_whole_and_resumes() {
+    opens_whole_and_resumes(2);
+}
+
+#[test]
+fn format_1_can_be_packed_before_it_ever_resumes() {
     let host = Host::from_fixture();
+    host.configure("snapshots.pack_after = '1ms'");
+    host.start();
+    host.has_packed(&host.in_role("paused"), 1);
+    assert_eq!(host.fsck(&[]), (0, vec![]));
+    assert_whole(&host.in_role("paused"));
+}
+
+fn opens_whole_and_resumes(format: u32) {
+    let host = Host::stopped(Tier::stand_in().unwrap(), "");
+    host.unpack_fixture(format);
     assert_eq!(host.fsck(&[]), (0, vec![]));
     host.start();
     let [paused, failed, leased] = ["paused", "failed", "leased"].map(|role| host.in_role(role));
@@ -171,7 +199,7 @@ fn the_first_formats_open_whole_and_resume() {
             view["idle_ttl_s"],
             view["pause_seq"]
         ]),
-        json!(["paused", "warm", "données", 3600.0, 1])
+        json!(["paused", "warm", "données", 3600.0, format])
     );
     assert!(paused.get("/snapshot-sizes")["written_bytes"].as_u64().unwrap() > 0);
     assert!(paused.get("/metrics")["cpu_seconds"].as_f64().unwrap() > 0.0);
@@ -202,11 +230,20 @@ fn every_file_that_torpor_writes_has_a_format() {
     sandbox.snapshot();
     sandbox.pause_and_settle();
     // The VMM's own files, and plain images, are described by the manifest beside them.
-    let described = ["config.json", "state.json", "memory-ranges", "base.mem", "disk.img"];
+    let described = ["config.json", "state.json", "base.mem", "disk.img"];
     let files =
         census(&host.state).into_keys().filter(|path| !described.iter().any(|name| path.ends_with(name)));
-    let formats: Vec<_> = files.map(|path| read(&path)["format"].clone()).collect();
-    assert_eq!(formats, vec![json!(1); 8]);
+    let mut checked = 0;
+    for path in files {
+        match path.file_name().unwrap().to_str().unwrap() {
+            name if name.starts_with("pages-") => {
+                assert_eq!(fs::read(&path).unwrap().rchunks(4).nth(2), Some(&[1, 0, 0, 0][..]))
+            }
+            name => assert_eq!(read(&path)["format"], if name == "manifest.json" { 2 } else { 1 }),
+        }
+        checked += 1;
+    }
+    assert!(checked >= 10);
 }
 
 #[test]
@@ -215,14 +252,16 @@ fn a_newer_format_of_each_kind_is_refused_and_left_alone() {
         let host = Host::from_fixture();
         let path = &host.stored_files()[kind];
         // A later release may lay its files out in any way.
-        replace(path, r#"{"format":2,"unheard_of":true}"#);
+        replace(path, r#"{"format":3,"unheard_of":true}"#);
         let orphan = host.find_entry("\"role\":\"failed\"").join("record.draft");
         fs::write(&orphan, "").unwrap();
         let before = census(&host.state);
         let found = vec![host.finding("newer", path), host.finding("orphan", &orphan)];
         assert_eq!((host.fsck(&["--remove-orphans"]), census(&host.state)), ((4, found), before.clone()));
 
-        let words = format!("{} has format 2, and this torpor reads up to 1; upgrade torpor", path.display());
+        let known = if path.ends_with("manifest.json") { 2 } else { 1 };
+        let words =
+            format!("{} has format 3, and this torpor reads up to {known}; upgrade torpor", path.display());
         if kind < 4 {
             refused(&host.serve_command().output().unwrap(), 1, &words);
             assert_eq!(census(&host.state), before);
@@ -235,7 +274,7 @@ fn a_newer_format_of_each_kind_is_refused_and_left_alone() {
                 "snapshot_incompatible",
                 &words,
             ),
-            5 => host.post("/v1/sandboxes", json!({})).refused(409, "snapshot_incompatible", "has format 2"),
+            5 => host.post("/v1/sandboxes", json!({})).refused(409, "snapshot_incompatible", "has format 3"),
             // Only fsck reads digests.
             _ => drop(host.create()),
         }
@@ -296,7 +335,7 @@ fn is_refused(host: &Host, path: &Path, paused: &Path) -> bool {
 
 /// Gives whether the file was refused.
 fn tamper(host: &Host, kind: usize, change: impl FnOnce(&Path)) -> bool {
-    host.unpack_fixture();
+    host.unpack_fixture(1);
     let (path, paused) = (&host.stored_files()[kind], host.find_entry("\"role\":\"paused\""));
     let outside = host.path("outside");
     fs::create_dir_all(&outside).and_then(|()| fs::write(outside.join("file"), "mine")).unwrap();

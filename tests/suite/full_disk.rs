@@ -141,7 +141,17 @@ impl Trial {
             // A rollback whose resume fails has still happened.
             let is_rolled_back = is_rollback && steps.iter().any(|step| step == "rollback.swapped");
             if !is_rolled_back {
-                assert_eq!((now.as_deref(), self.files()), (Some(state), before));
+                let mut after = self.files();
+                if self.path.ends_with("snapshots") || self.path.ends_with("fork") {
+                    // What a copy stored of a running guest's RAM is whole, and its next pause goes on from it.
+                    let is_stored_ram = |path: &PathBuf| {
+                        let name = path.file_name().unwrap().to_string_lossy();
+                        path.starts_with(sandbox.dir())
+                            && (name == "mapped.mem" || name.starts_with("pages-"))
+                    };
+                    after.retain(|path| before.contains(path) || !is_stored_ram(path));
+                }
+                assert_eq!((now.as_deref(), after), (Some(state), before));
             }
             host.assert_no_leaks();
             if state == "running" {

@@ -101,10 +101,15 @@ fn users_and_orphans_are_handled(tier: Tier) {
 
 fn a_guest_that_goes_down_fails_its_sandbox(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
-    for (key, words) in [("c", "panicked"), ("b", "rebooted"), ("o", "powered off")] {
+    let key = |key| format!("echo {key} >/proc/sysrq-trigger");
+    // Like a power-off, this tells each device first.
+    let orderly = "python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x1234567)'".into();
+    for (command, words) in
+        [(key('c'), "panicked"), (key('b'), "rebooted"), (key('o'), "powered off"), (orderly, "rebooted")]
+    {
         let sandbox = host.create();
-        let reply = sandbox
-            .post("/exec", json!({ "command": format!("echo {key} >/proc/sysrq-trigger; sleep 1000") }));
+        let reply =
+            sandbox.post("/exec", json!({ "command": format!("{command}; sleep 1000"), "timeout_s": 60 }));
         assert!(reply.status >= 400, "{reply:?}");
         sandbox.becomes("failed");
         // Cube wires a reset to its exit.

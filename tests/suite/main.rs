@@ -18,6 +18,7 @@ mod confinement;
 mod copies;
 mod crashes;
 mod daemon;
+mod density;
 mod e2b;
 mod episode;
 mod exec;
@@ -36,11 +37,13 @@ mod linux;
 mod memory;
 mod network;
 mod observe;
+mod packing;
 mod pressure;
 mod qemu;
 mod replay;
 mod scripts;
 mod snapshots;
+mod usage;
 mod vmm;
 
 fn main() -> std::process::ExitCode {

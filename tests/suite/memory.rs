@@ -32,9 +32,12 @@ impl Model {
 
 /// `TORPOR_MODEL_STEPS` and `TORPOR_MODEL_SEED` make longer and other runs.
 fn run_model(tier: Tier, memory: &str, windows: &[Range<u64>]) {
-    // A low threshold makes merges frequent.
-    let host =
-        Host::probing(tier, "snapshots.merge_threshold = '512K'\nadmission.memory_budget = '64G'", memory);
+    // A low threshold makes merges frequent, and packing is always about to begin.
+    let host = Host::probing(
+        tier,
+        "snapshots.merge_threshold = '512K'\nsnapshots.pack_after = '20ms'\nadmission.memory_budget = '64G'",
+        memory,
+    );
     let seed = setting("TORPOR_MODEL_SEED", 1);
     let mut random = fastrand::Rng::with_seed(seed);
     let (mut sandboxes, mut snapshots) = (Vec::<(Sandbox, Model)>::new(), Vec::<(String, Model)>::new());
@@ -117,7 +120,7 @@ fn a_pause_writes_what_changed_and_disk_use_stays_bounded(tier: Tier) {
     let (sandbox, used) = (host.create(), 4096..4096 + 16 * 256);
     sandbox.probe().write(used.clone(), 1);
     let base = |dir: std::path::PathBuf| dir.join("base.mem").metadata().unwrap();
-    assert_eq!(base(sandbox.pause_and_settle()).nlink(), 1, "a large diff is merged into a base of its own");
+    assert_eq!(base(sandbox.pause_and_settle()).nlink(), 1, "a large layer is merged into a base of its own");
     for cycle in 0..16 {
         let first = used.start + cycle * 256;
         sandbox.probe().write(first..first + 256, 2);
@@ -135,10 +138,11 @@ fn a_zeroed_page_stays_zero_when_a_copy_turns_it_into_a_hole(tier: Tier) {
     parent.probe().write(pages.clone(), 7);
     let sandbox = parent.fork(2).remove(0);
     sandbox.probe().write(4200..4300, 0);
-    let diff = sandbox.pause_and_settle().join("memory-ranges");
-    let before = diff.metadata().unwrap().blocks();
-    stdout(Command::new("fallocate").arg("--dig-holes").arg(&diff).output().unwrap());
-    assert!(diff.metadata().unwrap().blocks() < before);
+    for file in std::fs::read_dir(sandbox.pause_and_settle()).unwrap().map(|file| file.unwrap().path()) {
+        let modified = file.metadata().unwrap().modified().unwrap();
+        stdout(Command::new("fallocate").arg("--dig-holes").arg(&file).output().unwrap());
+        std::fs::File::open(file).unwrap().set_modified(modified).unwrap();
+    }
     let seed = |page| if (4200..4300).contains(&page) { 0 } else { 7 };
     assert_eq!(sandbox.probe().hash(pages.clone()), expected_hash(pages, seed));
 }

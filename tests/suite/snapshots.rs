@@ -1,10 +1,10 @@
 //! Named snapshots, rollbacks and forks.
 
-use std::{fs, io::Write, os::unix::fs::MetadataExt, process::Command};
+use std::{fs, io::Write, os::unix::fs::MetadataExt};
 
 use serde_json::{Value, json};
 
-use crate::fixture::{Host, Tier, names, skip, stdout};
+use crate::fixture::{Host, Mount, Tier, names, stdout};
 
 tiers!([a_snapshot_is_a_template_that_outlives_its_sandbox, a_rollback_restores_the_disk, forks_diverge]);
 
@@ -128,29 +128,10 @@ fn a_fork_leaves_its_parents_log_and_sockets_alone(tier: Tier) {
 
 #[test]
 fn the_sizes_of_ten_forks_on_xfs_agree_with_the_drop_in_free_space() {
-    struct Unmount(std::path::PathBuf);
-    impl Drop for Unmount {
-        fn drop(&mut self) {
-            let _ = nix::mount::umount2(&self.0, nix::mount::MntFlags::MNT_DETACH);
-        }
-    }
-    let dir = tempfile::tempdir().unwrap();
-    let shell = |script| Command::new("sh").args(["-c", script]).current_dir(&dir).output().unwrap();
-    let mounted = shell(
-        "truncate -s 2G image && mkfs.xfs -q -m reflink=1 image && mkdir xfs && mount -o loop image xfs",
-    );
-    if !mounted.status.success() {
-        return skip("cannot mount XFS").unwrap_or_default();
-    }
-    let xfs = Unmount(dir.path().join("xfs"));
-    // Freezing has XFS finish freeing what was deleted.
-    let free = || {
-        stdout(shell("fsfreeze --freeze xfs && fsfreeze --unfreeze xfs"));
-        let found = nix::sys::statvfs::statvfs(&xfs.0).unwrap();
-        found.blocks_free() * found.fragment_size()
-    };
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "snapshots.merge_threshold = '1M'");
-    host.state = xfs.0.join("state");
+    let Some(xfs) = Mount::image("mkfs.xfs -m reflink=1") else { return };
+    let free = || xfs.free();
+    let mut host = Host::stopped(Tier::stand_in().unwrap(), "snapshots.merge_threshold = 0");
+    host.state = xfs.path().join("state");
     host.start();
     host.build_probe("64M");
     let parent = host.create();

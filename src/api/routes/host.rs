@@ -7,10 +7,13 @@ use futures_util::StreamExt;
 use utoipa_axum::routes;
 
 use super::{Router, Service, json_lines};
-use crate::{api::wire::Health, sandbox::Event};
+use crate::{
+    api::wire::Health,
+    sandbox::{Event, StoreUsage},
+};
 
 pub fn routes() -> Router {
-    Router::new().routes(routes!(health)).routes(routes!(events))
+    Router::new().routes(routes!(health)).routes(routes!(events)).routes(routes!(usage))
 }
 
 /// Say how the daemon and its VMM are.
@@ -53,4 +56,10 @@ async fn events(State(service): Service) -> Response {
     json_lines(
         service.sandboxes.events.follow().take_until(service.sandboxes.stopping.clone().cancelled_owned()),
     )
+}
+
+/// Say where the state directory's space goes.
+#[utoipa::path(get, path = "/v1/usage", responses((status = 200, description = "As it is now", body = StoreUsage)))]
+async fn usage(State(service): Service) -> Json<StoreUsage> {
+    Json(service.store_usage().await)
 }

@@ -143,11 +143,13 @@ async fn fork(
     Ok((StatusCode::CREATED, Json(service.factory.fork(sandbox, count).await?)))
 }
 
-/// Give the sizes that were recorded at the last pause, and again after its merge if it had one.
+/// Give the sizes that were recorded at the last pause, and again after any merge or packing.
+///
+/// `exclusive_bytes` is measured now.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/snapshot-sizes", params(("id" = String, Path)),
     responses((status = 200, description = "Null before the first pause", body = Option<SnapshotSizes>)))]
-async fn sizes(Sandbox(sandbox): Sandbox) -> Json<Option<SnapshotSizes>> {
-    Json(sandbox.sizes())
+async fn sizes(State(service): Service, Sandbox(sandbox): Sandbox) -> Json<Option<SnapshotSizes>> {
+    Json(service.sizes(&sandbox).await)
 }
 
 /// Measure a sandbox. This neither wakes it nor counts as use.

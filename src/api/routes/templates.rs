@@ -16,12 +16,14 @@ use crate::{
         wire::{Template, TemplateRequest},
     },
     host::error::Code,
+    snapshot::Sizes,
 };
 
 pub fn routes() -> Router {
     Router::new()
         .routes(routes!(build_template, list_templates))
         .routes(routes!(inspect_template, remove_template))
+        .routes(routes!(template_sizes))
 }
 
 /// Build a template from files on the daemon's host.
@@ -60,4 +62,11 @@ async fn inspect_template(State(service): Service, Segment(name): Segment) -> Re
 async fn remove_template(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {
     service.templates.remove(name).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// Measure a template or a named snapshot, as a paused sandbox is measured.
+#[utoipa::path(get, path = "/v1/templates/{name}/snapshot-sizes", params(("name" = String, Path)),
+    responses((status = 200, description = "Its sizes now", body = Sizes)))]
+async fn template_sizes(State(service): Service, Segment(name): Segment) -> Reply<Json<Sizes>> {
+    Ok(Json(service.template_sizes(service.templates.store.get(&name)?).await?))
 }

@@ -24,6 +24,7 @@ use crate::{
     scheduler::Usage,
     snapshot::Method,
     template,
+    vmm::STAND_IN,
 };
 
 pub const LARGEST_JSON: usize = 1 << 20;
@@ -185,6 +186,15 @@ pub struct Template {
     /// What its guest agent cannot do, and a rebuild would bring.
     #[serde(default)]
     pub rebuild_brings: Vec<String>,
+    /// Whether its guests map the shared root, and so keep no copy of what they read there.
+    #[serde(default)]
+    pub root_by_dax: bool,
+    /// Whether they zero the memory that they free, which a pause then leaves out.
+    #[serde(default)]
+    pub zeroes_freed_memory: bool,
+    /// What its files take up on disk, those that it shares included.
+    #[serde(default)]
+    pub size_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -207,9 +217,33 @@ pub struct Health {
     pub confinement: Vec<Measure>,
 }
 
+impl Template {
+    /// Why its sandboxes take more memory and disk than they might.
+    pub fn shortfalls(&self) -> impl Iterator<Item = &'static str> {
+        let shortfalls = [
+            (
+                self.root_by_dax,
+                "guests copy the root into their RAM; mapping it takes nd_pmem, FS_DAX and virtio_pmem (nd_e820 on \
+                 QEMU) in the kernel, a VMM other than cube-hypervisor, and a root of at most 16 times the RAM",
+            ),
+            (
+                self.zeroes_freed_memory,
+                "pauses save memory that guests have freed; leaving it out takes init_on_free, from Linux 5.3",
+            ),
+        ];
+        let could = self.guest_agent && self.vmm != STAND_IN && self.rebuild_brings.is_empty();
+        shortfalls.into_iter().filter(move |(has, _)| could && !has).map(|(_, shortfall)| shortfall)
+    }
+}
+
 impl From<&template::Template> for Template {
     fn from(template: &template::Template) -> Self {
         let template::TemplateRecord { name, created_at, sandbox, vmm, profile } = template.record.clone();
+        let mut rebuild_brings = if profile.agent { profile.abilities.lacking() } else { Vec::new() };
+        if profile.agent && profile.savings.is_none() && vmm != STAND_IN {
+            rebuild_brings.push("the root by DAX, and pauses that leave out freed memory".into());
+        }
+        let savings = profile.savings.unwrap_or_default();
         let (vcpus, memory_bytes) = (profile.shape.vcpus, profile.shape.memory.0);
         Self {
             id: template.id().clone(),
@@ -221,7 +255,11 @@ impl From<&template::Template> for Template {
             memory_bytes,
             guest_agent: profile.agent,
             network: profile.network,
-            rebuild_brings: if profile.agent { profile.abilities.lacking() } else { Vec::new() },
+            rebuild_brings,
+            root_by_dax: savings.root_by_dax,
+            zeroes_freed_memory: savings.zeroes_freed_memory,
+            size_bytes: tokio::task::block_in_place(|| crate::observe::Space::under(template.dir()))
+                .total_bytes,
         }
     }
 }

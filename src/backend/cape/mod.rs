@@ -308,12 +308,16 @@ impl Machine for Cape {
     }
 
     /// The request outlives a power cut here, so the record of whose it is must too.
-    async fn tidy(&mut self) -> anyhow::Result<bool> {
+    async fn tidy(
+        &mut self,
+        _stop: tokio_util::sync::CancellationToken,
+    ) -> Option<(&'static str, anyhow::Result<()>)> {
         if !self.durable && self.state == State::Running {
             let entry = self.request.entry.clone();
-            blocking(move || entry.sync()).await?;
-            self.durable = true;
+            let synced = blocking(move || entry.sync()).await;
+            self.durable = synced.is_ok();
+            warn(synced, "cannot make the sandbox's record durable");
         }
-        Ok(false)
+        None
     }
 }

@@ -9,6 +9,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use self::record::{Claim, MachineRecord, RunRecord};
 use super::{Guest, Machine, SnapshotSizes, State, Status};
@@ -27,7 +28,7 @@ use crate::{
     metrics::Meter,
     net::Network,
     scheduler::{Amounts, Resource, Scheduler},
-    snapshot::{Image, ProvenVmm},
+    snapshot::{self, Image, ProvenVmm, Unsynced},
     template::{Draft, Template, VmProfile},
     vmm::Vmm,
 };
@@ -38,6 +39,9 @@ pub struct Host {
     pub scheduler: Arc<Scheduler>,
     pub guest_patience: Duration,
     pub merge_threshold: Size,
+    /// Unset, nothing is packed.
+    pub pack_after: Option<Duration>,
+    pub packing: tokio::sync::Mutex<()>,
 }
 
 pub struct MicroVm {
@@ -63,6 +67,7 @@ struct Run {
     ended: watch::Sender<Option<String>>,
     /// From its last greeting.
     abilities: Abilities,
+    unsynced: Unsynced,
 }
 
 /// Work that no reply waits for.
@@ -143,10 +148,7 @@ impl MicroVm {
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
         durable::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
-        if self.state == State::Paused {
-            self.image.sweep()?;
-        }
-        Ok(())
+        if self.state == State::Paused { self.image.sweep() } else { self.image.sweep_drafts() }
     }
 
     /// Where a rollback prepares the new image, and leaves the old.
@@ -166,8 +168,13 @@ impl MicroVm {
     fn begin_run(&mut self, vmm: Arc<Vmm>, record: RunRecord) {
         vmm.outlive_the_daemon();
         self.meter.attach(&vmm);
-        self.run =
-            Some(Run { vmm, record, ended: watch::Sender::default(), abilities: Abilities::default() });
+        self.run = Some(Run {
+            vmm,
+            record,
+            ended: watch::Sender::default(),
+            abilities: Abilities::default(),
+            unsynced: Unsynced::All,
+        });
     }
 
     fn run(&self) -> anyhow::Result<&Run> {
@@ -282,24 +289,44 @@ impl Machine for MicroVm {
         self.swap_image(snapshot).await.map_err(|error| classify(error, "roll the sandbox back"))
     }
 
-    async fn tidy(&mut self) -> anyhow::Result<bool> {
+    fn packs_after(&self) -> Option<Duration> {
+        self.host.pack_after
+    }
+
+    async fn pack(&mut self, stop: CancellationToken) -> anyhow::Result<bool> {
+        let is_packed = self.pack_memory(stop).await?;
+        if is_packed {
+            self.measure_again().await?;
+        }
+        Ok(is_packed)
+    }
+
+    async fn tidy(&mut self, stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)> {
         let image = self.image.clone();
-        match self.chore.take() {
-            None => Ok(false),
-            Some(Chore::ExpireSnapshot) => Ok(blocking(move || image.expire()).await.map(|()| false)?),
-            Some(Chore::Merge(proven)) => {
-                blocking({
-                    let image = image.clone();
-                    move || image.sweep()
-                })
-                .await?;
-                if !self.settle(&image, proven).await? {
-                    return Ok(false);
+        match self.chore.take()? {
+            Chore::ExpireSnapshot => {
+                warn(blocking(move || image.expire()).await, "cannot remove a snapshot that is used up");
+                None
+            }
+            Chore::Merge(proven) => {
+                let swept = image.clone();
+                let merged = async {
+                    blocking(move || swept.sweep()).await?;
+                    self.settle(&image, proven).await
+                };
+                let (event, done) = match merged.await {
+                    Ok(false) => {
+                        // A kill drops this call, and waits for the job.
+                        let _guard = stop.clone().drop_guard();
+                        ("trim", blocking(move || snapshot::trim(&image, &stop)).await)
+                    }
+                    merged => ("merge", merged),
+                };
+                match done {
+                    Ok(false) => None,
+                    Ok(true) => Some((event, self.measure_again().await)),
+                    Err(error) => Some((event, Err(error))),
                 }
-                let sizes = blocking(move || image.sizes()).await?;
-                self.sizes.iter_mut().for_each(|recorded| recorded.sizes = sizes.clone());
-                self.store(Claim::Paused).await?;
-                Ok(true)
             }
         }
     }

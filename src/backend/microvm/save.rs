@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Chore, MicroVm,
@@ -11,7 +12,7 @@ use super::{
 use crate::{
     backend::{SnapshotSizes, State},
     host::{blocking, durable, error::warn, fault},
-    snapshot::{self, Image, ProvenVmm},
+    snapshot::{self, Image, ProvenVmm, Unsynced},
     template::{Draft, Template},
 };
 
@@ -29,37 +30,44 @@ impl MicroVm {
     }
 
     async fn save_in_place(&mut self) -> anyhow::Result<()> {
-        let run = self.run()?;
+        let (unsynced, run) = (self.take_unsynced(), self.run()?);
         let claim = Claim::Running(run.record.clone());
         run.vmm.pause().await?;
         fault::step("pause.frozen")?;
         // Not sooner, or a VMM that hangs would keep it from the others.
         let _slot = self.host.scheduler.slot().await;
-        let captured = snapshot::capture(&run.vmm, &run.record.proven, &self.image, None).await?;
+        let mut captured = snapshot::capture(&run.vmm, &run.record.proven, &self.image, None).await?;
 
         let (image, nonces, written_bytes) =
-            (self.image.clone(), run.record.nonces.clone(), captured.written);
+            (self.image.clone(), run.record.nonces.clone(), captured.written());
         let pause_seq = self.sizes.as_ref().map_or(0, |sizes| sizes.pause_seq) + 1;
         let sealed = blocking(move || {
-            captured.seal(nonces)?;
+            captured.seal(nonces, unsynced)?;
             if pause_seq == 1 {
                 image.sync_root_and_entry()?;
             }
             fault::step("pause.synced")?;
-            image.sizes()
+            Ok::<_, std::io::Error>((image.sizes()?, captured))
         });
-        let (sizes, ()) = tokio::join!(sealed, self.meter.update());
-        let earlier = self.sizes.replace(SnapshotSizes { sizes: sizes?, pause_seq, written_bytes });
+        let (sealed, ()) = tokio::join!(sealed, self.meter.update());
+        let (sizes, captured) = sealed?;
+        let earlier = self.sizes.replace(SnapshotSizes { sizes, pause_seq, written_bytes });
         let recorded = self.store(Claim::Paused).await.and_then(|()| fault::step("pause.recorded"));
         if recorded.is_err() {
             // The record may say either now, and the guest must not run on while it says paused.
             let sizes = std::mem::replace(&mut self.sizes, earlier);
             if self.may_say_paused().await && self.store(claim).await.is_err() {
                 self.sizes = sizes;
+                captured.keep();
                 return Ok(());
             }
         }
-        Ok(recorded?)
+        Ok(recorded.map(|()| captured.keep())?)
+    }
+
+    /// A capture that fails, or that is for a copy, may leave files that it never synced.
+    fn take_unsynced(&mut self) -> Unsynced {
+        self.run.as_mut().map_or(Unsynced::All, |run| std::mem::replace(&mut run.unsynced, Unsynced::All))
     }
 
     async fn may_say_paused(&self) -> bool {
@@ -99,11 +107,14 @@ impl MicroVm {
 
     pub(super) async fn save_copy(&mut self, draft: &Draft) -> anyhow::Result<()> {
         let (image, copy, scheduler) = (self.image.clone(), draft.0.image(), self.host.scheduler.clone());
+        let threshold = self.host.merge_threshold;
+        self.take_unsynced();
         let Some(run) = &self.run else {
             let proven = self.host.launcher.proven().await?;
             let _held = (scheduler.hold_disk(image.copy_cost())?, scheduler.slot().await);
             return blocking(move || {
-                snapshot::prepare(&image, &proven)?;
+                snapshot::verify(&image)?;
+                snapshot::prepare(&image, &proven, threshold)?;
                 image.clone_to(&copy)?;
                 fault::step("snapshot.copied")?;
                 Ok(copy.sync_snapshot()?)
@@ -121,17 +132,25 @@ impl MicroVm {
         };
         let captured = captured.await;
         self.thaw().await;
+        let (source, by) = (image.clone(), proven.clone());
+        let (mut captured, cost) = blocking(move || {
+            source.empty_outbox()?;
+            let captured = captured?;
+            captured.merge_cost(&source, &by, threshold).map(|cost| (captured, cost))
+        })
+        .await?;
+        // Clones share a base, and would each hold a private copy of the layers.
+        let space = cost.and_then(|cost| scheduler.hold_disk(cost).ok());
         blocking(move || {
-            image.empty_outbox()?;
-            anyhow::Ok(captured?.seal(nonces)?)
+            captured.share_memory(&image, space.is_some())?;
+            anyhow::Ok(captured.seal(nonces, Unsynced::All)?)
         })
         .await?;
         drop(held);
-        // Clones share a base, and would each hold a private copy of a diff.
         self.settle(&draft.0.image(), proven).await.map(drop)
     }
 
-    /// Merges a fresh snapshot's diff if that is due, and the disk has the room to spare. Says whether it did.
+    /// Merges a fresh snapshot's layers if that is due, and the disk has the room to spare. Says whether it did.
     pub(super) async fn settle(&self, image: &Image, proven: ProvenVmm) -> anyhow::Result<bool> {
         let (image, threshold, scheduler) = (image.clone(), self.host.merge_threshold, &self.host.scheduler);
         let cost = blocking({
@@ -140,11 +159,36 @@ impl MicroVm {
         });
         let Some(Ok(_space)) = cost.await?.map(|cost| scheduler.hold_disk(cost)) else { return Ok(false) };
         let _slot = scheduler.slot().await;
-        blocking(move || snapshot::settle(&image, &proven)).await.map(|()| true)
+        blocking(move || snapshot::merge(&image)).await.map(|()| true)
+    }
+
+    /// One sandbox is packed at a time, so that pauses keep their slots.
+    pub(super) async fn pack_memory(&mut self, stop: CancellationToken) -> anyhow::Result<bool> {
+        let (image, scheduler) = (self.image.clone(), &self.host.scheduler);
+        let Some(_turn) = stop.run_until_cancelled(self.host.packing.lock()).await else { return Ok(false) };
+        let cost = blocking({
+            let image = image.clone();
+            move || snapshot::pack_cost(&image)
+        });
+        let Some(Ok(_space)) = cost.await?.map(|cost| scheduler.hold_disk(cost)) else { return Ok(false) };
+        let Some(_slot) = stop.run_until_cancelled(scheduler.slot()).await else { return Ok(false) };
+        // A kill drops this call, and waits for the job.
+        let _guard = stop.clone().drop_guard();
+        fault::note_when("pack.stopped", &stop);
+        blocking(move || snapshot::pack(&image, &stop)).await
+    }
+
+    /// After the snapshot has changed its form.
+    pub(super) async fn measure_again(&mut self) -> anyhow::Result<()> {
+        let image = self.image.clone();
+        let sizes = blocking(move || image.sizes()).await?;
+        self.sizes.iter_mut().for_each(|recorded| recorded.sizes = sizes.clone());
+        Ok(self.store(Claim::Paused).await?)
     }
 
     pub(super) async fn swap_image(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
         let proven = self.host.launcher.proven().await?;
+        let threshold = self.host.merge_threshold;
         self.meter.update().await;
         let _held =
             (self.host.scheduler.hold_disk(snapshot.image().copy_cost())?, self.host.scheduler.slot().await);
@@ -152,7 +196,8 @@ impl MicroVm {
         let swapped = blocking(move || {
             durable::remove(spare.dir())?;
             snapshot.image().clone_to(&spare)?;
-            snapshot::prepare(&spare, &proven)?;
+            snapshot::verify(&spare)?;
+            snapshot::prepare(&spare, &proven, threshold)?;
             record.store(&spare)?;
             spare.sync_snapshot()?;
             spare.sync_root_and_entry()?;

@@ -52,17 +52,17 @@ impl MicroVm {
             self.cell.wire(self.network).await?;
         }
         let prepared = blocking({
-            let (image, proven) = (self.image.clone(), proven.clone());
-            move || snapshot::prepare(&image, &proven)
+            let (image, proven, threshold) = (self.image.clone(), proven.clone(), self.host.merge_threshold);
+            move || snapshot::prepare(&image, &proven, threshold)
         });
         let (starter, site, source) =
-            (&self.host.launcher.starter, self.image.site(&self.cell), self.image.source());
+            (&self.host.launcher.starter, self.image.site(&self.cell), self.image.source(&proven));
         let (vmm, prepared) = starter.to_restore(&site, &proven.vmm, &source, prepared).await?;
         let record =
             RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
         self.begin_run(vmm.clone(), record);
         let (prepared, ready) = tokio::join!(prepared, vmm.ready());
-        let mut nonces = prepared?;
+        let snapshot::Prepared { mut nonces, overlay } = prepared?;
         ready?;
         fault::step("start.spawned")?;
 
@@ -71,11 +71,13 @@ impl MicroVm {
         let run = self.run()?;
         let (record, image) = (self.record(Claim::Running(run.record.clone())), self.image.clone());
         let is_new = self.state == State::Creating;
-        let recorded = blocking(move || {
+        let record = move || {
             if is_new { record.store_unsynced(&image) } else { record.store(&image) }?;
             fault::step("start.recorded")
-        });
-        vmm.restore(&source, recorded).await
+        };
+        vmm.restore(&source, overlay, async { blocking(record).await }).await?;
+        self.run.iter_mut().filter(|_| !is_new).for_each(|run| run.unsynced = snapshot::Unsynced::New);
+        Ok(())
     }
 
     /// Starts the vCPUs, and makes sure that the guest is the one that was saved.

@@ -4,6 +4,7 @@
 //! root file system has.
 
 mod network;
+mod root;
 mod serial;
 
 use std::{
@@ -14,7 +15,7 @@ use std::{
         Mutex,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, ensure};
@@ -27,7 +28,7 @@ use nix::{
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener};
 
 use super::{
-    protocol::Hello,
+    protocol::{Hello, Savings},
     server::{Platform, Server},
 };
 use crate::{host::lock, vmm::VSOCK_PORT};
@@ -57,13 +58,11 @@ pub fn run() -> anyhow::Result<()> {
     );
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::empty(), "")?;
     load_modules()?;
-    let machine = Machine {
-        random: fs::File::open("/dev/urandom")?,
-        nonce: Mutex::default(),
-        is_connected: false.into(),
-    };
-    enter_root()?;
+    let random = fs::File::open("/dev/urandom")?;
+    let root_by_dax = root::enter()?;
     furnish()?;
+    let savings = Savings { root_by_dax, zeroes_freed_memory: zeroes_freed_memory()? };
+    let machine = Machine { random, nonce: Mutex::default(), is_connected: false.into(), savings };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let server = Server::start(machine)?;
         if serial::is_wanted()? {
@@ -81,6 +80,14 @@ pub fn run() -> anyhow::Result<()> {
     })
 }
 
+/// The kernel hands PID 1, as a variable, any word that it does not know. Of several, the last counts.
+fn zeroes_freed_memory() -> io::Result<bool> {
+    let words = fs::read_to_string("/proc/cmdline")?;
+    let setting = words.split_whitespace().filter_map(|word| word.strip_prefix("init_on_free=")).next_back();
+    Ok(setting.is_some_and(|setting| ["1", "y", "on"].contains(&setting))
+        && std::env::var_os("init_on_free").is_none())
+}
+
 fn load_modules() -> anyhow::Result<()> {
     let dir = Path::new("/").join(MODULES_DIR);
     let mut modules = fs::read_dir(&dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
@@ -94,34 +101,6 @@ fn load_modules() -> anyhow::Result<()> {
         }
     }
     Ok(fs::remove_dir_all(dir)?)
-}
-
-/// The root is the shared read-only disk with the sandbox's own laid over it.
-fn enter_root() -> anyhow::Result<()> {
-    let start = Instant::now();
-    while !Path::new("/dev/vdb").exists() {
-        ensure!(
-            start.elapsed().as_secs() < 20,
-            "no disks appeared; the kernel needs virtio_pci and virtio_blk"
-        );
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    mount("/dev/vda", "/image", "ext4", MsFlags::MS_RDONLY, "")?;
-    // Initialising the inode tables would fill in the sparse disk.
-    mount("/dev/vdb", "/disk", "ext4", MsFlags::MS_NOATIME, "noinit_itable")?;
-    fs::create_dir_all("/disk/upper")?;
-    fs::create_dir_all("/disk/work")?;
-    mount(
-        "overlay",
-        "/root",
-        "overlay",
-        MsFlags::empty(),
-        "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work",
-    )?;
-    std::env::set_current_dir("/root")?;
-    mount(".", "/", "", MsFlags::MS_MOVE, "")?;
-    nix::unistd::chroot(".")?;
-    Ok(std::env::set_current_dir("/")?)
 }
 
 /// Adds what programs expect of any Linux system, and container images leave out.
@@ -157,9 +136,14 @@ struct Machine {
     random: fs::File,
     nonce: Mutex<Option<String>>,
     is_connected: AtomicBool,
+    savings: Savings,
 }
 
 impl Platform for Machine {
+    fn savings(&self) -> Option<Savings> {
+        Some(self.savings)
+    }
+
     fn greet(&self, hello: Hello) -> io::Result<Option<String>> {
         clock_settime(ClockId::CLOCK_REALTIME, hello.unix_time.into())?;
         let pool = PoolInfo { bits: 256, bytes: 32, entropy: hello.entropy };

@@ -12,12 +12,18 @@ use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{FramedRead, FramedWrite};
 
-use super::protocol::{Abilities, Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, VERSION};
+use super::protocol::{
+    Abilities, Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, Savings, VERSION,
+};
 
 /// What differs between the places where the agent runs.
 pub trait Platform: Send + Sync + 'static {
     /// Takes in a handshake, and gives the nonce of the one before.
     fn greet(&self, hello: Hello) -> io::Result<Option<String>>;
+
+    fn savings(&self) -> Option<Savings> {
+        None
+    }
 
     /// Stands for every user's home directory, where the accounts' own should not be used.
     fn home(&self) -> Option<PathBuf> {
@@ -76,6 +82,7 @@ impl Server {
                 version: VERSION,
                 nonce: self.platform.greet(hello)?,
                 abilities: Abilities::current(),
+                savings: self.platform.savings(),
             }),
             Operation::Exec(exec) => exec::run(self, exec, incoming, outgoing).await.map(Reply::Exited),
             Operation::File(request) => {

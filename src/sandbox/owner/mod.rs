@@ -11,6 +11,7 @@ use tokio::{
     sync::{mpsc, watch},
     time::Instant,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Event, IdleAction, Registry, SandboxInfo,
@@ -39,9 +40,13 @@ pub struct Owner {
     entry: Entry,
     machine: Box<dyn Machine>,
     commands: mpsc::Receiver<Box<(Command, Arc<InUse>)>>,
+    /// The request that came while it was tidying.
+    next: Option<Box<(Command, Arc<InUse>)>>,
     /// What the machine has of the host's.
     holding: Option<Grant>,
     not_before: Instant,
+    /// When it is to be packed, if it is still paused by then.
+    pack_at: Option<Instant>,
     /// Whoever asked for a create that has not succeeded. It is told once nothing is left.
     creator: Option<Reply<Woken<SandboxInfo>>>,
 }
@@ -88,8 +93,10 @@ impl Owner {
             entry,
             machine,
             commands,
+            next: None,
             holding: None,
             not_before: Instant::now(),
+            pack_at: None,
             creator: None,
         };
         owner.publish();
@@ -137,6 +144,17 @@ impl Owner {
                 tokio::time::sleep_until(due?).await;
                 duty
             };
+            let pack_at = self.pack_at;
+            let packing = async {
+                tokio::time::sleep_until(pack_at?).await;
+                Some(())
+            };
+            let command = async {
+                match self.next.take() {
+                    None => self.commands.recv().await,
+                    command => command,
+                }
+            };
             let left = tokio::select! {
                 biased;
                 () = self.registry.stopping.cancelled() => Some(Leave::Stopping),
@@ -147,9 +165,10 @@ impl Owner {
                         None
                     }
                 },
-                Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
+                Some(command) = command => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
                 () = self.handle.tenant.changed.notified() => continue,
                 Some(duty) = duty => Box::pin(self.attend(duty)).await,
+                Some(()) = packing => Box::pin(self.pack()).await,
             };
             if let Some(left) = left {
                 return left;
@@ -188,9 +207,55 @@ impl Owner {
         None
     }
 
+    /// Is cut short by a request that would wake the sandbox. Any other waits, so a second pause sees it done.
+    async fn tidy(&mut self) {
+        let (start, stop) = (Instant::now(), CancellationToken::new());
+        let done = {
+            let mut tidying = self.machine.tidy(stop.clone());
+            tokio::select! {
+                biased;
+                done = &mut tidying => done,
+                Some(command) = self.commands.recv(), if self.next.is_none() => {
+                    if matches!(self.next.insert(command).0, Command::Resume(..) | Command::Lease(..)) {
+                        stop.cancel();
+                        let _ = fault::step("tidy.stopped");
+                    }
+                    tidying.await
+                }
+            }
+        };
+        if let Some((event, outcome)) = done {
+            let _ = self.report(event, None, start, outcome);
+        }
+    }
+
+    /// Gives way to the first request that comes, and obeys it.
+    async fn pack(&mut self) -> Option<Leave> {
+        let (start, stop) = (Instant::now(), self.registry.stopping.child_token());
+        let (packed, command) = {
+            let mut packing = self.machine.pack(stop.clone());
+            tokio::select! {
+                packed = &mut packing => (packed, None),
+                command = self.commands.recv() => {
+                    stop.cancel();
+                    (packing.await, command)
+                }
+            }
+        };
+        if !matches!(packed, Ok(false)) {
+            let _ = self.report("pack", None, start, packed);
+        }
+        let Some(command) = command else {
+            self.pack_at = None;
+            return None;
+        };
+        self.obey(command.0).await.err().map(Leave::NotCreated)
+    }
+
     /// What cannot be removed stays listed, and is marked as rubbish for the next start.
     async fn die(&mut self) -> anyhow::Result<()> {
         let (start, entry) = (Instant::now(), self.entry.clone());
+        self.next = None;
         while self.commands.try_recv().is_ok() {}
         warn(blocking(move || entry.condemn()).await, "cannot mark a sandbox as killed");
         let _ = fault::step("kill.condemned");
@@ -224,6 +289,11 @@ impl Owner {
     fn publish(&mut self) {
         let (status, tenant) = (self.machine.status(), &self.handle.tenant);
         let holds = status.holds;
+        self.pack_at = self
+            .machine
+            .packs_after()
+            .filter(|_| status.state == State::Paused)
+            .map(|after| Instant::now() + after);
         tenant.may_leave_from((status.state == State::Running).then_some(self.not_before));
         self.handle.published.send_modify(|published| published.status = status);
         match &self.holding {

@@ -200,14 +200,6 @@ impl Owner {
         Ok(())
     }
 
-    pub(super) async fn tidy(&mut self) {
-        let start = Instant::now();
-        match self.machine.tidy().await {
-            Ok(false) => {}
-            merged => drop(self.report("merge", None, start, merged)),
-        }
-    }
-
     pub(super) async fn fail(&mut self, reason: String) {
         self.machine.fail(reason.clone()).await;
         let _ = self.report::<()>("fail", None, Instant::now(), Err(Code::SandboxFailed.error(reason)));

@@ -22,6 +22,8 @@ pub fn to_boot(blueprint: &Blueprint, dialect: Dialect) -> Value {
         "cpus": { "boot_vcpus": blueprint.vcpus, "max_vcpus": blueprint.vcpus, "nested": false },
         "payload": { "kernel": KERNEL, "initramfs": blueprint.initramfs.as_ref().map(|_| INITRAMFS), "cmdline": blueprint.cmdline },
         "disks": (!disks.is_empty()).then_some(disks),
+        // The VMM maps it privately, so what a guest writes there is its own, and counts against its cgroup.
+        "pmem": blueprint.mapped_root.map(|_| json!([{ "id": "mapped_root", "file": blueprint.root, "discard_writes": true }])),
         "vsock": blueprint.agent.then(|| json!({ "id": "vsock", "cid": 3, "socket": VSOCK_SOCKET })),
         "net": blueprint.network.then(|| [network_device()]),
         "console": { "mode": "Off" },

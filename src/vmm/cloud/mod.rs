@@ -2,6 +2,7 @@
 
 mod client;
 mod config;
+mod inbox;
 mod options;
 mod peer;
 mod vmlinux;
@@ -12,6 +13,7 @@ use std::{io, path::Path, sync::Arc};
 use anyhow::Context;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
 
 pub use self::{
     client::{Client, Info},
@@ -20,8 +22,8 @@ pub use self::{
     vsock::VSOCK_PORT,
 };
 use super::{
-    Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, MEMORY_FILE, OUTBOX_DIR, Ram, Release,
-    STATE_FILE, Saved, Site, Source, Starter, VmState, Vmm,
+    Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, MEMORY_FILE, OUTBOX_DIR, Overlay, Ram,
+    Release, STATE_FILE, Saved, Site, Source, Starter, VmState, Vmm,
     blueprint::{INITRAMFS, KERNEL},
     driver::Driver,
     instance::{Command, Instance},
@@ -105,15 +107,36 @@ impl Driver for Cloud {
         Ok(self.api.boot(blueprint, self.release.dialect).await?)
     }
 
-    async fn restore(&self, source: &Source, recorded: BoxFuture<'_, io::Result<()>>) -> anyhow::Result<()> {
-        let restored = self.api.restore(&source.from_inside);
+    async fn restore(
+        &self,
+        source: &Source,
+        overlay: Option<Overlay>,
+        recorded: BoxFuture<'_, io::Result<()>>,
+    ) -> anyhow::Result<()> {
+        let (dir, from, is_held) = (self.instance.dir().to_owned(), source.clone(), overlay.is_some());
+        let gate = blocking(move || inbox::make(&dir, &from, is_held)).await?;
+        let restored = self.api.restore(Path::new(inbox::DIR));
         if self.is_cube() {
             recorded.await?;
             return Ok(restored.await?);
         }
-        let (recorded, restored) = tokio::join!(recorded, restored);
-        recorded?;
-        Ok(restored?)
+        let answered = CancellationToken::new();
+        let restored = async {
+            let _guard = answered.clone().drop_guard();
+            restored.await
+        };
+        let laid = async {
+            if let Some((gate, overlay)) = gate.zip(overlay) {
+                let (pid, base, answered) =
+                    (self.instance.process.pid(), source.dir.join(source.base), answered.clone());
+                blocking(move || gate.hold(pid, &base, overlay, &answered)).await?;
+            }
+            anyhow::Ok(recorded.await?)
+        };
+        match tokio::join!(laid, restored) {
+            (Err(error), Err(refusal)) if error.is::<inbox::Missed>() => Err(refusal.into()),
+            (laid, restored) => laid.and(restored.map_err(Into::into)),
+        }
     }
 
     async fn state(&self) -> Result<Option<VmState>, Error> {

@@ -40,6 +40,8 @@ pub struct Config {
     pub memory: Size,
     pub memory_file: PathBuf,
     pub root: Option<PathBuf>,
+    #[serde(default)]
+    pub mapped_root: Option<Size>,
     pub disk: Option<PathBuf>,
     pub agent: bool,
     pub network: bool,
@@ -119,15 +121,19 @@ fn escaped_path(path: &Path) -> String {
 
 impl Config {
     pub fn of(blueprint: &Blueprint, hardware: Hardware) -> Self {
-        let Blueprint { vcpus, memory, memory_file, root, disk, agent, network, .. } = blueprint.clone();
-        Self { hardware, vcpus, memory, memory_file, root, disk, agent, network }
+        let Blueprint { vcpus, memory, memory_file, root, mapped_root, disk, agent, network, .. } =
+            blueprint.clone();
+        Self { hardware, vcpus, memory, memory_file, root, mapped_root, disk, agent, network }
     }
 
     pub fn to_boot(&self, blueprint: &Blueprint) -> Vec<OsString> {
         let mut arguments = self.machine("share=on");
         // An emulator on a busy host misses the timer ticks that Linux looks for as it boots.
-        let own_words =
+        let mut own_words =
             if self.agent { format!("{} no_timer_check ", mux::KERNEL_WORD) } else { String::new() };
+        // Linux maps files from an NVDIMM only if it is formatted for that, or is named in this way.
+        own_words
+            .extend(self.mapped_root.map(|Size(bytes)| format!("memmap={bytes}!{} ", self.root_address())));
         arguments
             .add("-kernel", KERNEL)
             .add("-append", own_words + &blueprint.cmdline)
@@ -147,6 +153,11 @@ impl Config {
         arguments.finish()
     }
 
+    /// Where QEMU's room for memory devices begins.
+    fn root_address(&self) -> u64 {
+        (Size::gib(4).0 + self.memory.0.saturating_sub(LOW_MEMORY.0)).next_multiple_of(Size::gib(1).0)
+    }
+
     /// Saved state is matched to devices by their addresses, so those are fixed.
     fn machine(&self, sharing: &str) -> Arguments {
         let Hardware { accelerator, machine, cpu } = &self.hardware;
@@ -157,7 +168,11 @@ impl Config {
             .add("-machine", format!("{},memory-backend=ram,{options}", escaped(machine)))
             .add("-cpu", cpu)
             .add("-smp", self.vcpus.to_string())
-            .add("-m", format!("{size}B"))
+            .add(
+                "-m",
+                self.mapped_root
+                    .map_or(format!("{size}B"), |root| format!("{size}B,slots=1,maxmem={}B", size + root.0)),
+            )
             .add(
                 "-object",
                 format!(
@@ -177,6 +192,14 @@ impl Config {
             arguments
                 .add("-drive", format!("id={id},file.filename={path},read-only={read_only},{options}"))
                 .add("-device", format!("virtio-blk-pci,drive={id},addr={address}"));
+        }
+        if let Some((root, Size(bytes))) = self.root.as_deref().map(escaped_path).zip(self.mapped_root) {
+            // What a guest writes there is dropped. virtio-pmem would not do: QEMU saves none of its state, so
+            // a restored guest would wait for ever on the flush that it sends as it powers off.
+            arguments
+                .add("-machine", "nvdimm=on")
+                .add("-object", format!("memory-backend-file,id=mapped,mem-path={root},size={bytes},share=off,readonly=on,merge=off,dump=off"))
+                .add("-device", format!("nvdimm,memdev=mapped,unarmed=on,addr={}", self.root_address()));
         }
         if self.agent {
             arguments

@@ -1,15 +1,15 @@
 //! QEMU, over QMP, with KVM or its own emulator.
 //!
 //! A save is `xen-save-devices-state`, which needs no Xen and is the one command that writes the
-//! devices' state without RAM. A restore is an incoming migration of that. QEMU has no step that lays
-//! a diff over the base, so the daemon writes it into the process first. The agent is on a serial
+//! devices' state without RAM. A restore is an incoming migration of that. The daemon writes
+//! the overlay into the process first. The agent is on a serial
 //! port, since vsock would need a vhost device.
 
 mod config;
 mod hardware;
 mod qmp;
 
-use std::{io, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use async_trait::async_trait;
@@ -28,8 +28,8 @@ pub use self::{
     qmp::Qmp,
 };
 use super::{
-    Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, GuestMemory, MEMORY_FILE, OUTBOX_DIR,
-    Ram, Release, STATE_FILE, Saved, Site, Source, Starter, VmState, Vmm,
+    Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, GuestMemory, OUTBOX_DIR, Overlay, Ram,
+    Release, STATE_FILE, Saved, Site, Source, Starter, VmState, Vmm,
     blueprint::{INITRAMFS, KERNEL},
     driver::Driver,
     instance::{Command, Instance},
@@ -40,7 +40,6 @@ use crate::{
         blocking,
         durable::{self, Plausible, Stored},
         error::Code,
-        sparse,
     },
     mux::Mux,
     net,
@@ -179,13 +178,15 @@ impl Qemu {
         line.session.iter().for_each(|(mux, _)| mux.hold(is_held));
     }
 
-    async fn load(&self, source: &Source) -> anyhow::Result<()> {
+    async fn load(&self, source: &Source, overlay: Option<Overlay>) -> anyhow::Result<()> {
         const ROUTE: &str = "migrate-incoming";
         let (pid, dir) = (self.instance.process.pid(), source.dir.clone());
         let (config, patience) = (self.config()?, self.qmp.deadlines.snapshot);
         let base = self.instance.path(&config.memory_file);
         let state = blocking(move || {
-            lay_diff(pid, &base, &dir.join(MEMORY_FILE)).context("cannot write the diff into guest RAM")?;
+            if let Some(overlay) = overlay {
+                overlay(&GuestMemory::open(pid, &base).context("cannot reach guest RAM")?)?;
+            }
             let State { devices } = durable::load(&dir.join(STATE_FILE))?;
             anyhow::Ok(BASE64_STANDARD.decode(devices)?)
         });
@@ -219,17 +220,6 @@ impl Qemu {
     }
 }
 
-/// A memory file that is another name for the base has nothing to add.
-fn lay_diff(pid: i32, base: &Path, diff: &Path) -> io::Result<()> {
-    let diff = fs::File::open(diff)?;
-    let ranges = sparse::data_ranges(&diff)?;
-    if ranges.is_empty() || diff.metadata()?.ino() == fs::metadata(base)?.ino() {
-        return Ok(());
-    }
-    let memory = GuestMemory::open(pid, base)?;
-    sparse::read(&diff, &ranges, |bytes, offset| memory.write(offset, bytes))
-}
-
 #[async_trait]
 impl Driver for Qemu {
     async fn ready(&self) -> anyhow::Result<()> {
@@ -259,8 +249,13 @@ impl Driver for Qemu {
         handed_over.context(Code::VmmFailed.with("QEMU's firmware did not start the kernel"))?
     }
 
-    async fn restore(&self, source: &Source, recorded: BoxFuture<'_, io::Result<()>>) -> anyhow::Result<()> {
-        let (recorded, loaded) = tokio::join!(recorded, self.load(source));
+    async fn restore(
+        &self,
+        source: &Source,
+        overlay: Option<Overlay>,
+        recorded: BoxFuture<'_, io::Result<()>>,
+    ) -> anyhow::Result<()> {
+        let (recorded, loaded) = tokio::join!(recorded, self.load(source, overlay));
         recorded?;
         loaded
     }

@@ -10,7 +10,7 @@ use crate::{
     config::IdleAction,
     host::{error::Coded, id::Id},
     net::Network,
-    sandbox::{Event, Labels, SandboxInfo, StateName},
+    sandbox::{Event, Holder, Holders, Labels, SandboxInfo, StateName, StoreUsage},
     scheduler::Usage,
     snapshot::{Method, Sizes},
 };
@@ -86,7 +86,7 @@ describe! {
 describe! {
     struct Event for Event {
         time: String,
-        /// `create`, `pause`, `resume`, `merge`, `snapshot`, `rollback`, `adopt`, `fail`, `kill`,
+        /// `create`, `pause`, `resume`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `adopt`, `fail`, `kill`,
         /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. More may be added.
         event: String,
         /// The sandbox.
@@ -179,8 +179,37 @@ describe! {
         /// Generations on disk. Each pause replaces the one before.
         generations: u64,
         files: u64,
-        /// `disk_bytes` less extents shared through reflinks: what deleting the snapshot would free.
-        /// Null if the file system does not report extents.
+        /// What killing the sandbox, or removing the template, would free now.
         exclusive_bytes: Option<u64>,
+    }
+}
+
+describe! {
+    /// The state directory's space. The four parts add up to the total.
+    struct StoreUsage for StoreUsage {
+        total_bytes: u64,
+        sandboxes: Holders,
+        snapshots: Holders,
+        templates: Holders,
+        /// What several of them hold, each byte once, and the daemon's own directories.
+        shared_bytes: u64,
+    }
+}
+
+describe! {
+    struct Holders for Holders {
+        /// What each holds alone, added up.
+        bytes: u64,
+        each: Vec<Holder>,
+    }
+}
+
+describe! {
+    struct Holder for Holder {
+        id: Id,
+        /// Of a template or a snapshot.
+        name: Option<String>,
+        /// What killing or removing it would free.
+        exclusive_bytes: u64,
     }
 }

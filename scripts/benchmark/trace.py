@@ -1,0 +1,48 @@
+"""Replaying, at full speed, the pages that a real episode wrote."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from .flows import Guest
+from .wire import Probe
+from .workload import Cycle, timed
+
+OWN_PAGES = 4096
+"""The probe's. A trace's pages come after them."""
+
+
+def runs(numbers: list[int]) -> Iterator[range]:
+    end = OWN_PAGES
+    for gap, length in zip(numbers[::2], numbers[1::2], strict=True):
+        end += gap + length
+        yield range(end - length, end)
+
+
+class Trace:
+    def __init__(self, path: Path) -> None:
+        recorded = json.loads(path.read_text())
+        self.pages = range(OWN_PAGES, OWN_PAGES + recorded["pages"])
+        self.memory = self.pages.stop * 4096
+        self.steps = [[(run, True) for run in runs(recorded["in_use"])]]
+        for step in recorded["steps"]:
+            self.steps.append([(run, kind == "changed") for kind in step for run in runs(step[kind])])
+        self.numbers = range(1, len(self.steps))
+
+    def load(self, probe: Probe) -> None:
+        """Gives a new probe the trace, and as much memory in use as the template had."""
+        for run, changes in (run for step in self.steps for run in step):
+            probe.ask(f"a {run.start:x} {len(run):x} {changes:x}")
+        self.replay(probe, 0, 1)
+
+    def replay(self, probe: Probe, number: int, seed: int) -> None:
+        first = sum(len(step) for step in self.steps[:number])
+        probe.ask(f"r {first:x} {len(self.steps[number]):x} {seed:x}")
+
+    def cycle(self, guest: Guest, number: int, seed: int) -> Cycle:
+        resume, step = timed(guest.resume), timed(lambda: self.replay(guest.probe, number, seed))
+        return Cycle(resume, step, timed(guest.pause), timed(guest.settle))
+
+    def digest(self, guest: Guest) -> int:
+        guest.resume()
+        return guest.probe.hash(self.pages)

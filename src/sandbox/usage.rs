@@ -1,0 +1,87 @@
+//! Where the state directory's space goes, as it is now.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Handle, Services};
+use crate::{
+    backend::SnapshotSizes,
+    host::{blocking, id::Id},
+    observe::Space,
+    snapshot::Sizes,
+    template::Template,
+};
+
+/// The four parts add up to the total.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct StoreUsage {
+    pub total_bytes: u64,
+    pub sandboxes: Holders,
+    pub snapshots: Holders,
+    pub templates: Holders,
+    pub shared_bytes: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Holders {
+    pub bytes: u64,
+    pub each: Vec<Holder>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Holder {
+    pub id: Id,
+    pub name: Option<String>,
+    pub exclusive_bytes: u64,
+}
+
+impl Holders {
+    fn add(&mut self, id: &Id, name: Option<String>, dir: &std::path::Path) {
+        let exclusive_bytes = Space::under(dir).exclusive_bytes;
+        self.bytes += exclusive_bytes;
+        self.each.push(Holder { id: id.clone(), name, exclusive_bytes });
+    }
+}
+
+impl Services {
+    /// This waits for no operation, so one that is under way may be counted in part.
+    pub async fn store_usage(self: &Arc<Self>) -> StoreUsage {
+        let service = self.clone();
+        blocking(move || {
+            let mut usage = StoreUsage::default();
+            for handle in service.sandboxes.handles() {
+                usage.sandboxes.add(&handle.id, None, &service.factory.dir.join(handle.id.as_str()));
+            }
+            for template in service.templates.store.list() {
+                let holders = if template.record.sandbox.is_some() {
+                    &mut usage.snapshots
+                } else {
+                    &mut usage.templates
+                };
+                holders.add(template.id(), Some(template.record.name.clone()), template.dir());
+            }
+            let own = usage.sandboxes.bytes + usage.snapshots.bytes + usage.templates.bytes;
+            let total_bytes = Space::under(&service.config.state_dir).total_bytes.max(own);
+            StoreUsage { total_bytes, shared_bytes: total_bytes - own, ..usage }
+        })
+        .await
+    }
+
+    /// As recorded at its last pause, with what a kill would free now.
+    pub async fn sizes(&self, sandbox: &Handle) -> Option<SnapshotSizes> {
+        let (mut recorded, dir) = (sandbox.recorded_sizes()?, self.factory.dir.join(sandbox.id.as_str()));
+        recorded.sizes.exclusive_bytes = Some(blocking(move || Space::under(&dir)).await.exclusive_bytes);
+        Some(recorded)
+    }
+
+    pub async fn template_sizes(&self, template: Arc<Template>) -> std::io::Result<Sizes> {
+        blocking(move || {
+            Ok(Sizes {
+                exclusive_bytes: Some(Space::under(template.dir()).exclusive_bytes),
+                ..template.image().sizes()?
+            })
+        })
+        .await
+    }
+}

@@ -1,0 +1,135 @@
+//! Sandboxes that stay paused.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use nix::sys::signal::SIGKILL;
+use serde_json::json;
+
+use crate::{
+    fixture::{Host, Sandbox, Tier, expected_hash, until},
+    fsck::rot,
+    limits::{begin, reply},
+};
+
+tiers!(stand_in, stand_in_cube: [a_crash_or_a_failure_at_any_step_of_packing_loses_nothing]);
+
+const SOON: &str = "snapshots.pack_after = '1ms'";
+
+/// The probe's patterns do not compress, and the stand-in's commands leave runs of one byte in RAM.
+fn scribble(sandbox: &Sandbox) {
+    (0..8).for_each(|_| drop(sandbox.run("echo kept >file")));
+}
+
+/// Of the stand-in's whole RAM but for the page with its nonce. Cube's has no console.
+fn ram(sandbox: &Sandbox) -> Option<u64> {
+    sandbox.resume();
+    (!sandbox.host.tier.is_cube).then(|| sandbox.probe().hash(2..16_384))
+}
+
+fn a_crash_or_a_failure_at_any_step_of_packing_loses_nothing(tier: Tier) {
+    for base in ["shared", "own"] {
+        let config = if base == "own" { "snapshots.merge_threshold = 0" } else { "" };
+        let host = Host::on(tier.clone(), config).unwrap();
+        let trial = |fault: Option<(&str, &str)>| {
+            host.configure(config);
+            host.crash_and_restart();
+            let sandbox = host.create();
+            scribble(&sandbox);
+            let before = ram(&sandbox);
+            sandbox.pause_and_settle();
+            let size = sandbox.size("disk_bytes");
+            host.stop(SIGKILL);
+            host.configure(&format!("{config}\n{SOON}"));
+            host.steps();
+            let order = fault.map(|(verb, step)| host.inject(verb, step));
+            if let Some(("crash", _)) = fault {
+                host.serve_command().output().unwrap();
+                assert!(host.fsck(&[]).1.iter().all(|found| found.starts_with("orphan")), "{fault:?}");
+            }
+            host.start();
+            match order {
+                Some(order) => until("the step is reached", || !order.exists()),
+                None => {
+                    host.has_packed(&sandbox, 1);
+                    assert!(sandbox.size("disk_bytes") < size / 4);
+                }
+            }
+            let steps = host.steps();
+            assert_eq!(
+                (ram(&sandbox), sandbox.run("cat file")),
+                (before, "kept".into()),
+                "{base}, {fault:?}"
+            );
+            sandbox.kill();
+            steps
+        };
+        let mut steps = trial(None);
+        steps.retain(|step| step.starts_with("pack.") || step.starts_with("merge."));
+        assert!(steps.len() >= if base == "own" { 6 } else { 3 }, "{steps:?}");
+        steps
+            .iter()
+            .for_each(|step| ["crash", "fail"].iter().for_each(|verb| drop(trial(Some((verb, step))))));
+    }
+}
+
+#[test]
+fn a_resume_or_a_kill_cuts_into_packing() {
+    let host = Host::configured(SOON);
+    for (method, verb, status) in [("POST", "/resume", 200), ("DELETE", "", 204)] {
+        let (sandbox, order) = (host.create(), host.inject("hold", "pack.begun"));
+        scribble(&sandbox);
+        host.steps();
+        sandbox.pause();
+        until("packing has begun", || host.arrivals("pack.begun") == 1);
+        let asked = begin(&host, &format!("{method} {}", sandbox.route(verb)), "");
+        until("it is told to stop", || host.arrivals("pack.stopped") == 1);
+        fs::remove_file(order).unwrap();
+        reply(asked).expect(status);
+        assert_eq!(host.arrivals("pack.written"), 0);
+    }
+}
+
+#[test]
+fn a_resume_cuts_into_the_freeing_of_covered_pages() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    sandbox.probe().write(4096..6144, 1);
+    sandbox.pause_and_settle();
+    sandbox.probe().write(4096..5120, 2);
+    host.steps();
+    let (order, blocks) =
+        (host.inject("hold", "trim.begun"), || sandbox.layers()[0].metadata().unwrap().blocks());
+    let before = blocks();
+    sandbox.pause();
+    until("it has begun", || host.arrivals("trim.begun") == 1);
+    let asked = begin(&host, &format!("POST {}", sandbox.route("/resume")), "");
+    until("it is told to stop", || host.arrivals("tidy.stopped") == 1);
+    fs::remove_file(order).unwrap();
+    reply(asked).expect(200);
+    assert_eq!(blocks(), before);
+    sandbox.pause_and_settle();
+    assert!(blocks() < before * 2 / 3);
+    assert_eq!(
+        sandbox.probe().hash(4096..6144),
+        expected_hash(4096..6144, |page| if page < 5120 { 2 } else { 1 })
+    );
+}
+
+#[test]
+fn a_packed_sandbox_is_checked_as_it_resumes_and_stores_nothing_twice() {
+    let host = Host::configured(SOON);
+    let sandbox = host.create();
+    scribble(&sandbox);
+    sandbox.probe().write(4096..5000, 3);
+    sandbox.pause();
+    host.has_packed(&sandbox, 1);
+    let [layer] = &sandbox.layers()[..] else { panic!("one layer takes the place of all") };
+    let byte = fs::read(layer).unwrap()[100_000];
+    rot(layer, 100_000, &[!byte]);
+    sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", "has been altered");
+    assert_eq!(host.fsck(&[]), (4, vec![host.finding("damaged", layer)]));
+    rot(layer, 100_000, &[byte]);
+    sandbox.resume();
+    sandbox.pause();
+    assert!(sandbox.size("written_bytes") < 64 << 10);
+}
