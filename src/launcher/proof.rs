@@ -74,7 +74,6 @@ impl Bench<'_> {
         let overlay = snapshot::prepare(image, proven, MEMORY)?.overlay;
         let (site, source) = (image.site(&self.cell), image.source(proven));
         let (vmm, _) = self.starter.to_restore(&site, &proven.vmm, &source, async { Ok(()) }).await?;
-        vmm.ready().await?;
         vmm.restore(&source, overlay, async { Ok(()) }).await?;
         vmm.pause().await?;
         let memory =

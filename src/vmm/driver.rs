@@ -69,6 +69,10 @@ pub struct Saved {
 pub(super) trait Driver: Debug + Send + Sync {
     async fn ready(&self) -> anyhow::Result<()>;
     async fn boot(&self, blueprint: &Blueprint) -> anyhow::Result<()>;
+    /// The part of a restore that needs no VMM, and so is done while that starts.
+    async fn stage(&self, _: &Source, _has_overlay: bool) -> anyhow::Result<()> {
+        Ok(())
+    }
     async fn restore(
         &self,
         source: &Source,
@@ -119,7 +123,7 @@ impl Vmm {
         Ok([KERNEL, INITRAMFS].iter().try_for_each(|name| durable::remove(&self.instance.path(name)))?)
     }
 
-    /// Loads the snapshot that a ready VMM was started for. The guest may then be running or
+    /// Loads the snapshot that a new VMM was started for. The guest may then be running or
     /// paused, but it does not run before `recorded` has succeeded. Nor is that polled while a
     /// VM that lacks its overlay could pass for whole.
     pub async fn restore(
@@ -128,6 +132,8 @@ impl Vmm {
         overlay: Option<Overlay>,
         recorded: impl Future<Output = io::Result<()>> + Send,
     ) -> anyhow::Result<()> {
+        let (ready, staged) = tokio::join!(self.ready(), self.driver.stage(source, overlay.is_some()));
+        ready.and(staged)?;
         self.or_last_words(self.driver.restore(source, overlay, Box::pin(recorded)).await, Code::VmmFailed)
             .await
     }

@@ -61,9 +61,7 @@ impl MicroVm {
         let record =
             RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
         self.begin_run(vmm.clone(), record);
-        let (prepared, ready) = tokio::join!(prepared, vmm.ready());
-        let snapshot::Prepared { mut nonces, overlay } = prepared?;
-        ready?;
+        let snapshot::Prepared { mut nonces, overlay } = prepared.await?;
         fault::step("start.spawned")?;
 
         nonces.push(Id::random().to_string());

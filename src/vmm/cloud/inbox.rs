@@ -24,6 +24,7 @@ pub const DIR: &str = "inbox";
 pub struct Missed;
 
 /// The lease, until it is dropped.
+#[derive(Debug)]
 pub struct Gate(fs::File);
 
 pub fn make(working_dir: &Path, source: &Source, is_held: bool) -> anyhow::Result<Option<Gate>> {

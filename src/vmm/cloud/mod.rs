@@ -29,7 +29,7 @@ use super::{
     instance::{Command, Instance},
     outbox::Outbox,
 };
-use crate::host::{blocking, error::Code};
+use crate::host::{blocking, error::Code, lock};
 
 const API_SOCKET: &str = "api.sock";
 /// Cube logs under /data/log unless told otherwise. Both VMMs have seccomp on unless told otherwise.
@@ -40,6 +40,8 @@ struct Cloud {
     instance: Arc<Instance>,
     api: Client,
     release: Release,
+    /// Between the two parts of a restore.
+    gate: std::sync::Mutex<Option<inbox::Gate>>,
 }
 
 fn command() -> Command {
@@ -88,7 +90,15 @@ pub fn to_restore(starter: &Starter, site: &Site, release: &Release) -> anyhow::
 
 pub fn drive(instance: Arc<Instance>, release: &Release) -> Vmm {
     let api = Client::new(instance.path(API_SOCKET), instance.deadlines);
-    Vmm { driver: Box::new(Cloud { instance: instance.clone(), api, release: release.clone() }), instance }
+    Vmm {
+        driver: Box::new(Cloud {
+            instance: instance.clone(),
+            api,
+            release: release.clone(),
+            gate: Default::default(),
+        }),
+        instance,
+    }
 }
 
 impl Cloud {
@@ -107,14 +117,19 @@ impl Driver for Cloud {
         Ok(self.api.boot(blueprint, self.release.dialect).await?)
     }
 
+    async fn stage(&self, source: &Source, has_overlay: bool) -> anyhow::Result<()> {
+        let (dir, from) = (self.instance.dir().to_owned(), source.clone());
+        *lock(&self.gate) = blocking(move || inbox::make(&dir, &from, has_overlay)).await?;
+        Ok(())
+    }
+
     async fn restore(
         &self,
         source: &Source,
         overlay: Option<Overlay>,
         recorded: BoxFuture<'_, io::Result<()>>,
     ) -> anyhow::Result<()> {
-        let (dir, from, is_held) = (self.instance.dir().to_owned(), source.clone(), overlay.is_some());
-        let gate = blocking(move || inbox::make(&dir, &from, is_held)).await?;
+        let gate = lock(&self.gate).take();
         let restored = self.api.restore(Path::new(inbox::DIR));
         if self.is_cube() {
             recorded.await?;
