@@ -31,11 +31,13 @@ pub fn main() -> ExitCode {
     cli::main()
 }
 
-/// Runs the guest agent: over TCP if its first argument is `listen`, and otherwise as a VM's PID 1.
+/// Runs the guest agent: over TCP if its first argument is `listen`, as a guest's `modprobe` if it is
+/// that, and otherwise as a VM's PID 1.
 pub fn guest_main() -> ExitCode {
     let arguments: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();
     let outcome = match arguments.as_slice() {
         [_, mode, rest @ ..] if mode == "listen" => guest::node::run(rest),
+        [_, mode, rest @ ..] if mode == "modprobe" => guest::init::modprobe::run(rest),
         _ => guest::init::run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -29,7 +29,7 @@ def vmm_of(tier):
 
 def borrow_template(tier, state):
     """Gives a new state directory the template that the Rust suite built in this run, if it did."""
-    built = Path(os.environ.get("TORPOR_TEST_SHARED", os.devnull)) / f"templates-{tier}"
+    built = Path(os.environ.get("TORPOR_TEST_SHARED", os.devnull)) / f"templates-{tier}-debian"
     if built.is_dir():
         state.mkdir()
         subprocess.run(["cp", "-al", built, state / "templates"], check=True)

@@ -16,13 +16,13 @@ debian_release() (
 # Leaves the emulated host's disk, kernel and initramfs in $lab/host.
 make_host() {
     need_packages qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs
-    [[ -d $lab/host ]] && return
+    local packages=linux-image-amd64,systemd-sysv,dbus,kmod,e2fsprogs,xfsprogs,procps,iproute2,nftables,curl,jq
+    packages+=,python3,man-db,rsync,runc,umoci
+    [[ -f $lab/host/packages && $(<"$lab/host/packages") == "$packages" ]] && return
     say "installing the emulated host"
     local new=$lab/host.new
     rm -rf "$new" && mkdir -p "$new"
-    mmdebstrap --quiet --variant=apt \
-        --include=linux-image-amd64,systemd-sysv,dbus,kmod,e2fsprogs,xfsprogs,procps,iproute2,nftables,curl,jq,python3,man-db \
-        "$(debian_release)" "$new/root"
+    mmdebstrap --quiet --variant=apt --include="$packages" "$(debian_release)" "$new/root"
     cp "$new"/root/boot/vmlinuz-* "$new/vmlinuz"
     cp "$new"/root/boot/initrd.img-* "$new/initrd"
     cat >"$new/root/sbin/lab-init" <<'INIT'
@@ -42,7 +42,8 @@ sleep infinity
 INIT
     chmod +x "$new/root/sbin/lab-init"
     mke2fs -q -t ext4 -d "$new/root" "$new/disk" 40G
-    rm -rf "$new/root"
+    echo "$packages" >"$new/packages"
+    rm -rf "$new/root" "$lab/host"
     mv "$new" "$lab/host"
 }
 
@@ -59,7 +60,7 @@ write_job() {
         printf 'export PATH=%q:$PATH\n' "$target/debug"
         printf 'export %s=%q\n' CLOUD_HYPERVISOR "$1/cloud-hypervisor" \
             CUBE_HYPERVISOR "${CUBE_HYPERVISOR:+$1/cube-hypervisor}"
-        declare -p TORPOR_TEST_{KERNEL,ROOT,IMAGES,BUSYBOX,PROBE}
+        declare -p TORPOR_TEST_{KERNEL,ROOT,IMAGES,BUSYBOX,PROBE,WORKBENCH}
         cat <<'SCRATCH'
 TMPDIR=$(mktemp -d -p /var/tmp) && export TMPDIR && trap 'rm -rf "$TMPDIR"' EXIT
 chmod 755 "$TMPDIR"

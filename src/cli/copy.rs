@@ -1,8 +1,12 @@
 //! `torpor cp`. Names that a guest reports are never trusted to stay inside the destination.
 
 use std::{
+    ffi::{OsStr, OsString},
     fs::Permissions,
-    os::unix::fs::PermissionsExt,
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::PermissionsExt,
+    },
     path::{Path, PathBuf},
 };
 
@@ -10,12 +14,13 @@ use anyhow::{Context as _, bail, ensure};
 use axum::body::Body;
 use fs_err as fs;
 use hyper::Method;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::{Context, select::resolve};
 use crate::{
-    api::{Answer, Client, wire::FileQuery},
+    api::{Answer, Client},
     guest::protocol::{DATA_BYTES, FileEntry, FileKind},
     host::{error::Coded, id::Id, output},
 };
@@ -29,13 +34,13 @@ const DEEPEST: usize = 128;
     inside a directory are copied as symlinks. `-` is standard input or output."
 )]
 pub struct Cp {
-    /// Who owns the files made in the sandbox [default: root]
+    /// Who owns the files made in the sandbox [default: the image's user, or else root]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<String>,
     /// PATH or ID:PATH
-    source: String,
+    source: OsString,
     /// ID:PATH or PATH
-    destination: String,
+    destination: OsString,
 }
 
 struct Guest<'a> {
@@ -45,10 +50,11 @@ struct Guest<'a> {
 }
 
 /// `./a:b` is a local path.
-fn in_sandbox(argument: &str) -> Option<(&str, &str)> {
-    let (id, path) =
-        argument.split_once(':').filter(|(id, _)| id.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-    Some((id, if path.is_empty() { "." } else { path }))
+fn in_sandbox(argument: &OsStr) -> Option<(&str, &Path)> {
+    let (id, rest) =
+        argument.as_bytes().split_at(argument.as_bytes().iter().position(|byte| !byte.is_ascii_hexdigit())?);
+    let path = rest.strip_prefix(b":")?;
+    Some((str::from_utf8(id).ok()?, OsStr::from_bytes(if path.is_empty() { b"." } else { path }).as_ref()))
 }
 
 impl Cp {
@@ -56,8 +62,8 @@ impl Cp {
         let guest =
             async |id| anyhow::Ok(Guest { client, id: resolve(client, id).await?, user: self.user.clone() });
         match (in_sandbox(&self.source), in_sandbox(&self.destination)) {
-            (None, Some((id, to))) => guest(id).await?.copy_in(&self.source, to).await,
-            (Some((id, from)), None) => guest(id).await?.copy_out(from, &self.destination).await,
+            (None, Some((id, to))) => guest(id).await?.copy_in(self.source.as_ref(), to).await,
+            (Some((id, from)), None) => guest(id).await?.copy_out(from, self.destination.as_ref()).await,
             _ => bail!("exactly one of the two paths must be in a sandbox, written ID:PATH"),
         }
     }
@@ -68,55 +74,57 @@ impl Guest<'_> {
         &self,
         method: Method,
         route: &str,
-        query: FileQuery,
+        query: &[(&str, &OsStr)],
         body: Body,
     ) -> anyhow::Result<Answer> {
-        let query = serde_urlencoded::to_string(FileQuery { user: self.user.clone(), ..query })?;
+        let pairs = query.iter().copied().chain(self.user.iter().map(|user| ("user", user.as_ref())));
+        let pairs =
+            pairs.map(|(key, value)| format!("{key}={}", percent_encode(value.as_bytes(), NON_ALPHANUMERIC)));
+        let query = Vec::from_iter(pairs).join("&");
         self.client.send(method, &format!("/v1/sandboxes/{}/files{route}?{query}", self.id), body).await
     }
 
-    async fn get(&self, route: &str, path: &str) -> anyhow::Result<Answer> {
-        self.call(Method::GET, route, at(path), Body::empty()).await
+    async fn get(&self, route: &str, path: &Path) -> anyhow::Result<Answer> {
+        self.call(Method::GET, route, &[at(path)], Body::empty()).await
     }
 
     /// Follows a symlink, as a path that was typed should.
-    async fn is_dir(&self, path: &str) -> anyhow::Result<bool> {
+    async fn is_dir(&self, path: &Path) -> anyhow::Result<bool> {
         match self.get("/list", path).await {
             Err(error) if !error.is::<Coded>() => Err(error),
             listed => Ok(listed.is_ok()),
         }
     }
 
-    async fn copy_in(&self, source: &str, to: &str) -> anyhow::Result<()> {
-        if source == "-" {
+    async fn copy_in(&self, source: &Path, to: &Path) -> anyhow::Result<()> {
+        if source.as_os_str() == "-" {
             let input = Body::from_stream(ReaderStream::with_capacity(tokio::io::stdin(), DATA_BYTES));
-            return self.call(Method::PUT, "", at(to), input).await.map(drop);
+            return self.call(Method::PUT, "", &[at(to)], input).await.map(drop);
         }
         fs::metadata(source)?;
         let mut top = PathBuf::from(to);
-        if to.ends_with('/') || self.is_dir(to).await? {
+        if to.as_os_str().as_bytes().ends_with(b"/") || self.is_dir(to).await? {
             top.extend(last_name(source));
         }
         for entry in walkdir::WalkDir::new(source) {
             let entry = entry?;
             let path: PathBuf = top.join(entry.path().strip_prefix(source)?).components().collect();
-            let query =
-                at(path.to_str().with_context(|| format!("the name {:?} is not UTF-8", entry.path()))?);
             let found = if entry.depth() == 0 {
                 fs::metadata(entry.path())?
             } else {
                 fs::symlink_metadata(entry.path())?
             };
+            let mode = format!("{:o}", found.permissions().mode() & 0o777);
+            let query = [at(&path), ("mode", mode.as_ref())];
             if found.is_dir() {
-                self.call(Method::POST, "/mkdir", query, Body::empty()).await?;
+                self.call(Method::POST, "/mkdir", &query, Body::empty()).await?;
             } else if found.is_symlink() {
-                let to = Some(fs::read_link(entry.path())?.to_string_lossy().into_owned());
-                self.call(Method::POST, "/symlink", FileQuery { to, ..query }, Body::empty()).await?;
+                let to = fs::read_link(entry.path())?;
+                self.call(Method::POST, "/symlink", &[at(&path), ("to", to.as_ref())], Body::empty()).await?;
             } else if found.is_file() || entry.depth() == 0 {
                 let file = tokio::fs::File::from(fs::File::open(entry.path())?.into_file());
-                let mode = Some(format!("{:o}", found.permissions().mode() & 0o777));
                 let contents = Body::from_stream(ReaderStream::with_capacity(file, DATA_BYTES));
-                self.call(Method::PUT, "", FileQuery { mode, ..query }, contents).await?;
+                self.call(Method::PUT, "", &query, contents).await?;
             } else {
                 output::note(format_args!("skipping {:?}, which is not a regular file", entry.path()));
             }
@@ -124,8 +132,8 @@ impl Guest<'_> {
         Ok(())
     }
 
-    async fn copy_out(&self, from: &str, destination: &str) -> anyhow::Result<()> {
-        if destination == "-" {
+    async fn copy_out(&self, from: &Path, destination: &Path) -> anyhow::Result<()> {
+        if destination.as_os_str() == "-" {
             return self.download(from, tokio::io::stdout()).await;
         }
         let mut top: FileEntry = self.get("/stat", from).await?.json().await?;
@@ -145,20 +153,21 @@ impl Guest<'_> {
 
         let mut pending = vec![(from.to_owned(), top, to, 0)];
         while let Some((from, entry, to, depth)) = pending.pop() {
-            match (entry.kind, entry.symlink_target) {
+            match (entry.kind, entry.symlink_target.map(|text| exact(text, entry.symlink_target_bytes))) {
                 (FileKind::Directory, _) => {
                     ensure!(depth < DEEPEST, "{from:?} is more than {DEEPEST} directories deep");
                     // Never through a symlink, which the guest may just have had made.
                     if !fs::symlink_metadata(&to).is_ok_and(|found| found.is_dir()) {
                         fs::create_dir(&to)?;
+                        fs::set_permissions(&to, Permissions::from_mode(entry.mode & 0o775 | 0o700))?;
                     }
                     for child in self.get("/list", &from).await?.json::<Vec<FileEntry>>().await? {
-                        let name = child.name.clone();
+                        let name = exact(child.name.clone(), child.name_bytes.clone());
                         ensure!(
-                            last_name(&name) == Some(&name),
+                            last_name(name.as_ref()) == Some(&name),
                             "the guest lists an impossible name, {name:?}"
                         );
-                        pending.push((format!("{from}/{name}"), child, to.join(name), depth + 1));
+                        pending.push((from.join(&name), child, to.join(name), depth + 1));
                     }
                 }
                 (FileKind::File, _) => {
@@ -181,18 +190,23 @@ impl Guest<'_> {
         Ok(())
     }
 
-    async fn download(&self, path: &str, mut to: impl AsyncWrite + Unpin) -> anyhow::Result<()> {
+    async fn download(&self, path: &Path, mut to: impl AsyncWrite + Unpin) -> anyhow::Result<()> {
         let mut contents = StreamReader::new(self.get("", path).await?.bytes());
         tokio::io::copy_buf(&mut contents, &mut to).await.with_context(|| format!("cannot copy {path:?}"))?;
         Ok(to.flush().await?)
     }
 }
 
-fn at(path: &str) -> FileQuery {
-    FileQuery { path: path.into(), ..FileQuery::default() }
+fn at(path: &Path) -> (&str, &OsStr) {
+    ("path", path.as_ref())
+}
+
+fn exact(text: String, bytes: Option<Vec<u8>>) -> OsString {
+    bytes.map_or(text.into(), OsString::from_vec)
 }
 
 /// `dir/.` has none, so its contents are copied and not itself.
-fn last_name(path: &str) -> Option<&str> {
-    path.trim_end_matches('/').rsplit('/').next().filter(|name| !["", ".", ".."].contains(name))
+fn last_name(path: &Path) -> Option<&OsStr> {
+    let name = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|name| !name.is_empty())?;
+    (name != b"." && name != b"..").then(|| OsStr::from_bytes(name))
 }

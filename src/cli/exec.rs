@@ -27,13 +27,13 @@ pub struct Exec {
     /// Kill the command after this long
     #[arg(short, long, value_name = "TIME", value_parser = seconds)]
     timeout: Option<f64>,
-    /// The directory to run in [default: the user's home]
+    /// The directory to run in [default: the image's, or else the user's home]
     #[arg(short = 'w', long, visible_alias = "workdir", value_name = "DIR")]
     cwd: Option<String>,
     /// A variable for this command
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
-    /// Who to run as [default: root]
+    /// Who to run as [default: the image's user, or else root]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<String>,
     /// Pass standard input on even if it is a terminal
@@ -73,7 +73,10 @@ impl Exec {
                 ExecLine::Started { .. } => {}
                 ExecLine::Stdout(base64) => pass_on(&base64, io::stdout())?,
                 ExecLine::Stderr(base64) => pass_on(&base64, io::stderr())?,
-                ExecLine::Exit(exit) => return Ok(status(exit)),
+                ExecLine::Exit { exit, explanation } => {
+                    explanation.into_iter().for_each(output::note);
+                    return Ok(status(exit));
+                }
                 ExecLine::Error(error) => return Err(error.into()),
             }
         }

@@ -19,7 +19,10 @@ use crate::{
         size::Size,
     },
     sandbox::Event,
-    template::{Debian, check_name},
+    template::{
+        Debian, check_name,
+        pull::{self, Pulled},
+    },
 };
 
 #[derive(clap::Subcommand)]
@@ -54,12 +57,14 @@ impl Template {
                 Ok([debian.kernel, debian.root].iter().try_for_each(|path| output::line(path.display()))?)
             }
             Self::Build(mut recipe) => {
+                // A daemon that is not there should not take a download to notice.
+                client.get::<serde_json::Value>("/v1/templates").await?;
+                let _pulled = find_image(&mut recipe).await?;
                 if recipe.kernel.is_none() {
-                    // A daemon that is not there should not take a download to notice.
-                    client.get::<serde_json::Value>("/v1/templates").await?;
                     recipe.complete(fetch().await?);
                 }
                 let built = build(client, &recipe).await?;
+                built.notes.iter().for_each(output::note);
                 advice(&built).for_each(output::note);
                 if *json { output::json(&built) } else { Ok(output::line(built.name)?) }
             }
@@ -100,6 +105,28 @@ impl Template {
             }
         }
     }
+}
+
+/// Turns the request's image into a path that the daemon can read, for as long as the result is kept.
+async fn find_image(recipe: &mut TemplateRequest) -> anyhow::Result<Option<Pulled>> {
+    let Some(image) = &recipe.image else { return Ok(None) };
+    // A directory that only happens to have an image's name, as `python` might, is not meant.
+    let is_at_hand =
+        image.is_file() || ["index.json", "manifest.json"].iter().any(|name| image.join(name).exists());
+    let Some(name) = image.to_str().filter(|name| !is_at_hand && pull::is_name(name) && !holds_a_root(image))
+    else {
+        recipe.image = Some(std::path::absolute(image)?);
+        return Ok(None);
+    };
+    let name = recipe.tag.as_ref().map_or(name.into(), |tag| format!("{name}:{tag}"));
+    let pulled = blocking(move || pull::pull(&name, |words| output::note(words))).await?;
+    (recipe.image, recipe.tag) = (Some(pulled.image.clone()), pulled.tag.clone());
+    Ok(Some(pulled))
+}
+
+/// The daemon then says that it takes `--root`.
+fn holds_a_root(dir: &std::path::Path) -> bool {
+    dir.join("etc").is_dir() && dir.join("bin").is_dir()
 }
 
 fn rebuild_advice(template: &wire::Template) -> Option<String> {

@@ -22,7 +22,7 @@ use tokio_util::{
 use super::{
     Error, Flow, Greeting, Listing, Output, Secret, Upload,
     protocol::{
-        Codec, DATA_BYTES, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request,
+        Codec, DATA_BYTES, Env, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request,
         VERSION,
     },
 };
@@ -103,6 +103,14 @@ impl Endpoint {
             Frame::Message(Reply::Welcome { nonce, abilities, savings, .. }) => {
                 Ok(Greeting { nonce, abilities, savings })
             }
+            _ => Err(Error::Confused),
+        }
+    }
+
+    pub async fn set_image_env(&self, env: Env) -> Result<(), Error> {
+        let (_requests, mut replies) = self.open(Operation::SetImageEnv(env)).await?;
+        match replies.next_promptly().await? {
+            Frame::Message(Reply::Done) => Ok(()),
             _ => Err(Error::Confused),
         }
     }
@@ -206,6 +214,12 @@ impl Endpoint {
                 Frame::Message(Reply::Entry(entry)) => {
                     let texts = [&entry.name, &entry.path, &entry.owner, &entry.group].into_iter();
                     let size = size_of::<FileEntry>()
+                        + entry
+                            .name_bytes
+                            .iter()
+                            .chain(&entry.symlink_target_bytes)
+                            .map(Vec::len)
+                            .sum::<usize>()
                         + texts.chain(&entry.symlink_target).map(String::len).sum::<usize>();
                     if !listing.allowance.grow(size).await {
                         return Err(Error::Crowded);

@@ -9,7 +9,7 @@ use crate::{
     backend::Guest,
     guest::{
         Error, Flow, Listing, Output, Upload,
-        protocol::{Ability, Exec, FileAction, FileEntry, FileRequest, Refusal},
+        protocol::{Ability, DISK_FULL, Exec, FileAction, FileEntry, FileRequest, Name, Refusal},
     },
     host::error::{Code, HostFault, in_full},
     scheduler::InUse,
@@ -57,7 +57,7 @@ impl Lease {
 
     pub async fn read(
         self,
-        path: String,
+        path: Name,
         user: Option<String>,
     ) -> anyhow::Result<(FileEntry, impl Stream<Item = anyhow::Result<Bytes>> + Send + use<>)> {
         self.require(Ability::Files)?;
@@ -69,11 +69,17 @@ impl Lease {
     pub async fn file(
         &self,
         action: FileAction,
-        path: String,
+        path: Name,
         user: Option<String>,
         contents: Option<Upload>,
     ) -> anyhow::Result<Listing> {
         self.require(Ability::Files)?;
+        let action = match action {
+            FileAction::MakeDirWith { .. } if !self.guest.abilities.has(Ability::Containers) => {
+                FileAction::MakeDir
+            }
+            other => other,
+        };
         self.explain(self.guest.endpoint.file(self.request(action, path, user), contents)).await
     }
 
@@ -87,7 +93,7 @@ impl Lease {
         )))
     }
 
-    fn request(&self, action: FileAction, path: String, user: Option<String>) -> FileRequest {
+    fn request(&self, action: FileAction, path: Name, user: Option<String>) -> FileRequest {
         FileRequest {
             action,
             path,
@@ -130,6 +136,9 @@ impl Lease {
             Error::Refused { reason: Refusal::NotFound, .. } => Code::FileNotFound,
             Error::Refused { reason: Refusal::Exists, .. } => Code::Conflict,
             Error::Refused { reason: Refusal::Unsupported, .. } => Code::NotSupported,
+            Error::Refused { reason: Refusal::NoSpace, .. } => {
+                return Err(Code::NoDiskSpace.error(format!("{error}; {DISK_FULL}")));
+            }
             Error::Refused { reason: Refusal::Invalid, .. } | Error::Upload(_) => Code::BadRequest,
             Error::Refused { reason: Refusal::Unreachable, .. } => Code::GuestFailed,
             Error::TooMany => Code::TooLarge,

@@ -27,13 +27,16 @@ pub struct Templates {
     pub(super) boot_patience: Duration,
 }
 
+/// A new template, and notes on what its build left out.
+pub type Built = (Arc<Template>, Vec<String>);
+
 impl Templates {
-    pub async fn build(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Arc<Template>> {
+    pub async fn build(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Built> {
         let profile = recipe.check()?;
-        let agent = self.guest_agent.clone();
+        let (agent, store) = (self.guest_agent.clone(), self.store.clone());
         let (name, replace) = (recipe.name.clone(), recipe.replace);
         self.build_with(name, profile, replace, move |image, progress| {
-            recipe.lay_out(image, &agent, progress)
+            recipe.lay_out(image, &agent, &store, progress)
         })
         .await
     }
@@ -45,7 +48,7 @@ impl Templates {
         profile: VmProfile,
         replace: bool,
         lay_out: impl FnOnce(&Image, &Progress) -> anyhow::Result<Payload> + Send + 'static,
-    ) -> anyhow::Result<Arc<Template>> {
+    ) -> anyhow::Result<Built> {
         if !replace {
             self.store.check_vacant(&name)?;
         }
@@ -66,7 +69,7 @@ impl Templates {
         profile: VmProfile,
         replace: bool,
         lay_out: impl FnOnce(&Image, &Progress) -> anyhow::Result<Payload> + Send + 'static,
-    ) -> anyhow::Result<Arc<Template>> {
+    ) -> anyhow::Result<Built> {
         let (events, template) = (self.registry.events.clone(), Some(name.clone()));
         let progress: Progress = Arc::new(move |step| {
             events.emit(Event {
@@ -84,8 +87,16 @@ impl Templates {
             tenant: None,
         };
         let _room = self.registry.scheduler.admit(request).await?;
-        let mut draft =
-            self.draft(TemplateRecord { name, created_at: timestamp(), sandbox: None, vmm, profile }).await?;
+        let mut draft = self
+            .draft(TemplateRecord {
+                name,
+                created_at: timestamp(),
+                sandbox: None,
+                vmm,
+                profile,
+                root_key: None,
+            })
+            .await?;
         let image = draft.0.image();
         let booted = async {
             let (target, report) = (image.clone(), progress.clone());
@@ -95,19 +106,19 @@ impl Templates {
             })
             .await?;
             fault::step("template.laid_out")?;
-            let defaults = payload.defaults.clone();
-            anyhow::Ok((
-                defaults,
-                template::boot(launcher, &image, shape, payload, self.boot_patience, &progress).await?,
-            ))
+            let (root_key, notes) = (payload.root_key.clone(), payload.notes.clone());
+            let booted =
+                template::boot(launcher, &image, shape, payload, self.boot_patience, &progress).await?;
+            anyhow::Ok((booted, root_key, notes))
         };
         // The draft is deleted only once nothing is writing to it.
-        let (defaults, greeting) = match jobs::until(self.registry.stopping.cancelled(), booted).await {
+        let (booted, root_key, notes) = match jobs::until(self.registry.stopping.cancelled(), booted).await {
             Ending::Done(booted) => booted?,
             Ending::Stopped(()) => return Err(stopping()),
             Ending::Panicked => return Err(Code::Internal.error(super::handle::BUG)),
         };
-        self.publish(blocking(move || draft.amend(defaults, greeting).map(|()| draft)).await?, replace).await
+        let draft = blocking(move || draft.amend(booted, root_key).map(|()| draft)).await?;
+        Ok((self.publish(draft, replace).await?, notes))
     }
 
     /// Saves a sandbox's memory and disk as a template. With no name, it is named by its id.
@@ -141,8 +152,14 @@ impl Templates {
         // A full disk is named before anything is written.
         self.registry.scheduler.hold_disk(0)?;
         let (vmm, profile) = (source.vmm.clone(), source.profile.clone());
-        let record =
-            TemplateRecord { name, created_at: timestamp(), sandbox: Some(sandbox.id.clone()), vmm, profile };
+        let record = TemplateRecord {
+            name,
+            created_at: timestamp(),
+            sandbox: Some(sandbox.id.clone()),
+            vmm,
+            profile,
+            root_key: None,
+        };
         let draft = self.draft(record).await?;
         sandbox.snapshot(draft.clone()).await?;
         Ok(draft)

@@ -7,7 +7,7 @@ use tokio::io::AsyncReadExt;
 
 use super::{Defaults, Progress, Shape, setup};
 use crate::{
-    guest::{Endpoint, Greeting},
+    guest::{Endpoint, Greeting, protocol::Ability},
     host::{
         blocking,
         error::{Code, blame_full_disk},
@@ -30,12 +30,24 @@ pub struct Payload {
     pub agent: bool,
     pub boot_wait: Duration,
     pub defaults: Defaults,
+    /// Whether the kernel's modules lack the indexes that kmod reads.
+    pub indexes_modules: bool,
     /// Commands to run once it has booted.
     pub setup: Vec<String>,
     pub network: Network,
+    pub root_key: Option<String>,
+    /// What the build leaves out.
+    pub notes: Vec<String>,
 }
 
-/// Leaves a durable snapshot in `image`, which holds the disks already. Gives what the guest's agent said.
+/// What is known once a guest has booted.
+pub struct Booted {
+    /// Less what its agent keeps by itself.
+    pub defaults: Defaults,
+    pub greeting: Greeting,
+}
+
+/// Leaves a durable snapshot in `image`, which holds the disks already.
 pub async fn boot(
     launcher: &Launcher,
     image: &Image,
@@ -43,7 +55,7 @@ pub async fn boot(
     payload: Payload,
     patience: Duration,
     progress: &Progress,
-) -> anyhow::Result<Greeting> {
+) -> anyhow::Result<Booted> {
     let proven = launcher.proven().await?;
     let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
@@ -74,14 +86,24 @@ pub async fn boot(
 
         let (nonces, greeting) =
             await_guest(&vmm, payload.agent, network, payload.boot_wait, patience).await?;
+        let (guest, mut defaults) = (Endpoint::new(vmm.clone(), patience), payload.defaults);
+        if greeting.abilities.has(Ability::Containers) && !defaults.env.is_empty() {
+            guest.set_image_env(std::mem::take(&mut defaults.env)).await?;
+        }
+        // Only a real guest's agent reports savings. The stand-in's commands run on the host.
+        if payload.indexes_modules && greeting.savings.is_some() {
+            progress("indexing the kernel's modules");
+            let index = "[ ! -x /sbin/depmod ] || /sbin/depmod || :".into();
+            setup::run(&guest, index, &Defaults::default(), patience).await?;
+        }
         for command in payload.setup {
             progress(&format!("running {command:.60?}"));
-            setup::run(&Endpoint::new(vmm.clone(), patience), command, &payload.defaults, patience).await?;
+            setup::run(&guest, command, &defaults, patience).await?;
         }
         progress("saving the snapshot");
         let mut captured = snapshot::capture_base(&vmm, image).await?;
         blocking(move || captured.seal(nonces, snapshot::Unsynced::All)).await?;
-        Ok(greeting)
+        Ok(Booted { defaults, greeting })
     };
     let saved = saved.await;
     vmm.stop().await;

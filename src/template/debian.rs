@@ -15,12 +15,14 @@ use serde::Serialize;
 use crate::host::{durable, find_tool};
 
 const SUITE: &str = "bookworm";
-const PACKAGES: &str = "ca-certificates,curl,e2fsprogs,git,procps,python3";
+/// Raised when the guest changes, so that a cached one is not taken for it.
+const EDITION: u32 = 2;
+const PACKAGES: &str = "ca-certificates,curl,e2fsprogs,git,kmod,mount,procps,python3";
 /// The kernel is unpacked beside the root, and not installed in it.
 const HOOKS: [&str; 3] = [
     r#"chroot "$1" sh -ec 'mkdir /kernel && cd /kernel && chown _apt .
         apt-get download -qq $(apt-cache depends linux-image-cloud-amd64 | sed -n "s/.*Depends: //p")
-        dpkg -x *.deb . && rm *.deb && chown 0 .'"#,
+        dpkg -x *.deb . && rm *.deb && chown 0 . && depmod -b . $(ls lib/modules)'"#,
     "copy-out /kernel .",
     r#"rm -r "$1/kernel" && : >"$1/etc/resolv.conf" && echo sandbox >"$1/etc/hostname""#,
 ];
@@ -32,7 +34,7 @@ pub struct Debian {
 }
 
 /// Root's is where a system service can read it.
-fn cache() -> anyhow::Result<PathBuf> {
+pub(super) fn cache() -> anyhow::Result<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let own = || variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
     let shared = if nix::unistd::geteuid().is_root() { Some("/var/cache".into()) } else { own() };
@@ -44,7 +46,7 @@ impl Debian {
     /// Makes it unless it is in the cache, and tells `progress` each step.
     pub fn fetch(progress: impl Fn(&str)) -> anyhow::Result<Self> {
         let cache = cache()?;
-        let dir = cache.join(format!("debian-{SUITE}"));
+        let dir = cache.join(format!("debian-{SUITE}-{EDITION}"));
         if !dir.exists() {
             fs::create_dir_all(&cache)?;
             let lock = fs::File::open(&cache)?;

@@ -12,13 +12,15 @@ use cpio::NewcBuilder;
 use fs_err as fs;
 
 use super::modules::Module;
-use crate::guest::init::MODULES_DIR;
+use crate::guest::init::{INITRAMFS_DIR, MODULES_DIR};
 
 pub fn pack(agent: &Path, modules: &[Module]) -> anyhow::Result<Vec<u8>> {
     let init = fs::read(agent)
         .context("cannot read the guest agent; install it beside torpor, or set guest_agent")?;
     let mut files = vec![(PathBuf::from("init"), init)];
-    for library in libraries(agent)? {
+    let libraries = libraries(agent)?;
+    files.push(("modprobe".into(), modprobe_script(&libraries).into()));
+    for library in libraries {
         files.push((library.strip_prefix("/")?.to_owned(), fs::read(&library)?));
     }
     for (index, Module { name, code }) in modules.iter().enumerate() {
@@ -42,6 +44,22 @@ pub fn pack(agent: &Path, modules: &[Module]) -> anyhow::Result<Vec<u8>> {
     }
     let console = NewcBuilder::new("dev/console").mode(libc::S_IFCHR | 0o600).rdev_major(5).rdev_minor(1);
     Ok(cpio::newc::trailer(console.write(archive, 0).finish()?)?)
+}
+
+/// Runs the agent from inside the root, whose C library is not its own.
+fn modprobe_script(libraries: &[PathBuf]) -> String {
+    let inside = |path: &Path| format!("{INITRAMFS_DIR}{}", path.display());
+    let dirs = Vec::from_iter(libraries.iter().filter_map(|library| library.parent()).map(inside)).join(":");
+    let is_loader =
+        |path: &&PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-"));
+    let loader = libraries
+        .iter()
+        .find(is_loader)
+        .map(|loader| format!("'{}' --library-path '{dirs}'", inside(loader)));
+    format!(
+        "#!/bin/sh\nunset LD_PRELOAD\nexec {} {INITRAMFS_DIR}/init modprobe \"$@\"\n",
+        loader.unwrap_or_default()
+    )
 }
 
 /// The loader and the shared libraries. A static program has none, and `ldd` prints no path.

@@ -1,23 +1,22 @@
 //! Templates: snapshots that sandboxes start from. A named snapshot of a sandbox is one too.
 
 mod boot;
-mod container;
 mod debian;
-mod disks;
 pub mod fsck;
 mod initramfs;
 mod modules;
+pub mod pull;
 mod recipe;
+mod root;
 mod setup;
 mod store;
-mod tree;
 
 use serde::{Deserialize, Serialize};
 
-pub use boot::{Payload, boot};
+pub use boot::{Booted, Payload, boot};
 pub use debian::Debian;
-pub use disks::find_mke2fs;
 pub use recipe::Recipe;
+pub use root::ext4::find_mke2fs;
 pub use store::{Draft, Store, Template};
 
 use crate::{
@@ -70,6 +69,9 @@ pub struct TemplateRecord {
     pub vmm: String,
     #[serde(rename = "traits")]
     pub profile: VmProfile,
+    /// A hash of what its root was made from, so that another build can share that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root_key: Option<String>,
 }
 
 impl Stored for TemplateRecord {

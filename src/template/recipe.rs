@@ -8,7 +8,11 @@ use std::{
 use anyhow::Context;
 use fs_err as fs;
 
-use super::{Payload, Progress, Shape, VmProfile, check_name, disks, initramfs, modules};
+use super::{
+    Payload, Progress, Shape, Store, VmProfile, check_name, initramfs,
+    modules::{self, Modules},
+    root::{Made, Maker, Source, ext4},
+};
 use crate::{
     host::{error::Code, size::Size},
     net::Network,
@@ -20,6 +24,8 @@ use crate::{
 const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests init_on_free=1 init_on_alloc=0 \
                        transparent_hugepage=madvise";
 
+const ENTRY_POINT_LOG: &str = "/tmp/entrypoint.log";
+
 /// Paths are on the daemon's host.
 #[derive(Clone, Debug)]
 pub struct Recipe {
@@ -28,6 +34,7 @@ pub struct Recipe {
     pub root: Option<PathBuf>,
     pub image: Option<PathBuf>,
     pub tag: Option<String>,
+    pub entrypoint: bool,
     pub setup: Vec<String>,
     pub network: Network,
     pub modules: Option<PathBuf>,
@@ -56,6 +63,11 @@ impl Recipe {
         let agent = self.root.is_some() || self.image.is_some();
         require(self.root.is_none() || self.image.is_none(), "give a root or an image, not both")?;
         require(self.tag.is_none() || self.image.is_some(), "a tag needs an image")?;
+        require(!self.entrypoint || self.image.is_some(), "an entry point needs an image")?;
+        require(
+            self.image.as_ref().is_none_or(|image| image.is_absolute()),
+            "image must be an absolute path; `torpor template build` pulls one that is given by name",
+        )?;
         require(!agent || self.initramfs.is_none(), "an initramfs is for a bare kernel, with no root")?;
         require(agent || self.setup.is_empty(), "set-up commands need a root or an image")?;
         for (what, path, is_right) in [
@@ -75,7 +87,13 @@ impl Recipe {
     }
 
     /// Writes the disks into `image`, and gathers what to boot them with.
-    pub fn lay_out(&self, image: &Image, guest_agent: &Path, progress: &Progress) -> anyhow::Result<Payload> {
+    pub fn lay_out(
+        &self,
+        image: &Image,
+        guest_agent: &Path,
+        store: &Store,
+        progress: &Progress,
+    ) -> anyhow::Result<Payload> {
         let extra = self.cmdline.clone().unwrap_or_default();
         let mut payload =
             Payload { kernel: fs::read(&self.kernel)?, network: self.network, ..Payload::default() };
@@ -88,22 +106,43 @@ impl Recipe {
             });
         };
         progress("packing the guest agent");
-        let modules = match self.modules.clone().or(modules::beside(&self.kernel)) {
-            Some(dir) => modules::in_load_order(&dir)?,
-            None => Vec::new(),
-        };
-        payload.initramfs = Some(initramfs::pack(guest_agent, &modules)?);
-        if self.image.is_some() {
-            payload.defaults = disks::make_root_from_container(root, self.tag.as_deref(), image, progress)?;
+        let modules =
+            self.modules.clone().or(modules::beside(&self.kernel)).map(Modules::list).transpose()?;
+        let for_boot = modules.as_ref().map(Modules::for_boot).transpose()?;
+        payload.initramfs = Some(initramfs::pack(guest_agent, &for_boot.unwrap_or_default())?);
+        let source = if self.image.is_some() {
+            Source::Container(root, self.tag.as_deref())
         } else {
-            disks::make_root(root, image, progress)?;
-        }
+            Source::Files(root)
+        };
+        let Made { defaults, entry_point, key, mut notes } =
+            Maker { image, modules: modules.as_ref(), store, progress }.make(source)?;
         progress("formatting the disk");
-        disks::make_writable(&image.disk(), self.disk)?;
+        ext4::make_writable(&image.disk(), self.disk)?;
+
+        let mut setup = Vec::new();
+        match (shlex::try_join(entry_point.iter().map(String::as_str))?, self.entrypoint) {
+            (words, true) if words.is_empty() => {
+                return Err(Code::BadRequest.error("the image has no entry point"));
+            }
+            (words, true) => setup.push(format!(
+                "set -- {words}; command -v \"$1\" >/dev/null || {{ echo \"there is no $1\"; exit 127; }}; \
+                 (exec \"$@\") >{ENTRY_POINT_LOG} 2>&1 &"
+            )),
+            (words, false) if words.is_empty() => {}
+            (words, false) => {
+                notes.push(format!("left out the image's entry point, {words:.200?}; --entrypoint runs it"))
+            }
+        }
+        setup.extend(self.setup.clone());
         Ok(Payload {
             cmdline: format!("{CMDLINE} {extra}"),
             agent: true,
-            setup: self.setup.clone(),
+            indexes_modules: modules.is_some_and(|modules| !modules.are_indexed()),
+            defaults,
+            setup,
+            root_key: key,
+            notes,
             ..payload
         })
     }

@@ -36,7 +36,8 @@ pub async fn run(
                 }
                 Output::Exited(exit) if exit.exit_code != 0 => {
                     let output = String::from_utf8_lossy(kept.make_contiguous());
-                    anyhow::bail!("it exited with status {}: {}", exit.exit_code, output.trim_end())
+                    let why = exit.explanation().map(|why| format!(" ({why})")).unwrap_or_default();
+                    anyhow::bail!("it exited with status {}{why}: {}", exit.exit_code, output.trim_end())
                 }
                 Output::Started { .. } | Output::Exited(_) => {}
             }

@@ -15,9 +15,8 @@ use std::{
 
 use anyhow::Context;
 
-use super::{Defaults, TemplateRecord, fsck, image_of};
+use super::{Booted, TemplateRecord, fsck, image_of};
 use crate::{
-    guest::Greeting,
     host::{
         entry::Entry,
         error::{Code, Coded, in_full, warn},
@@ -25,7 +24,10 @@ use crate::{
         id::Id,
         lock,
     },
-    snapshot::Image,
+    snapshot::{
+        Image,
+        fsck::{Findings, Kind},
+    },
 };
 
 #[derive(Debug)]
@@ -72,8 +74,10 @@ impl Template {
 
 impl Draft {
     /// Adds what is known only once the guest has booted. Nothing else may hold the draft yet.
-    pub fn amend(&mut self, defaults: Defaults, greeting: Greeting) -> anyhow::Result<()> {
+    pub fn amend(&mut self, booted: Booted, root_key: Option<String>) -> anyhow::Result<()> {
+        let Booted { defaults, greeting } = booted;
         let template = Arc::get_mut(&mut self.0).context("the draft is in use")?;
+        template.record.root_key = root_key;
         let profile = &mut template.record.profile;
         (profile.defaults, profile.abilities, profile.savings) =
             (defaults, greeting.abilities, greeting.savings);
@@ -141,6 +145,16 @@ impl Store {
             };
             Code::TemplateNotFound.with(format!("there is no template or snapshot {name:.140?}; {advice}"))
         })
+    }
+
+    /// A template whose root has this key, and is still as it was built.
+    pub fn with_root(&self, key: &str) -> Option<Arc<Template>> {
+        self.list().into_iter().filter(|template| template.record.root_key.as_deref() == Some(key)).find(
+            |template| {
+                let mut findings = Findings::default();
+                fsck::check(&template.entry, &mut findings).is_some() && !findings.has(Kind::Damaged)
+            },
+        )
     }
 
     pub fn check_vacant(&self, name: &str) -> anyhow::Result<()> {

@@ -12,6 +12,7 @@ from e2b import (
     FileNotFoundException,
     FileType,
     InvalidArgumentException,
+    NotEnoughSpaceException,
     PtySize,
     Sandbox,
     SandboxException,
@@ -170,6 +171,14 @@ def test_files_go_in_and_out_unchanged(sandbox):
     for name in ('a"b', "a\\b", "a\nb"):
         with pytest.raises(InvalidArgumentException, match="by itself"):
             files.write_files([{"path": name, "data": ""}, {"path": "other", "data": ""}])
+
+
+def test_a_full_disk_has_its_own_error(daemon, sandbox):
+    if not daemon.is_real:
+        pytest.skip("the stand-in's disk is the host's")
+    sandbox.commands.run("mount -t tmpfs -o size=4k none /mnt", user="root")
+    with pytest.raises(NotEnoughSpaceException, match="--disk"):
+        sandbox.files.write("/mnt/large", bytes(100_000))
 
 
 def test_files_are_arranged(sandbox):

@@ -348,65 +348,6 @@ fn one_corrupt_record_harms_no_other_sandbox() {
 }
 
 #[test]
-fn a_state_directory_may_be_moved_or_copied() {
-    let mut host = Host::configured("snapshots.merge_threshold = '512K'");
-    let (origin, pages) = (host.create(), 4096..4352);
-    origin.probe().write(pages.clone(), 7);
-    origin.post("/snapshots", json!({ "name": "warm" })).expect(201);
-    let [running, paused] = [origin.get(""), host.create_with(json!({ "template": "warm" })).get("")];
-    // Zeros over a base that has data are what a copy is likeliest to lose.
-    let zeroed = 4100..4120;
-    let expected = expected_hash(pages.clone(), |page| if zeroed.contains(&page) { 0 } else { 7 });
-    let scripts = [
-        r#"mv "$0" "$1""#,
-        r#"cp -a "$0" "$1""#,
-        r#"cp -a --sparse=always "$0" "$1""#,
-        r#"rsync -aHS "$0/" "$1""#,
-        r#"mkdir "$1" && tar -C "$0" -cS . | tar -C "$1" -x"#,
-        r#"rsync -a "$0/" "$1""#,
-    ];
-    for (index, script) in scripts.into_iter().enumerate() {
-        let fresh = host.create_with(json!({ "template": "warm" })).get("");
-        for view in [&running, &paused, &fresh] {
-            let sandbox = host.sandbox(view);
-            sandbox.run("echo >>lines");
-            sandbox.probe().write(zeroed.clone(), 0);
-            if index > 0 || *view != running {
-                sandbox.pause_and_settle();
-            }
-        }
-        host.stop(SIGTERM);
-        let to = host.path(&format!("state {index}"));
-        stdout(Command::new("sh").args(["-c", script]).args([&host.state, &to]).output().unwrap());
-        let _ = fs::remove_dir_all(std::mem::replace(&mut host.state, to));
-        assert_eq!(host.fsck(&[]), (0, vec![]), "after {script}");
-        host.start();
-        for (view, lines) in [(&running, index + 1), (&paused, index + 1), (&fresh, 1)] {
-            let sandbox = host.sandbox(view);
-            let found = (sandbox.run("wc -l <lines"), sandbox.probe().hash(pages.clone()));
-            assert_eq!(found, (lines.to_string(), expected), "after {script}");
-        }
-        host.sandbox(&fresh).kill();
-    }
-}
-
-#[test]
-fn a_copy_leaves_the_original_its_vmms_and_one_without_times_says_so() {
-    let original = Host::plain();
-    let (running, paused) = (original.create(), original.create());
-    paused.pause_and_settle();
-    let copy = Host::stopped(Tier::stand_in().unwrap(), "");
-    stdout(Command::new("cp").arg("-r").args([&original.state, &copy.state]).output().unwrap());
-    copy.fsck(&["--remove-orphans"]);
-    copy.start();
-    copy.sandbox(&running.get("")).becomes("failed");
-    let resumed = copy.sandbox(&paused.get("")).post("/resume", json!({}));
-    resumed.refused(500, "snapshot_damaged", "copied without its modification time");
-    drop(copy);
-    assert_eq!(running.run("echo alive"), "alive");
-}
-
-#[test]
 fn another_vmm_refuses_a_snapshot_by_name() {
     let mut host = Host::plain();
     let id = json!({ "id": host.create().pause()["id"] });

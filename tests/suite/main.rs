@@ -15,6 +15,7 @@ mod api;
 mod cape;
 mod cli;
 mod confinement;
+mod containers;
 mod copies;
 mod crashes;
 mod daemon;

@@ -62,6 +62,10 @@ class ExecResult:
     stderr: str
     timed_out: bool
     truncated: bool
+    out_of_memory: bool = False
+    disk_full: bool = False
+    explanation: str | None = None
+    """What it ran out of, and the setting to change."""
 
 
 _Reply = TypeVar("_Reply", Sandbox, ExecResult)
@@ -195,4 +199,4 @@ def _route(id: str) -> str:
 
 def _read(kind: type[_Reply], reply: Mapping[str, Any]) -> _Reply:
     """Replies may gain fields, so take only the known ones."""
-    return kind(**{field.name: reply[field.name] for field in fields(kind)})
+    return kind(**{field.name: reply[field.name] for field in fields(kind) if field.name in reply})

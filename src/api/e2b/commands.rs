@@ -47,7 +47,7 @@ use crate::{
 
 /// The longest that a stream stays silent.
 const KEEPALIVE: Duration = Duration::from_secs(30);
-const KILLED: Exit = Exit { exit_code: 128 + libc::SIGKILL, timed_out: false };
+const KILLED: Exit = Exit::with(128 + libc::SIGKILL);
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -194,8 +194,9 @@ impl Relay {
             Ok(Exit { timed_out: true, .. }) if self.sdk == Sdk::E2b => {
                 frames::failure("deadline_exceeded", "the command timed out, and was killed")
             }
-            Ok(Exit { exit_code, .. }) => {
-                let status = format!("exit status {exit_code}");
+            Ok(exit @ Exit { exit_code, .. }) => {
+                let why = exit.explanation().filter(|_| !exit.timed_out).map(|why| format!(": {why}"));
+                let status = format!("exit status {exit_code}{}", why.unwrap_or_default());
                 let error = (exit_code != 0).then_some(&status);
                 let end = json!({ "exitCode": exit_code, "exited": true, "status": status, "error": error });
                 self.event(json!({ "end": end })).await;

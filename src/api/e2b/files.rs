@@ -28,7 +28,7 @@ use crate::{
     },
     guest::{
         Upload,
-        protocol::{FileAction, FileEntry, FileKind},
+        protocol::{FileAction, FileEntry, FileKind, Name},
     },
     host::error::{Code, Coded},
     sandbox::{Handle, Lease},
@@ -130,7 +130,7 @@ impl Files {
 }
 
 /// An empty path would be the user's home, which nobody means to remove or replace.
-fn named(path: &str) -> Result<String, Coded> {
+fn named(path: &str) -> Result<Name, Coded> {
     if path.is_empty() { Err(Code::BadRequest.with("a path may not be empty")) } else { Ok(path.into()) }
 }
 
@@ -224,7 +224,8 @@ async fn list(Target(sandbox): Target, User(user): User, Body(place): Body<Place
             children => children?,
         };
         for child in children {
-            if child.kind == FileKind::Directory && depth < place.depth {
+            // The protocol has no way to name what is under a name that is not UTF-8.
+            if child.kind == FileKind::Directory && child.name_bytes.is_none() && depth < place.depth {
                 pending.push((child.path.clone(), depth + 1));
             }
             bytes += describe(&child).to_string().len();

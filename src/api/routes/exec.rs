@@ -70,7 +70,7 @@ async fn exec_stream(Sandbox(sandbox): Sandbox, body: axum::body::Body) -> Reply
         Ok(Output::Started { pid }) => ExecLine::Started { pid },
         Ok(Output::Stdout(bytes)) => ExecLine::Stdout(BASE64_STANDARD.encode(bytes)),
         Ok(Output::Stderr(bytes)) => ExecLine::Stderr(BASE64_STANDARD.encode(bytes)),
-        Ok(Output::Exited(exit)) => ExecLine::Exit(exit),
+        Ok(Output::Exited(exit)) => ExecLine::Exit { exit, explanation: exit.explanation() },
         Err(error) => ExecLine::Error(Coded::from(&error)),
     })))
 }

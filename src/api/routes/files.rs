@@ -5,7 +5,8 @@ use std::io;
 use axum::{
     Json,
     body::Body,
-    http::{StatusCode, header},
+    extract::FromRequestParts,
+    http::{StatusCode, header, request::Parts},
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, TryStreamExt};
@@ -14,13 +15,13 @@ use utoipa_axum::routes;
 use super::{Router, json_array};
 use crate::{
     api::{
-        error::Reply,
+        error::{Failure, Reply},
         extract::{Query, Sandbox},
         wire::FileQuery,
     },
     guest::{
         Listing, Upload,
-        protocol::{FileAction, FileEntry},
+        protocol::{FileAction, FileEntry, Name},
     },
     host::error::{Code, Coded},
 };
@@ -35,13 +36,43 @@ pub fn routes() -> Router {
         .routes(routes!(rename_file))
 }
 
+/// A [`FileQuery`], with its paths as the bytes that were sent.
+struct Place {
+    path: Name,
+    to: Option<Name>,
+    user: Option<String>,
+    mode: Option<String>,
+}
+
+impl<S: Sync> FromRequestParts<S> for Place {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
+        let Query(FileQuery { path, user, mode, .. }) = Query::from_request_parts(parts, state).await?;
+        let exact = |key: &str| {
+            let value = parts.uri.query()?.split('&').find_map(|pair| pair.strip_prefix(key))?;
+            Some(Name::from(
+                percent_encoding::percent_decode_str(&value.replace('+', " ")).collect::<Vec<_>>(),
+            ))
+        };
+        Ok(Self { path: exact("path=").unwrap_or(path.into()), to: exact("to="), user, mode })
+    }
+}
+
+impl Place {
+    fn mode(&self) -> Result<Option<u32>, Coded> {
+        let mode = self.mode.as_ref().map(|octal| u32::from_str_radix(octal, 8)).transpose();
+        mode.map_err(|_| Code::BadRequest.with("mode must be octal, such as 644"))
+    }
+}
+
 async fn act(
     Sandbox(sandbox): Sandbox,
     action: FileAction,
-    query: FileQuery,
+    query: Place,
     contents: Option<Upload>,
 ) -> Reply<Listing> {
-    if query.path.is_empty() {
+    if query.path.path().as_os_str().is_empty() {
         return Err(Code::BadRequest.with("path may not be empty").into());
     }
     Ok(sandbox.lease().await?.file(action, query.path, query.user, contents).await?)
@@ -56,25 +87,26 @@ fn only(mut listing: Listing) -> Reply<Json<FileEntry>> {
     ))
 }
 
-fn destination(query: &FileQuery) -> Result<String, Coded> {
+fn destination(query: &Place) -> Result<Name, Coded> {
     query.to.clone().ok_or_else(|| Code::BadRequest.with("the query needs `to`"))
 }
 
 /// Read a regular file.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "Its contents", body = String, content_type = "application/octet-stream")))]
-async fn read_file(Sandbox(sandbox): Sandbox, Query(query): Query<FileQuery>) -> Reply<impl IntoResponse> {
+async fn read_file(Sandbox(sandbox): Sandbox, query: Place) -> Reply<impl IntoResponse> {
     let (_, contents) = sandbox.lease().await?.read(query.path, query.user).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(contents)))
 }
 
-/// Write a file, making its directories. An upload that is cut short leaves the old contents.
+/// Write a file, making its directories.
+///
+/// Links are written through. An upload that is cut short, or does not fit, leaves the old contents.
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
     request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 200, description = "The file", body = FileEntry)))]
-async fn write_file(sandbox: Sandbox, Query(query): Query<FileQuery>, body: Body) -> Reply<Json<FileEntry>> {
-    let mode = query.mode.as_ref().map(|octal| u32::from_str_radix(octal, 8)).transpose();
-    let mode = mode.map_err(|_| Code::BadRequest.with("mode must be octal, such as 644"))?;
+async fn write_file(sandbox: Sandbox, query: Place, body: Body) -> Reply<Json<FileEntry>> {
+    let mode = query.mode()?;
     let contents = body.into_data_stream().map_err(io::Error::other).boxed();
     only(act(sandbox, FileAction::Write { mode }, query, Some(contents)).await?)
 }
@@ -82,21 +114,21 @@ async fn write_file(sandbox: Sandbox, Query(query): Query<FileQuery>, body: Body
 /// Remove a file or a whole directory.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
     responses((status = 204, description = "It is gone, or was already")))]
-async fn remove_file(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<StatusCode> {
+async fn remove_file(sandbox: Sandbox, query: Place) -> Reply<StatusCode> {
     act(sandbox, FileAction::Remove, query, None).await.map(|_| StatusCode::NO_CONTENT)
 }
 
 /// Describe a file, without following a symlink.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/stat", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "The file", body = FileEntry)))]
-async fn stat_file(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+async fn stat_file(sandbox: Sandbox, query: Place) -> Reply<Json<FileEntry>> {
     only(act(sandbox, FileAction::Stat, query, None).await?)
 }
 
 /// List a directory.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "Its entries, in no order", body = [FileEntry])))]
-async fn list_files(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Response> {
+async fn list_files(sandbox: Sandbox, query: Place) -> Reply<Response> {
     let Listing { entries, allowance } = act(sandbox, FileAction::List, query, None).await?;
     Ok(json_array(entries.into_iter().inspect(move |_| _ = &allowance)))
 }
@@ -104,20 +136,21 @@ async fn list_files(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<R
 /// Make a directory and its parents, if they are missing.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/files/mkdir", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "The directory", body = FileEntry)))]
-async fn make_dir(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
-    only(act(sandbox, FileAction::MakeDir, query, None).await?)
+async fn make_dir(sandbox: Sandbox, query: Place) -> Reply<Json<FileEntry>> {
+    let action = query.mode()?.map_or(FileAction::MakeDir, |mode| FileAction::MakeDirWith { mode });
+    only(act(sandbox, action, query, None).await?)
 }
 
 /// Make a symlink.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/files/symlink", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "The link", body = FileEntry)))]
-async fn make_symlink(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+async fn make_symlink(sandbox: Sandbox, query: Place) -> Reply<Json<FileEntry>> {
     only(act(sandbox, FileAction::Symlink { target: destination(&query)? }, query, None).await?)
 }
 
 /// Rename a file or a directory.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/files/rename", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "It, under its new name", body = FileEntry)))]
-async fn rename_file(sandbox: Sandbox, Query(query): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+async fn rename_file(sandbox: Sandbox, query: Place) -> Reply<Json<FileEntry>> {
     only(act(sandbox, FileAction::Rename { to: destination(&query)? }, query, None).await?)
 }

@@ -40,6 +40,9 @@ impl Kept {
     /// An `ExecReply`.
     pub async fn into_reply(self, exit: Exit) -> Response {
         let mut head = json!(exit);
+        if let Some(explanation) = exit.explanation() {
+            head["explanation"] = explanation.into();
+        }
         head["truncated"] = self.truncated.into();
         let head = head.to_string().trim_end_matches('}').to_owned() + r#","stdout":""#;
         let [stdout, stderr] = self.streams.map(|bytes| escaped(bytes.into()));

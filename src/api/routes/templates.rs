@@ -40,7 +40,8 @@ async fn build_template(
         let message = "a build reads host files with the daemon's rights, so only root or the daemon's user may ask for one";
         return Err(Code::Forbidden.with(message).into());
     }
-    Ok((StatusCode::CREATED, Json(service.templates.build(recipe.try_into()?).await?.as_ref().into())))
+    let (template, notes) = service.templates.build(recipe.try_into()?).await?;
+    Ok((StatusCode::CREATED, Json(Template { notes, ..template.as_ref().into() })))
 }
 
 /// List the templates and named snapshots, by name.

@@ -32,14 +32,19 @@ pub struct TemplateRequest {
     #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
     pub root: Option<PathBuf>,
-    /// A container image for the root: an OCI layout or a `docker save` archive. Commands get its
-    /// environment, user and working directory
-    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    /// A container image for the root: an OCI layout or a `docker save` archive. The command line also takes a
+    /// name, such as `python:3.12-slim`. Commands get its environment, user and working directory
+    #[arg(long, value_name = "NAME|PATH")]
     #[schema(value_type = Option<String>)]
     pub image: Option<PathBuf>,
     /// Which image, where there are several
     #[arg(long)]
     pub tag: Option<String>,
+    /// Start the image's entry point in the background, before any set-up command. Its output goes to
+    /// /tmp/entrypoint.log
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub entrypoint: bool,
     /// Shell text to run before the snapshot; repeat it for several. What it leaves in the
     /// background is running in every sandbox
     #[arg(long, value_name = "COMMAND")]
@@ -127,6 +132,7 @@ impl TryFrom<TemplateRequest> for Recipe {
             root: request.root,
             image: request.image,
             tag: request.tag,
+            entrypoint: request.entrypoint,
             setup: request.setup,
             network: request.network,
             modules: request.modules,

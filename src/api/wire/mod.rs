@@ -1,17 +1,22 @@
 //! Requests and replies, and the limits on what a request may hold.
 
 mod build;
+mod guest;
 mod schema;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 
-pub use self::build::TemplateRequest;
+use self::guest::check_env;
+pub use self::{
+    build::TemplateRequest,
+    guest::{ExecLine, ExecReply, ExecRequest, FileQuery},
+};
 use crate::{
     backend::{Backend, cape},
-    guest::protocol::{Env, Exec, Exit},
+    guest::protocol::Env,
     host::{
         LONGEST_WAIT,
         error::{Code, Coded},
@@ -28,16 +33,14 @@ use crate::{
 };
 
 pub const LARGEST_JSON: usize = 1 << 20;
-/// Linux takes no single argument or variable of 128 KiB or more, and the agent adds a few words.
-const LONGEST_ARGUMENT: usize = 127 << 10;
 const MOST_LABELS: usize = 64;
 const LONGEST_LABEL_KEY: usize = 256;
 const LONGEST_LABEL_VALUE: usize = 4096;
-const LARGEST_ENV: usize = 256 << 10;
 /// Of GPUs and of cores, in one CAPE request.
 const MOST_UNITS: u32 = 4096;
 const MOST_MEMORY: Size = Size::gib(1 << 20);
 const LONGEST_NAME: usize = 4096;
+const SAVINGS: &str = "the root by DAX, and pauses that leave out freed memory";
 pub const MOST_FORKS: usize = 1000;
 /// Of each of standard output and standard error, in a reply that is not streamed.
 pub const KEPT_OUTPUT: usize = 8 << 20;
@@ -92,61 +95,6 @@ pub struct IdleRequest {
     pub idle_action: Option<IdleAction>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ExecRequest {
-    /// Text for a login shell.
-    pub command: String,
-    /// After this many seconds the command's process group is killed. 0 is never, as is the default.
-    pub timeout_s: Option<f64>,
-    /// If relative, from the user's home, which is also the default.
-    pub cwd: Option<String>,
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    pub env: Option<Env>,
-    /// `USER` or `USER:GROUP`, by name or number. The default is root.
-    pub user: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct ExecReply {
-    #[serde(flatten)]
-    pub exit: Exit,
-    /// Bytes that are not UTF-8 become U+FFFD.
-    pub stdout: String,
-    pub stderr: String,
-    /// Whether either was cut: at 8 MiB, or sooner while the daemon holds as much output as it may.
-    pub truncated: bool,
-}
-
-/// One line of a streamed exec's reply. The last is `exit` or `error`.
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ExecLine {
-    Started {
-        pid: u32,
-    },
-    /// Base64.
-    Stdout(String),
-    /// Base64.
-    Stderr(String),
-    Exit(Exit),
-    Error(Coded),
-}
-
-#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct FileQuery {
-    /// In the guest. If relative, from the user's home.
-    pub path: String,
-    /// Owns whatever is created. The default is root.
-    pub user: Option<String>,
-    /// For a write: the permission bits, in octal.
-    pub mode: Option<String>,
-    /// For a rename, the new path. For a symlink, its target.
-    pub to: Option<String>,
-}
-
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SnapshotRequest {
@@ -195,6 +143,9 @@ pub struct Template {
     /// What its files take up on disk, those that it shares included.
     #[serde(default)]
     pub size_bytes: u64,
+    /// Only in the reply to a build: what it left out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -231,17 +182,20 @@ impl Template {
                 "pauses save memory that guests have freed; leaving it out takes init_on_free, from Linux 5.3",
             ),
         ];
-        let could = self.guest_agent && self.vmm != STAND_IN && self.rebuild_brings.is_empty();
+        let could = self.guest_agent
+            && self.vmm != STAND_IN
+            && !self.rebuild_brings.iter().any(|what| what == SAVINGS);
         shortfalls.into_iter().filter(move |(has, _)| could && !has).map(|(_, shortfall)| shortfall)
     }
 }
 
 impl From<&template::Template> for Template {
     fn from(template: &template::Template) -> Self {
-        let template::TemplateRecord { name, created_at, sandbox, vmm, profile } = template.record.clone();
+        let template::TemplateRecord { name, created_at, sandbox, vmm, profile, .. } =
+            template.record.clone();
         let mut rebuild_brings = if profile.agent { profile.abilities.lacking() } else { Vec::new() };
         if profile.agent && profile.savings.is_none() && vmm != STAND_IN {
-            rebuild_brings.push("the root by DAX, and pauses that leave out freed memory".into());
+            rebuild_brings.push(SAVINGS.into());
         }
         let savings = profile.savings.unwrap_or_default();
         let (vcpus, memory_bytes) = (profile.shape.vcpus, profile.shape.memory.0);
@@ -260,6 +214,7 @@ impl From<&template::Template> for Template {
             zeroes_freed_memory: savings.zeroes_freed_memory,
             size_bytes: tokio::task::block_in_place(|| crate::observe::Space::under(template.dir()))
                 .total_bytes,
+            notes: Vec::new(),
         }
     }
 }
@@ -354,46 +309,7 @@ impl TryFrom<CreateRequest> for Spec {
     }
 }
 
-impl TryFrom<ExecRequest> for Exec {
-    type Error = Coded;
-
-    fn try_from(request: ExecRequest) -> Result<Self, Coded> {
-        let ExecRequest { command, timeout_s, cwd, env, user } = request;
-        for (field, text) in [("command", Some(&command)), ("cwd", cwd.as_ref()), ("user", user.as_ref())] {
-            text.map_or(Ok(()), |text| check_argument(field, text))?;
-        }
-        let timeout = timeout_s.map(|timeout| seconds("timeout_s", timeout)).transpose()?;
-        let timeout = timeout.filter(|timeout| !timeout.is_zero());
-        Ok(Self { command, user, cwd, env: check_env(env)?, timeout, stdin: false })
-    }
-}
-
 pub fn seconds(field: &str, value: f64) -> Result<Duration, Coded> {
     let duration = Duration::try_from_secs_f64(value).ok().filter(|duration| *duration <= LONGEST_WAIT);
     duration.ok_or_else(|| Code::BadRequest.with(format!("{field} must be from 0 to a year, in seconds")))
-}
-
-fn check_argument(field: &str, text: &str) -> Result<(), Coded> {
-    if text.len() > LONGEST_ARGUMENT {
-        Err(Code::TooLarge
-            .with(format!("{field} is longer than the limit of 127 KiB; copy it in as a file instead")))
-    } else if text.contains('\0') {
-        Err(Code::BadRequest.with(format!("{field} holds a NUL character, which no program can be given")))
-    } else {
-        Ok(())
-    }
-}
-
-fn check_env(env: Option<Env>) -> Result<Env, Coded> {
-    let env = env.unwrap_or_default();
-    for (name, value) in &env {
-        if name.is_empty() || name.contains('=') {
-            return Err(Code::BadRequest.with(format!("{name:.80?} cannot be a variable's name")));
-        }
-        check_argument(&format!("the variable {name:.80?}"), &format!("{name}={value}"))?;
-    }
-    if env.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > LARGEST_ENV {
-        return Err(Code::TooLarge.with("env is larger than the limit of 256 KiB"));
-    }
-    Ok(env)
 }

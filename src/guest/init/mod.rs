@@ -3,6 +3,8 @@
 //! It never executes itself again, so it keeps the C library that it started with, whatever the
 //! root file system has.
 
+mod furnish;
+pub mod modprobe;
 mod network;
 mod root;
 mod serial;
@@ -35,7 +37,10 @@ use crate::{host::lock, vmm::VSOCK_PORT};
 
 /// Holds the kernel modules, whose names sort in the order to load them.
 pub const MODULES_DIR: &str = "modules";
-const HOSTNAME: &str = "sandbox";
+/// In the root image, and hidden from the guest: all of the kernel's modules.
+pub const ALL_MODULES_DIR: &str = ".torpor-modules";
+/// Where the initramfs stays in reach, for the script `modprobe` in it.
+pub const INITRAMFS_DIR: &str = "/dev/.torpor";
 
 /// The kernel's `struct rand_pool_info`, with room for one handshake's entropy.
 #[repr(C)]
@@ -59,8 +64,12 @@ pub fn run() -> anyhow::Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::empty(), "")?;
     load_modules()?;
     let random = fs::File::open("/dev/urandom")?;
+    let initramfs = fs::File::open("/")?;
     let root_by_dax = root::enter()?;
-    furnish()?;
+    // Relative paths lead into the initramfs, and absolute ones into the root.
+    nix::unistd::fchdir(initramfs)?;
+    furnish::all()?;
+    std::env::set_current_dir("/")?;
     let savings = Savings { root_by_dax, zeroes_freed_memory: zeroes_freed_memory()? };
     let machine = Machine { random, nonce: Mutex::default(), is_connected: false.into(), savings };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -103,29 +112,6 @@ fn load_modules() -> anyhow::Result<()> {
     Ok(fs::remove_dir_all(dir)?)
 }
 
-/// Adds what programs expect of any Linux system, and container images leave out.
-fn furnish() -> anyhow::Result<()> {
-    let plain = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    mount("proc", "/proc", "proc", plain, "")?;
-    mount("sysfs", "/sys", "sysfs", plain, "")?;
-    mount("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "")?;
-    mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID, "gid=5,mode=620,ptmxmode=666")?;
-    mount("tmpfs", "/dev/shm", "tmpfs", plain, "mode=1777")?;
-    mount("tmpfs", "/run", "tmpfs", plain, "mode=755")?;
-    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        fs::os::unix::fs::symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
-    }
-    if fs::create_dir("/tmp").is_ok() {
-        fs::set_permissions("/tmp", std::os::unix::fs::PermissionsExt::from_mode(0o1777))?;
-    }
-    nix::unistd::sethostname(HOSTNAME)?;
-    fs::create_dir_all("/etc")?;
-    let hosts = String::from_utf8_lossy(&fs::read("/etc/hosts").unwrap_or_default()).into_owned();
-    fs::write("/etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n{hosts}"))?;
-    nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, 65536, 1 << 20)?;
-    network::raise("lo")
-}
-
 fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> anyhow::Result<()> {
     fs::create_dir_all(target)?;
     nix::mount::mount(Some(source), target, Some(kind), flags, Some(options))
@@ -140,6 +126,10 @@ struct Machine {
 }
 
 impl Platform for Machine {
+    fn owns_machine(&self) -> bool {
+        true
+    }
+
     fn savings(&self) -> Option<Savings> {
         Some(self.savings)
     }

@@ -7,9 +7,12 @@ use std::{
 
 use anyhow::ensure;
 use fs_err as fs;
-use nix::mount::MsFlags;
+use nix::{
+    mount::MsFlags,
+    sys::stat::{Mode, SFlag, mknod},
+};
 
-use super::mount;
+use super::{ALL_MODULES_DIR, mount};
 
 /// Makes it the root, and says whether the image is mapped.
 pub fn enter() -> anyhow::Result<bool> {
@@ -25,17 +28,14 @@ pub fn enter() -> anyhow::Result<bool> {
     mount("/dev/vdb", "/disk", "ext4", MsFlags::MS_NOATIME, "noinit_itable")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
-    mount(
-        "overlay",
-        "/root",
-        "overlay",
-        MsFlags::empty(),
-        "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work",
-    )?;
+    // This is a whiteout.
+    mknod(&Path::new("/disk/upper").join(ALL_MODULES_DIR), SFlag::S_IFCHR, Mode::empty(), 0)?;
+    // With these the image's directories can be renamed, its hard links stay one file, and inode numbers hold.
+    let options = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,index=on,xino=on";
+    mount("overlay", "/root", "overlay", MsFlags::empty(), options)?;
     std::env::set_current_dir("/root")?;
     mount(".", "/", "", MsFlags::MS_MOVE, "")?;
     nix::unistd::chroot(".")?;
-    std::env::set_current_dir("/")?;
     Ok(is_mapped)
 }
 

@@ -12,6 +12,7 @@ pub struct Account {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
+    /// It may not exist.
     pub home: PathBuf,
 }
 
@@ -29,9 +30,10 @@ impl Accounts {
     /// Finds `USER[:GROUP]`, each a name or a number. Root, the default, is whoever runs the agent.
     pub fn find(&self, server: &Server, wanted: Option<&str>) -> io::Result<Account> {
         let own = geteuid().to_string();
-        let wanted = wanted.filter(|wanted| !["", "root"].contains(wanted)).unwrap_or(&own);
-        let (user, group) =
-            wanted.split_once(':').map_or((wanted, None), |(user, group)| (user, Some(group)));
+        let wanted = wanted.unwrap_or_default();
+        let (user, group) = wanted.split_once(':').unwrap_or((wanted, ""));
+        let user = if ["", "root"].contains(&user) { &own } else { user };
+        let group = Some(group).filter(|group| !group.is_empty());
         let row = find_row(&self.passwd, user);
         let column = |index: usize| row.as_ref().and_then(|row| row.get(index).copied());
         let uid = number(&self.passwd, user, "user")?;
@@ -40,9 +42,11 @@ impl Accounts {
             None => column(3).and_then(|gid| gid.parse().ok()).unwrap_or(getegid().as_raw()),
         };
         let name = column(0).unwrap_or(user);
-        let joined = rows(&self.group).filter(|row| row[3].split(',').any(|member| member == name));
+        // As under Docker, a group that is named is the only one.
+        let joined =
+            rows(&self.group).filter(|row| group.is_none() && row[3].split(',').any(|member| member == name));
         let groups = joined.filter_map(|row| row[2].parse().ok()).chain([gid]).collect();
-        let own_home = column(5).map(PathBuf::from).filter(|home| home.is_dir());
+        let own_home = column(5).filter(|home| !home.is_empty()).map(PathBuf::from);
         let home = server.platform.home().or(own_home).unwrap_or_else(|| "/".into());
         Ok(Account { name: name.to_owned(), uid, gid, groups, home })
     }
@@ -57,6 +61,11 @@ impl Accounts {
 }
 
 impl Account {
+    /// Where relative paths start.
+    pub fn base(&self) -> PathBuf {
+        if self.home.is_dir() { self.home.clone() } else { "/".into() }
+    }
+
     pub fn is_current(&self) -> bool {
         self.uid == geteuid().as_raw() && (self.gid == getegid().as_raw() || self.uid != 0)
     }
@@ -64,7 +73,12 @@ impl Account {
 
 /// Both files start with a name, a password and a number, and have at least four columns.
 fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
-    table.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|row| row.len() >= 4)
+    table
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| line.split(':').collect::<Vec<_>>())
+        .filter(|row| row.len() >= 4)
 }
 
 fn find_row<'a>(table: &'a str, key: &str) -> Option<Vec<&'a str>> {

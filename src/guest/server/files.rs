@@ -1,23 +1,28 @@
 //! Reading, writing and arranging files.
 
 use std::{
+    ffi::OsStr,
     fs::{Metadata, Permissions},
     io,
-    os::unix::fs::{MetadataExt, PermissionsExt, fchown, lchown},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
+    process::{Command, Stdio},
 };
 
 use fs_err as fs;
 use futures_util::{SinkExt, StreamExt};
-use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use super::{
     Incoming, Outgoing, Server,
-    accounts::{Account, Accounts},
+    accounts::Accounts,
     invalid,
+    write::{give, make_dirs, make_parents, write},
 };
-use crate::guest::protocol::{DATA_BYTES, FileAction, FileEntry, FileKind, FileRequest, Frame, Reply};
+use crate::guest::protocol::{DATA_BYTES, FileAction, FileEntry, FileKind, FileRequest, Frame, Name, Reply};
 
 /// Every action but a removal reports the entry that it leaves; a listing reports its children.
 pub async fn carry_out(
@@ -28,12 +33,10 @@ pub async fn carry_out(
 ) -> io::Result<()> {
     let accounts = Accounts::read();
     let account = accounts.find(server, request.user.as_deref())?;
-    let resolve = |path: &str| -> PathBuf {
-        let (from, path) = match path.strip_prefix("~/").or((path == "~").then_some("")) {
-            Some(path) => ("", path),
-            None => (request.cwd.as_deref().unwrap_or_default(), path),
-        };
-        account.home.join(from).join(path).components().collect()
+    let resolve = |name: &Name| -> PathBuf {
+        let cwd = request.cwd.as_deref().unwrap_or_default();
+        let (from, path) = name.path().strip_prefix("~").map_or((cwd, name.path()), |path| ("", path));
+        account.base().join(from).join(path).components().collect()
     };
     let report = |path: &Path, found| Frame::Message(Reply::Entry(describe(&accounts, path, &found)));
     let mut path = resolve(&request.path);
@@ -67,75 +70,51 @@ pub async fn carry_out(
         FileAction::Stat => {}
         FileAction::Write { mode } => write(&path, *mode, &account, incoming, outgoing).await?,
         FileAction::MakeDir => make_dirs(&path, &account)?,
+        FileAction::MakeDirWith { .. } if path.is_dir() => {}
+        FileAction::MakeDirWith { mode } => {
+            make_dirs(&path, &account)?;
+            let inherited = fs::metadata(&path)?.mode() & libc::S_ISGID;
+            fs::set_permissions(&path, Permissions::from_mode(mode & 0o7777 | inherited))?;
+        }
         FileAction::Symlink { target } => {
             make_parents(&path, &account)?;
             if fs::read_link(&path).is_ok() {
                 fs::remove_file(&path)?;
             }
-            fs::os::unix::fs::symlink(target, &path)?;
-            lchown(&path, Some(account.uid), Some(account.gid))?;
+            fs::os::unix::fs::symlink(target.path(), &path)?;
+            give(&path, &account)?;
         }
         FileAction::Rename { to } => {
             let to = resolve(to);
             fs::symlink_metadata(&path)?;
             make_parents(&to, &account)?;
-            fs::rename(&path, &to)?;
+            rename(server, &path, &to).await?;
             path = to;
         }
     }
     outgoing.feed(report(&path, fs::symlink_metadata(&path)?)).await
 }
 
-/// Writes beside the file and renames, so an upload that is cut short leaves the old contents.
-async fn write(
-    path: &Path,
-    mode: Option<u32>,
-    account: &Account,
-    incoming: &mut Incoming,
-    outgoing: &mut Outgoing,
-) -> io::Result<()> {
-    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let old = fs::metadata(&path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return Err(invalid(format!("{} exists, and is not a regular file", path.display())));
-    }
-    make_parents(&path, account)?;
-    let draft = tempfile::Builder::new().prefix(".torpor").tempfile_in(path.parent().unwrap_or(&path))?;
-    let (uid, gid, old_mode) =
-        old.map_or((account.uid, account.gid, 0o644), |old| (old.uid(), old.gid(), old.mode()));
-    fchown(&draft, Some(uid), Some(gid))?;
-
-    outgoing.send(Frame::Message(Reply::Alive)).await?;
-    let mut file = tokio::fs::File::from(draft.as_file().try_clone()?);
-    loop {
-        match incoming.next().await.transpose()? {
-            Some(Frame::Data(bytes)) => file.write_all(&bytes).await?,
-            Some(Frame::End) => break,
-            _ => return Err(io::ErrorKind::UnexpectedEof.into()),
+/// Across file systems, that takes a copy.
+async fn rename(server: &Server, from: &Path, to: &Path) -> io::Result<()> {
+    match fs::rename(from, to) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices && !to.is_dir() => {
+            let mut command = Command::new("/bin/mv");
+            command.arg("-f").args([from, to]).stdin(Stdio::null()).stderr(Stdio::null());
+            let Ok((_, exited)) = server.children.spawn(&mut command) else { return Err(error) };
+            if exited.await == Ok(0) { Ok(()) } else { Err(error) }
         }
+        renamed => renamed,
     }
-    file.flush().await?;
-    file.set_permissions(Permissions::from_mode(mode.unwrap_or(old_mode) & 0o7777)).await?;
-    draft.persist(path)?;
-    Ok(())
-}
-
-fn make_parents(path: &Path, account: &Account) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |parent| make_dirs(parent, account))
-}
-
-fn make_dirs(path: &Path, account: &Account) -> io::Result<()> {
-    if path.is_dir() {
-        return Ok(());
-    }
-    make_parents(path, account)?;
-    fs::create_dir(path)?;
-    lchown(path, Some(account.uid), Some(account.gid))
 }
 
 fn describe(accounts: &Accounts, path: &Path, found: &Metadata) -> FileEntry {
+    let (name, target) = (path.file_name().unwrap_or_default(), std::fs::read_link(path).ok());
+    let unless_text = |name: &OsStr| name.to_str().is_none().then(|| name.as_bytes().to_vec());
     FileEntry {
-        name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        name_bytes: unless_text(name),
+        symlink_target_bytes: target.as_ref().and_then(|target| unless_text(target.as_ref())),
+        name: name.to_string_lossy().into_owned(),
         path: path.to_string_lossy().into_owned(),
         kind: match found {
             _ if found.is_file() => FileKind::File,
@@ -148,6 +127,6 @@ fn describe(accounts: &Accounts, path: &Path, found: &Metadata) -> FileEntry {
         owner: accounts.user_name(found.uid()),
         group: accounts.group_name(found.gid()),
         modified: found.mtime(),
-        symlink_target: std::fs::read_link(path).ok().map(|target| target.to_string_lossy().into_owned()),
+        symlink_target: target.map(|target| target.to_string_lossy().into_owned()),
     }
 }

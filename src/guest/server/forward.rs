@@ -44,12 +44,14 @@ pub async fn run(port: u16, incoming: &mut Incoming, outgoing: &mut Outgoing) ->
     })
 }
 
-/// A server that was told `localhost` may have taken either address.
+/// A server that was told `localhost` may have taken either address, and one may have been told the host name.
 async fn connect(port: u16) -> io::Result<TcpStream> {
+    let others: [std::net::SocketAddr; 2] =
+        [(Ipv6Addr::LOCALHOST, port).into(), (super::OWN_ADDRESS, port).into()];
     let either = async {
         match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
             Ok(stream) => Ok(stream),
-            Err(first) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| first),
+            Err(first) => TcpStream::connect(&others[..]).await.map_err(|_| first),
         }
     };
     let message = match timeout(ACCEPT_WAIT, either).await {

@@ -3,15 +3,23 @@
 mod accounts;
 mod children;
 mod exec;
+mod family;
 mod files;
 mod forward;
+mod shell;
+mod write;
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{FramedRead, FramedWrite};
 
+pub use self::family::COMMAND_CGROUPS;
 use super::protocol::{
     Abilities, Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, Savings, VERSION,
 };
@@ -23,6 +31,11 @@ pub trait Platform: Send + Sync + 'static {
 
     fn savings(&self) -> Option<Savings> {
         None
+    }
+
+    /// Whether the agent is PID 1, and so may use the machine's sessions, groups and cgroups as it likes.
+    fn owns_machine(&self) -> bool {
+        false
     }
 
     /// Stands for every user's home directory, where the accounts' own should not be used.
@@ -39,6 +52,8 @@ pub trait Platform: Send + Sync + 'static {
 pub struct Server {
     platform: Box<dyn Platform>,
     children: Arc<children::Children>,
+    cgroups: family::Cgroups,
+    image_env: Mutex<Env>,
 }
 
 type Incoming = FramedRead<Box<dyn AsyncRead + Send + Unpin>, Codec<Request>>;
@@ -47,7 +62,12 @@ type Outgoing = FramedWrite<Box<dyn AsyncWrite + Send + Unpin>, Codec<Request>>;
 impl Server {
     /// From here on the server reaps every child of this process.
     pub fn start(platform: impl Platform) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { platform: Box::new(platform), children: children::Children::reap()? }))
+        Ok(Arc::new(Self {
+            platform: Box::new(platform),
+            children: children::Children::reap()?,
+            cgroups: family::Cgroups::default(),
+            image_env: Mutex::default(),
+        }))
     }
 
     /// Serves one connection to its end.
@@ -60,6 +80,7 @@ impl Server {
                 io::ErrorKind::NotFound => Refusal::NotFound,
                 io::ErrorKind::AlreadyExists => Refusal::Exists,
                 io::ErrorKind::Unsupported => Refusal::Unsupported,
+                io::ErrorKind::StorageFull if self.platform.owns_machine() => Refusal::NoSpace,
                 io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => Refusal::Unreachable,
                 _ => Refusal::Invalid,
             };
@@ -88,10 +109,17 @@ impl Server {
             Operation::File(request) => {
                 files::carry_out(self, request, incoming, outgoing).await.map(|()| Reply::Done)
             }
+            Operation::SetImageEnv(env) => {
+                *crate::host::lock(&self.image_env) = env;
+                Ok(Reply::Done)
+            }
             Operation::Forward { port } => forward::run(port, incoming, outgoing).await.map(|()| Reply::Done),
         }
     }
 }
+
+/// What a guest's own host name stands for.
+pub const OWN_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 1, 1);
 
 fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)

@@ -14,6 +14,12 @@ describe! {
         /// 124 after a timeout, and 128 plus the number after a signal.
         exit_code: i32,
         timed_out: bool,
+        /// Present if the guest's kernel killed any of its processes for memory.
+        #[serde(default)]
+        out_of_memory: bool,
+        /// Present if it failed, and the sandbox's disk was full while it ran.
+        #[serde(default)]
+        disk_full: bool,
     }
 }
 
@@ -30,6 +36,10 @@ describe! {
         /// Seconds since 1970.
         modified: i64,
         symlink_target: Option<String>,
+        /// Present if the name is not UTF-8, so that `name` and `path` have U+FFFD in place of some bytes.
+        name_bytes: Option<Vec<u8>>,
+        /// Likewise.
+        symlink_target_bytes: Option<Vec<u8>>,
     }
 }
 

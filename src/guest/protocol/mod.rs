@@ -1,28 +1,29 @@
 //! What the daemon and the guest agent say to each other.
 //!
-//! A connection carries one request. A frame is a four-byte big-endian length, a kind byte and a
-//! payload. The host sends a [`Request`], and for an exec, a write or a forward, data and an end mark.
+//! A connection carries one request, in [`Frame`]s.
+//! The host sends a [`Request`], and for an exec, a write or a forward, data and an end mark.
 //! The guest sends data and [`Reply`] messages, and for a forward an end mark too, since not every
 //! VMM's vsock carries a half-close. The host closes, and closing early kills a command or resets a connection.
 //!
 //! An agent lives on in every template built with it, so fields and operations are only added.
 
+mod codec;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
-    marker::PhantomData,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::Path,
     time::Duration,
 };
 
-use bytes::{Buf, Bytes, BytesMut};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
+use serde::{Deserialize, Serialize};
+
+pub use self::codec::{Codec, Frame};
 
 pub const VERSION: u32 = 1;
 /// The most data that a sender puts in one frame.
 pub const DATA_BYTES: usize = 64 << 10;
-/// Room for the largest request that the API admits, with the sandbox's own environment.
-const LARGEST_FRAME: usize = 4 << 20;
 
 pub type Env = BTreeMap<String, String>;
 
@@ -42,6 +43,8 @@ pub enum Operation {
     Forward {
         port: u16,
     },
+    /// Sent once, as a template is built. Unlike a request's, these variables yield to a login profile.
+    SetImageEnv(Env),
 }
 
 /// Something that an agent may be able to do. A template keeps the agent that it was built with.
@@ -51,6 +54,8 @@ pub enum Ability {
     Exec,
     Files,
     Forward,
+    /// Runs an image as a container runtime would.
+    Containers,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -65,6 +70,10 @@ impl Ability {
             Self::Exec => "running commands",
             Self::Files => "file operations",
             Self::Forward => "port forwarding",
+            Self::Containers => {
+                "the behaviour of a container (the profile's PATH, ending all of a command, writing through links, \
+                 kernel modules, and why a command died)"
+            }
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -80,7 +89,7 @@ impl Default for Abilities {
 impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
-        Self::default()
+        Self([Ability::Exec, Ability::Files, Ability::Forward, Ability::Containers].into())
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -126,11 +135,34 @@ pub struct Exec {
     pub stdin: bool,
 }
 
+/// A path. The first release's agent knows only those that are text.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Name {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl<T: Into<Vec<u8>>> From<T> for Name {
+    fn from(bytes: T) -> Self {
+        String::from_utf8(bytes.into()).map_or_else(|error| Self::Bytes(error.into_bytes()), Self::Text)
+    }
+}
+
+impl Name {
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Text(text) => text.as_ref(),
+            Self::Bytes(bytes) => OsStr::from_bytes(bytes).as_ref(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FileRequest {
     pub action: FileAction,
     /// If relative, from `cwd` or else the user's home.
-    pub path: String,
+    pub path: Name,
     /// Owns whatever is created.
     pub user: Option<String>,
     pub cwd: Option<String>,
@@ -140,12 +172,22 @@ pub struct FileRequest {
 #[serde(rename_all = "snake_case")]
 pub enum FileAction {
     Read,
-    Write { mode: Option<u32> },
+    Write {
+        mode: Option<u32>,
+    },
     Stat,
     List,
     MakeDir,
-    Symlink { target: String },
-    Rename { to: String },
+    /// The same, with the permission bits for the last directory if it is new.
+    MakeDirWith {
+        mode: u32,
+    },
+    Symlink {
+        target: Name,
+    },
+    Rename {
+        to: Name,
+    },
     Remove,
 }
 
@@ -180,11 +222,37 @@ pub enum Reply {
 pub struct Exit {
     pub exit_code: i32,
     pub timed_out: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub out_of_memory: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub disk_full: bool,
 }
 
 impl Exit {
-    pub const TIMED_OUT: Self = Self { exit_code: 124, timed_out: true };
+    pub const TIMED_OUT: Self = Self { timed_out: true, ..Self::with(124) };
+
+    pub const fn with(exit_code: i32) -> Self {
+        Self { exit_code, timed_out: false, out_of_memory: false, disk_full: false }
+    }
+
+    /// What the command ran out of, and the setting that gives it more.
+    pub fn explanation(self) -> Option<String> {
+        let causes = [
+            (self.timed_out, "the command timed out, and was killed; raise --timeout (timeout_s)"),
+            (
+                self.out_of_memory,
+                "the sandbox ran out of memory, and its kernel killed a process of this command; build the \
+                 template with a larger --memory",
+            ),
+            (self.disk_full, DISK_FULL),
+        ];
+        let found = Vec::from_iter(causes.into_iter().filter_map(|(holds, words)| holds.then_some(words)));
+        (!found.is_empty()).then(|| found.join(". Also, "))
+    }
 }
+
+pub const DISK_FULL: &str =
+    "the sandbox's disk filled up; remove files in it, or build the template with a larger --disk";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -192,6 +260,7 @@ pub enum Refusal {
     NotFound,
     Exists,
     Unsupported,
+    NoSpace,
     /// A forwarded connection could not be made, or broke.
     Unreachable,
     #[serde(other)]
@@ -209,6 +278,10 @@ pub struct FileEntry {
     pub group: String,
     pub modified: i64,
     pub symlink_target: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name_bytes: Option<Vec<u8>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub symlink_target_bytes: Option<Vec<u8>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -218,95 +291,4 @@ pub enum FileKind {
     Directory,
     Symlink,
     Other,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Frame<M> {
-    Message(M),
-    /// Standard input or output, a file's contents, or a connection's bytes.
-    Data(Bytes),
-    Stderr(Bytes),
-    End,
-}
-
-/// Decodes frames that hold `M`, and encodes frames that hold anything.
-pub struct Codec<M>(LengthDelimitedCodec, PhantomData<M>);
-
-impl<M> Default for Codec<M> {
-    fn default() -> Self {
-        Self(LengthDelimitedCodec::builder().max_frame_length(LARGEST_FRAME).new_codec(), PhantomData)
-    }
-}
-
-impl<M: DeserializeOwned> Decoder for Codec<M> {
-    type Item = Frame<M>;
-    type Error = io::Error;
-
-    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Frame<M>>> {
-        let Some(mut payload) = self.0.decode(buffer)? else { return Ok(None) };
-        Ok(Some(match payload.try_get_u8() {
-            Ok(b'M') => Frame::Message(
-                serde_json::from_slice(&payload)
-                    .map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))?,
-            ),
-            Ok(b'1') => Frame::Data(payload.freeze()),
-            Ok(b'2') => Frame::Stderr(payload.freeze()),
-            Ok(b'.') => Frame::End,
-            _ => return Err(io::Error::new(io::ErrorKind::InvalidData, "a frame of no known kind")),
-        }))
-    }
-}
-
-impl<M, Sent: Serialize> Encoder<Frame<Sent>> for Codec<M> {
-    type Error = io::Error;
-
-    fn encode(&mut self, frame: Frame<Sent>, buffer: &mut BytesMut) -> io::Result<()> {
-        let (kind, payload) = match frame {
-            Frame::Message(message) => (b'M', serde_json::to_vec(&message)?.into()),
-            Frame::Data(bytes) => (b'1', bytes),
-            Frame::Stderr(bytes) => (b'2', bytes),
-            Frame::End => (b'.', Bytes::new()),
-        };
-        self.0.encode(Bytes::from([&[kind], &*payload].concat()), buffer)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
-
-    use super::*;
-
-    fn frames() -> impl Strategy<Value = Frame<String>> {
-        let bytes = || any::<Vec<u8>>().prop_map(Bytes::from);
-        prop_oneof![
-            any::<String>().prop_map(Frame::Message),
-            bytes().prop_map(Frame::Data),
-            bytes().prop_map(Frame::Stderr),
-            Just(()).prop_map(|()| Frame::End),
-        ]
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn frames_survive_any_split(sent in prop::collection::vec(frames(), 0..8), piece in 1..40usize) {
-            let (mut codec, mut wire) = (Codec::<String>::default(), BytesMut::new());
-            for frame in &sent {
-                codec.encode(frame.clone(), &mut wire).unwrap();
-            }
-            let (mut received, mut buffer) = (Vec::new(), BytesMut::new());
-            for part in wire.chunks(piece) {
-                buffer.extend_from_slice(part);
-                received.extend(std::iter::from_fn(|| codec.decode(&mut buffer).unwrap()));
-            }
-            prop_assert_eq!(received, sent);
-        }
-    }
-
-    #[test]
-    fn a_huge_length_is_refused_before_its_payload_arrives() {
-        assert!(Codec::<Reply>::default().decode(&mut BytesMut::from(&[0xff; 4][..])).is_err());
-    }
 }

@@ -1,59 +1,16 @@
 //! Templates from container images. What reached the root is read back from its ext4 image.
 
-use std::{fs, io::Write, path::Path, process::Command};
+mod layout;
+mod names;
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path, process::Command};
 
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
-use tar::EntryType;
 
+use self::layout::{configuration, digest, layer, unzipped, write_blob, write_image, write_index, write_layout};
 use crate::fixture::{Host, Reply, Tier, names, stdout};
 
 tiers!(qemu, real: [an_image_made_by_real_tools_runs_with_its_settings_and_a_warm_server]);
-
-/// Each entry is a path and `dir`, `-> TARGET`, `=> TARGET` for a hard link, or a file's contents.
-fn layer(entries: &[(&str, &str)]) -> Vec<u8> {
-    let mut archive = tar::Builder::new(Vec::new());
-    for (path, what) in entries {
-        let (kind, link, contents) = match what.split_once(' ') {
-            Some(("->", target)) => (EntryType::Symlink, target, ""),
-            Some(("=>", target)) => (EntryType::Link, target, ""),
-            _ if *what == "dir" => (EntryType::Directory, "", ""),
-            _ => (EntryType::Regular, "", *what),
-        };
-        let mut header = tar::Header::new_ustar();
-        // The library's own setters refuse the paths that matter most here.
-        header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
-        header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());
-        header.set_entry_type(kind);
-        header.set_size(contents.len() as u64);
-        header.set_mode(0o755);
-        header.set_uid(1234);
-        header.set_gid(0);
-        header.set_cksum();
-        archive.append(&header, contents.as_bytes()).unwrap();
-    }
-    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    gzip.write_all(&archive.into_inner().unwrap()).unwrap();
-    gzip.finish().unwrap()
-}
-
-fn write_layout(dir: &Path, architecture: &str, layers: &[Vec<u8>]) {
-    fs::create_dir_all(dir.join("blobs/sha256")).unwrap();
-    let blob = |bytes: &[u8]| {
-        let digest = hex::encode(Sha256::digest(bytes));
-        fs::write(dir.join("blobs/sha256").join(&digest), bytes).unwrap();
-        json!({ "digest": format!("sha256:{digest}") })
-    };
-    let config =
-        json!({ "os": "linux", "architecture": architecture, "config": { "Env": ["FROM=the=image"] } });
-    let layers: Vec<_> = layers.iter().map(|layer| blob(layer)).collect();
-    let manifest = json!({ "config": blob(config.to_string().as_bytes()), "layers": layers });
-    fs::write(
-        dir.join("index.json"),
-        json!({ "manifests": [blob(manifest.to_string().as_bytes())] }).to_string(),
-    )
-    .unwrap();
-}
 
 /// The stand-in boots no kernel, and cannot restore an ext4 disk, but it saves a template.
 fn build(host: &Host, more: Value) -> Reply {
@@ -62,8 +19,12 @@ fn build(host: &Host, more: Value) -> Reply {
     host.post("/v1/templates", recipe)
 }
 
+fn root_of(host: &Host, template: &Value) -> std::path::PathBuf {
+    host.state.join("templates").join(template["id"].as_str().unwrap()).join("vm/root.img")
+}
+
 fn debugfs(host: &Host, template: &Value, request: &str) -> String {
-    let root = host.state.join("templates").join(template["id"].as_str().unwrap()).join("vm/root.img");
+    let root = root_of(host, template);
     stdout(Command::new("/sbin/debugfs").args(["-R", request]).arg(root).output().unwrap())
 }
 
@@ -124,7 +85,7 @@ fn layers_whiteouts_and_links_are_applied_inside_the_root() {
         assert_eq!(debugfs(&host, &template, "cat /usr/bin/tool"), "through a link");
         let twin = debugfs(&host, &template, "stat /app/twin");
         assert!(
-            twin.contains("Links: 2") && (twin.contains("User:  1234") || !nix::unistd::geteuid().is_root()),
+            twin.contains("Links: 2") && twin.contains("User:  1234"),
             "{twin}"
         );
     }
@@ -148,25 +109,89 @@ fn a_bad_image_says_why_and_leaves_nothing() {
         write_layout(&host.path("layout"), architecture, &[good(), upper]);
         build(&host, more).refused(400, "bad_request", words);
     }
-    let blob = host.path("layout/blobs/sha256").join(hex::encode(Sha256::digest(good())));
+    let blob = host.path("layout/blobs/sha256").join(digest(&good()));
     fs::write(blob, layer(&[("bin", "altered")])).unwrap();
     build(&host, json!({})).refused(400, "bad_request", "does not match its digest");
     assert_eq!(names(&host.state.join("templates")).len(), 1);
 }
 
-/// `scripts/lab` makes the two archives with umoci and skopeo.
+#[test]
+fn an_index_gives_its_first_image_that_is_present_and_runs_here() {
+    let host = Host::plain();
+    let dir = host.path("layout");
+    let entry = |dir: &Path, architecture, variant| {
+        let mut entry = write_image(dir, architecture, &[layer(&[("bin/which", variant)])]);
+        entry["platform"] = json!({ "os": "linux", "architecture": architecture, "variant": variant });
+        entry
+    };
+    let absent = host.path("elsewhere");
+    let entries = [(&absent, "arm64", "v8"), (&absent, "amd64", "v4"), (&dir, "amd64", "v2"), (&dir, "amd64", "v1")];
+    let index = json!({ "manifests": entries.map(|(dir, architecture, variant)| entry(dir, architecture, variant)) });
+    write_index(&dir, &write_blob(&dir, "index.v1+json", index.to_string().as_bytes()));
+    assert_eq!(debugfs(&host, &build(&host, json!({})).expect(201), "cat /bin/which"), "v2");
+}
+
+#[test]
+fn an_older_docker_save_is_held_to_its_diff_ids() {
+    let host = Host::plain();
+    let (dir, good) = (host.path("layout"), layer(&[("bin/file", "good")]));
+    fs::create_dir_all(dir.join("one")).unwrap();
+    fs::write(dir.join("config.json"), configuration("amd64", std::slice::from_ref(&good))).unwrap();
+    let manifest = json!([{ "Config": "config.json", "Layers": ["one/layer.tar"] }]);
+    fs::write(dir.join("manifest.json"), manifest.to_string()).unwrap();
+    fs::write(dir.join("one/layer.tar"), unzipped(&layer(&[("bin/file", "evil")]))).unwrap();
+    build(&host, json!({})).refused(400, "bad_request", "diff_ids");
+    fs::write(dir.join("one/layer.tar"), unzipped(&good)).unwrap();
+    build(&host, json!({})).expect(201);
+}
+
+#[test]
+fn templates_from_one_image_share_its_root() {
+    let host = Host::plain();
+    let built = |name, contents| {
+        write_layout(&host.path("layout"), "amd64", &[layer(&[("bin/file", contents)])]);
+        build(&host, json!({ "name": name })).expect(201)
+    };
+    let templates = [built("one", "same"), built("two", "same"), built("three", "other")];
+    let links = || templates.each_ref().map(|it| fs::metadata(root_of(&host, it)).map_or(0, |root| root.nlink()));
+    assert_eq!(links(), [2, 2, 1]);
+    stdout(host.cli(&["template", "rm", "one"]));
+    assert_eq!((links(), &*debugfs(&host, &templates[1], "cat /bin/file")), ([0, 1, 1], "same"));
+    stdout(host.cli(&["fsck", "--state-dir", "state"]));
+}
+
+#[test]
+fn a_build_says_what_it_leaves_out() {
+    let (host, mut archive) = (Host::plain(), tar::Builder::new(Vec::new()));
+    let attributes = [("SCHILY.xattr.com.apple.provenance", &b"x"[..]), ("SCHILY.xattr.user.kept", b"yes")];
+    archive.append_pax_extensions(attributes).unwrap();
+    for (path, kind) in [("bin", tar::EntryType::Directory), ("bin/node", tar::EntryType::Char)] {
+        let mut header = tar::Header::new_ustar();
+        header.set_entry_type(kind);
+        header.set_size(0);
+        archive.append_data(&mut header, path, &[][..]).unwrap();
+    }
+    fs::write(host.path("root.tar"), archive.into_inner().unwrap()).unwrap();
+    let template = build(&host, json!({ "image": null, "root": host.path("root.tar") })).expect(201);
+    let notes = template["notes"].to_string();
+    assert!(notes.contains("com.apple.provenance") && notes.contains("bin/node"), "{notes}");
+    assert!(debugfs(&host, &template, "ea_list /bin").contains(r#"user.kept (3) = "yes""#));
+}
+
+/// `make_images` in `scripts/lib/guests.sh` makes the two archives with umoci and skopeo.
 fn an_image_made_by_real_tools_runs_with_its_settings_and_a_warm_server(tier: Tier) {
     let Some([kernel, _]) = Tier::linux() else { return };
     let host = Host::stopped(tier, "");
     host.start();
-    for name in ["oci", "docker.tar"] {
+    for (name, entrypoint) in [("oci", true), ("docker.tar", false)] {
         let image = Path::new(&std::env::var("TORPOR_TEST_IMAGES").unwrap()).join(name);
-        let setup = ["httpd -p 127.0.0.1:8080 -h /srv"];
-        host.post(
-            "/v1/templates",
-            json!({ "name": name, "kernel": kernel, "image": image, "memory": "192M", "setup": setup }),
-        )
-        .expect(201);
+        let ready = "until wget -qO- http://127.0.0.1:8080/; do sleep 0.1; done";
+        let setup = [if entrypoint { ready } else { "httpd -p 127.0.0.1:8080 -h /srv" }];
+        let recipe = json!({
+            "name": name, "kernel": kernel, "image": image, "memory": "192M", "setup": setup, "entrypoint": entrypoint,
+        });
+        let built = host.post("/v1/templates", recipe).expect(201).to_string();
+        assert_eq!(built.contains("httpd -f -p 127.0.0.1:8080") && built.contains("--entrypoint"), !entrypoint);
         let sandbox = host.create_with(json!({ "template": name }));
         assert_eq!(
             sandbox.run("echo $(id -u) $PWD $GREETING $(ls /srv) $(stat -c %u /srv/index.html)"),

@@ -1,0 +1,117 @@
+//! Requests for a guest's commands and files.
+
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::seconds;
+use crate::{
+    guest::protocol::{Env, Exec, Exit},
+    host::error::{Code, Coded},
+};
+
+/// Linux takes no single argument or variable of 128 KiB or more, and the agent adds a few words.
+const LONGEST_ARGUMENT: usize = 127 << 10;
+const LARGEST_ENV: usize = 256 << 10;
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExecRequest {
+    /// Text for a login shell.
+    pub command: String,
+    /// After this many seconds the command is killed, with all that it started. 0 is never, as is the default.
+    pub timeout_s: Option<f64>,
+    /// If relative, from the user's home. The default is the image's working directory, or else that home.
+    pub cwd: Option<String>,
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub env: Option<Env>,
+    /// `USER` or `USER:GROUP`, by name or number. The default is the image's user, or else root.
+    pub user: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ExecReply {
+    #[serde(flatten)]
+    pub exit: Exit,
+    /// Present if it ran out of time, memory or disk. It names the setting to change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<String>,
+    /// Bytes that are not UTF-8 become U+FFFD.
+    pub stdout: String,
+    pub stderr: String,
+    /// Whether either was cut: at 8 MiB, or sooner while the daemon holds as much output as it may.
+    pub truncated: bool,
+}
+
+/// One line of a streamed exec's reply. The last is `exit` or `error`.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ExecLine {
+    Started {
+        pid: u32,
+    },
+    /// Base64.
+    Stdout(String),
+    /// Base64.
+    Stderr(String),
+    Exit {
+        #[serde(flatten)]
+        exit: Exit,
+        /// As in an `ExecReply`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        explanation: Option<String>,
+    },
+    Error(Coded),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct FileQuery {
+    /// In the guest. If relative, from the image's working directory, or else the user's home. It need not be UTF-8.
+    pub path: String,
+    /// Owns whatever is created. The default is the image's user, or else root.
+    pub user: Option<String>,
+    /// For a write or a new directory: the permission bits, in octal.
+    pub mode: Option<String>,
+    /// For a rename, the new path. For a symlink, its target.
+    pub to: Option<String>,
+}
+
+impl TryFrom<ExecRequest> for Exec {
+    type Error = Coded;
+
+    fn try_from(request: ExecRequest) -> Result<Self, Coded> {
+        let ExecRequest { command, timeout_s, cwd, env, user } = request;
+        for (field, text) in [("command", Some(&command)), ("cwd", cwd.as_ref()), ("user", user.as_ref())] {
+            text.map_or(Ok(()), |text| check_argument(field, text))?;
+        }
+        let timeout = timeout_s.map(|timeout| seconds("timeout_s", timeout)).transpose()?;
+        let timeout = timeout.filter(|timeout| !timeout.is_zero());
+        Ok(Self { command, user, cwd, env: check_env(env)?, timeout, stdin: false })
+    }
+}
+
+fn check_argument(field: &str, text: &str) -> Result<(), Coded> {
+    if text.len() > LONGEST_ARGUMENT {
+        Err(Code::TooLarge
+            .with(format!("{field} is longer than the limit of 127 KiB; copy it in as a file instead")))
+    } else if text.contains('\0') {
+        Err(Code::BadRequest.with(format!("{field} holds a NUL character, which no program can be given")))
+    } else {
+        Ok(())
+    }
+}
+
+pub(super) fn check_env(env: Option<Env>) -> Result<Env, Coded> {
+    let env = env.unwrap_or_default();
+    for (name, value) in &env {
+        if name.is_empty() || name.contains('=') {
+            return Err(Code::BadRequest.with(format!("{name:.80?} cannot be a variable's name")));
+        }
+        check_argument(&format!("the variable {name:.80?}"), &format!("{name}={value}"))?;
+    }
+    if env.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > LARGEST_ENV {
+        return Err(Code::TooLarge.with("env is larger than the limit of 256 KiB"));
+    }
+    Ok(env)
+}

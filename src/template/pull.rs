@@ -1,0 +1,112 @@
+//! Images that are given by name. This runs as the user who asked, with that user's credentials.
+
+use std::{
+    net::IpAddr,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, ensure};
+use fs_err as fs;
+
+use super::debian::cache;
+use crate::host::find_tool;
+
+/// What a build's `image` and `tag` are to be.
+pub struct Pulled {
+    pub image: PathBuf,
+    pub tag: Option<String>,
+    /// Holds an image that was saved for this build alone.
+    _saved: Option<tempfile::TempDir>,
+}
+
+/// Whether `text` could be a registry's name for an image, and is not plainly a file's.
+pub fn is_name(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:/@[]".contains(&byte))
+        && ![".tar", ".tgz", ".gz", ".xz", ".zst", "/"].iter().any(|end| text.ends_with(end))
+}
+
+/// Takes the image from Docker's or Podman's store if it is there, and otherwise from its registry.
+pub fn pull(name: &str, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
+    // Images may be private.
+    let dir = cache()?.join("images");
+    fs::create_dir_all(cache()?)?;
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+    let remote = name.strip_prefix("docker://");
+    for engine in ["docker", "podman"].into_iter().filter(|_| remote.is_none()) {
+        if run(Command::new(engine).args(["image", "inspect", name]).stdout(Stdio::null())).is_ok() {
+            note(&format!("saving {name} from {engine}'s store"));
+            let saved = tempfile::Builder::new().prefix("saved").tempdir_in(&dir)?;
+            let image = saved.path().join("image.tar");
+            run(Command::new(engine).args(["save", "-o"]).arg(&image).arg(name).stdout(Stdio::null()))
+                .with_context(|| format!("`{engine} save {name}` failed"))?;
+            return Ok(Pulled { image, tag: None, _saved: Some(saved) });
+        }
+    }
+    let name = remote.unwrap_or(name);
+    from_registry(name, &dir, note).with_context(|| {
+        format!(
+            "cannot pull {name}, and it is no file. If it is in a store that this user cannot reach, run \
+             `docker save {name} -o image.tar` or the same with podman, and give --image image.tar"
+        )
+    })
+}
+
+/// All images share one OCI layout, so a layer is fetched once.
+fn from_registry(name: &str, dir: &Path, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
+    let lock = fs::File::open(dir)?;
+    lock.file().lock()?;
+    let (image, tag) = (dir.join("layout"), hex::encode(name));
+    let is_cached =
+        fs::read_to_string(image.join("index.json")).is_ok_and(|index| index.contains(&format!("\"{tag}\"")));
+    if !(is_cached && name.contains('@')) {
+        note(&format!("pulling {name}"));
+        let mut skopeo = Command::new(find_tool("skopeo", "skopeo")?);
+        skopeo
+            .args(["copy", "--remove-signatures"])
+            .args(is_on_loopback(name).then_some("--src-tls-verify=false"));
+        // A colon in the cache's own path would be taken for the start of the tag.
+        skopeo
+            .arg(format!("docker://{}", without_idle_tag(name)))
+            .arg(format!("oci:layout:{tag}"))
+            .current_dir(dir);
+        for variable in ["REGISTRY_AUTH_FILE", "DOCKER_CONFIG"] {
+            skopeo.envs(
+                std::env::var_os(variable).and_then(|path| Some((variable, std::path::absolute(path).ok()?))),
+            );
+        }
+        match run(skopeo.stdout(std::io::stderr())) {
+            Err(error) if is_cached => note(&format!("using the cached {name}, since {error:#}")),
+            outcome => outcome?,
+        }
+        nix::unistd::syncfs(&lock)?;
+    }
+    Ok(Pulled { image, tag: Some(tag), _saved: None })
+}
+
+/// As Docker does, a registry on this machine is reached without TLS if it has none.
+fn is_on_loopback(name: &str) -> bool {
+    let Some((authority, _)) = name.split_once('/') else { return false };
+    let host = authority
+        .rsplit_once(':')
+        .filter(|(_, port)| port.parse::<u16>().is_ok())
+        .map_or(authority, |(host, _)| host);
+    host == "localhost"
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+/// Beside a digest a tag means nothing, and skopeo refuses it.
+fn without_idle_tag(name: &str) -> String {
+    let Some((tagged, digest)) = name.split_once('@') else { return name.into() };
+    let bare = tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(tagged, |(bare, _)| bare);
+    format!("{bare}@{digest}")
+}
+
+fn run(command: &mut Command) -> anyhow::Result<()> {
+    let output = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn()?.wait_with_output()?;
+    let words = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", words.lines().last().unwrap_or("it failed").trim());
+    Ok(())
+}

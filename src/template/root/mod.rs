@@ -1,0 +1,154 @@
+//! A template's root image: from a directory, an archive or a container image, with the kernel's modules.
+
+mod archive;
+mod container;
+pub mod ext4;
+mod inodes;
+mod tree;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use fs_err as fs;
+use sha2::{Digest, Sha256};
+
+use self::{
+    container::Container,
+    inodes::Numbered,
+    tree::{Role, Tree},
+};
+use super::{Defaults, Progress, Store, modules::Modules};
+use crate::{
+    host::{
+        durable,
+        error::{Code, Coded, blame_full_disk},
+    },
+    snapshot::Image,
+};
+
+/// Raised whenever the same input would give another root.
+const METHOD: u32 = 1;
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// A directory or a tar archive.
+    Files(&'a Path),
+    /// The same, and which of the images in it.
+    Container(&'a Path, Option<&'a str>),
+}
+
+#[derive(Default)]
+pub struct Made {
+    pub defaults: Defaults,
+    pub entry_point: Vec<String>,
+    /// Roots with the same key have the same files.
+    pub key: Option<String>,
+    /// What was left out.
+    pub notes: Vec<String>,
+}
+
+pub struct Maker<'a> {
+    pub image: &'a Image,
+    pub modules: Option<&'a Modules>,
+    /// Where an equal root may be already.
+    pub store: &'a Store,
+    pub progress: &'a Progress,
+}
+
+impl Maker<'_> {
+    pub fn make(&self, source: Source) -> anyhow::Result<Made> {
+        fs::create_dir(self.scratch(""))?;
+        let mut made = Made::default();
+        match source {
+            Source::Files(dir) if dir.is_dir() => {
+                self.pack(dir, true).and_then(|()| self.add_modules(dir))?
+            }
+            Source::Files(archive) => {
+                let fill = |tree: &mut Tree| unpack(archive, tree);
+                self.share_or_unpack(Some(archive::sha256(archive)?), fill, &mut made)?;
+            }
+            Source::Container(path, tag) => {
+                (self.progress)("reading the image");
+                let unusable = || Code::BadRequest.with(format!("cannot use the image {}", path.display()));
+                let mut layout = Tree::at(path.into());
+                if !path.is_dir() {
+                    layout = Tree::create(self.scratch("layout"))?;
+                    unpack(path, &mut layout)?;
+                }
+                let container = Container::find(&layout, tag).with_context(unusable)?;
+                let fill = |tree: &mut Tree| {
+                    container.unpack(&layout, tree, self.progress).with_context(unusable)?;
+                    Ok(durable::remove(&self.scratch("layout"))?)
+                };
+                self.share_or_unpack(container.identity(), fill, &mut made)?;
+                (made.defaults, made.entry_point) = (container.defaults, container.entry_point);
+            }
+        }
+        durable::remove(&self.scratch(""))?;
+        Ok(made)
+    }
+
+    fn scratch(&self, name: &str) -> PathBuf {
+        self.image.dir().join("scratch").join(name)
+    }
+
+    fn share_or_unpack(
+        &self,
+        identity: Option<String>,
+        fill: impl FnOnce(&mut Tree) -> anyhow::Result<()>,
+        made: &mut Made,
+    ) -> anyhow::Result<()> {
+        let modules = self.modules.map(Modules::identity).transpose()?;
+        made.key =
+            identity.map(|identity| hex::encode(Sha256::digest(format!("{METHOD} {identity} {modules:?}"))));
+        if let Some(other) = made.key.as_ref().and_then(|key| self.store.with_root(key)) {
+            (self.progress)(&format!("sharing the root of {}", other.record.name));
+            return Ok(fs::hard_link(other.image().root(), self.image.root())?);
+        }
+        (self.progress)("unpacking the root");
+        let mut tree = Tree::create(self.scratch("tree"))?;
+        fill(&mut tree)?;
+        let (dir, devices) = (tree.dir.clone(), &tree.devices_left_out);
+        made.notes.extend(
+            devices
+                .first()
+                .map(|first| format!("left out {} device nodes, such as {first:?}", devices.len())),
+        );
+        let numbered = Numbered::stamp(tree)?;
+        self.pack(&dir, false)?;
+        fs::create_dir(self.scratch("attributes"))?;
+        made.notes.extend(numbered.apply(&self.image.root(), &self.scratch("attributes"))?);
+        self.add_modules(&dir)
+    }
+
+    /// `is_as_given` says that the files have the guest's attributes on the host.
+    fn pack(&self, tree: &Path, is_as_given: bool) -> anyhow::Result<()> {
+        if fs::symlink_metadata(tree.join("bin")).is_err() {
+            return Err(Code::BadRequest.error(
+                "the root has no /bin, so it could run no shell; its top level must be the file system's own, and a container image takes --image",
+            ));
+        }
+        (self.progress)("packing the root");
+        ext4::make_root(&self.image.root(), tree, self.modules.map(|modules| &*modules.dir), is_as_given)
+    }
+
+    fn add_modules(&self, tree: &Path) -> anyhow::Result<()> {
+        // mke2fs adds this, and a container has none.
+        let mut commands =
+            String::from(if tree.join("lost+found").exists() { "" } else { "rmdir lost+found\n" });
+        commands.extend(self.modules.map(|modules| modules.copy_commands(&self.scratch(""))).transpose()?);
+        match ext4::edit(&self.image.root(), &self.scratch(""), &commands)?.first() {
+            Some(words) => {
+                Err(blame_full_disk(anyhow!("cannot add the kernel's modules: {words}"), self.image.dir()))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn unpack(archive: &Path, tree: &mut Tree) -> anyhow::Result<()> {
+    let refusal = || -> Coded {
+        Code::BadRequest.with(format!("cannot unpack {} as a tar archive", archive.display()))
+    };
+    tree.unpack(archive, Role::Plain).map(drop).with_context(refusal)
+}
