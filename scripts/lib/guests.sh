@@ -46,7 +46,7 @@ make_workbench() {
     say "making the tests' container image"
     rm -rf "$new" && mkdir -p "$new"
     local base tools
-    tools=acl,attr,bindfs,busybox,e2fsprogs,fuse3,gcc,git,iproute2,libc6-dev,libcap2-bin,make,mount,procps
+    tools=acl,attr,bindfs,busybox-static,e2fsprogs,fuse3,gcc,git,iproute2,libc6-dev,libcap2-bin,make,mount,procps
     tools+=,postgresql,python3-pip,python3-pytest,python3-venv,redis-server,runc,sqlite3,strace,sudo
     base=$done-$(cksum <<<"$tools" | tr ' ' -).tar
     if [[ ! -f $base ]]; then

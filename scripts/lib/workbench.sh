@@ -35,14 +35,13 @@ touch -d @0 g && touch -d @1500000000.123456789 h dir4 && touch -d @4000000000 f
 cd ../..
 tar --format=posix --xattrs --xattrs-include='*' --numeric-owner --sort=name -cf ../1-files.tar -- *
 
-# Holes, in each of the ways to write them down.
+# Holes, in each of the ways that umoci reads.
 mkdir holes
-for version in 0.0 0.1 1.0 gnu; do
+for version in 0.0 0.1 1.0; do
     for offset in {0..40}; do echo "$offset" | dd of="holes/$version" bs=1M seek="$offset" status=none; done
     truncate -s 50M "holes/$version"
-    format=(--format=posix --sparse-version="$version")
-    [[ $version != gnu ]] || format=(--format=gnu)
-    tar --sparse "${format[@]}" --numeric-owner --no-recursion -cf "../2-holes-$version.tar" holes "holes/$version"
+    tar --sparse --format=posix --sparse-version="$version" --numeric-owner --no-recursion \
+        -cf "../2-holes-$version.tar" holes "holes/$version"
 done
 
 # Whiteouts, an attribute from macOS, and a file in a directory that the layer does not list.

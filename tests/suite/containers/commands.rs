@@ -32,7 +32,10 @@ fn the_profile_wins_over_the_image_and_the_caller_over_both(tier: Tier) {
     assert_eq!(look(&clone, json!({ "HOME": "/home/profiled" })), profiled);
     clone.run("echo 'PATH=/opt/env/bin:$PATH' >/etc/profile.d/env.sh");
     for user in ["root", "agent", "4321"] {
-        assert_eq!(clone.exec(json!({ "command": "python; from-image", "user": user }))["stdout"], "env\nimage\n");
+        assert_eq!(
+            clone.exec(json!({ "command": "python; from-image", "user": user }))["stdout"],
+            "env\nimage\n"
+        );
     }
 }
 

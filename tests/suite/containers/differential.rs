@@ -27,9 +27,13 @@ fn the_corpus_gives_what_runc_gives(tier: Tier) {
         let reply: Value = serde_json::from_slice(&reply.body).unwrap();
         let got = json!([reply.get("exit_code").unwrap_or(&reply), reply["stdout"], reply["stderr"]]);
         match topic {
-            None if reference.status.success() && got == expected => same += 1,
-            Some(topic) if got != expected && MANUAL.contains(&format!("\n| {topic} |")) => listed += 1,
-            _ => wrong.push(format!("{line}\n   runc: {:.400}\n torpor: {:.400}", expected.to_string(), got.to_string())),
+            _ if reference.status.success() && got == expected => same += 1,
+            Some(topic) if got[0] == 0 && MANUAL.contains(&format!("\n| {topic} |")) => listed += 1,
+            _ => wrong.push(format!(
+                "{line}\n   runc: {:.400}\n torpor: {:.400}",
+                expected.to_string(),
+                got.to_string()
+            )),
         }
     }
     eprintln!("{same} gave the same, {listed} differ as the manual says, and {} are wrong", wrong.len());
@@ -46,7 +50,8 @@ const SURVEY: &str = r"export LC_ALL=C; cd /
 fn the_root_is_what_umoci_unpacks(tier: Tier) {
     let Some(host) = Host::with_workbench(tier) else { return };
     let Some(bundle) = Bundle::unpack() else { return };
-    let unpacked = stdout(Command::new("chroot").arg(bundle.root()).args(["bash", "-c", SURVEY]).output().unwrap());
+    let unpacked =
+        stdout(Command::new("chroot").arg(bundle.root()).args(["bash", "-c", SURVEY]).output().unwrap());
     let seen = host.create().run(SURVEY);
     let [unpacked, seen] = [&unpacked, &seen].map(|text| BTreeSet::from_iter(text.lines()));
     assert!(unpacked.len() > 5000 && unpacked.iter().any(|line| line.contains("security.capability=")));
@@ -56,10 +61,18 @@ fn the_root_is_what_umoci_unpacks(tier: Tier) {
     let touched = [".", "./etc", "./usr/lib", "./usr/sbin"];
     let is_inits = |line: &&str| {
         let path = line.split(['\t', ' ']).next().unwrap();
-        path.starts_with("./usr/lib/modules") || touched.contains(&path) || made.iter().any(|end| path.ends_with(end))
+        path.starts_with("./usr/lib/modules")
+            || touched.contains(&path)
+            || made.iter().any(|end| path.ends_with(end))
     };
-    let [missing, extra] = [(&unpacked, &seen), (&seen, &unpacked)]
-        .map(|(one, other)| Vec::from_iter(one.difference(other).copied().filter(|line| !is_inits(line)).take(30)));
+    let [missing, extra] = [(&unpacked, &seen), (&seen, &unpacked)].map(|(one, other)| {
+        Vec::from_iter(one.difference(other).copied().filter(|line| !is_inits(line)).take(30))
+    });
     eprintln!("compared {} lines", unpacked.len());
-    assert!(missing.is_empty() && extra.is_empty(), "umoci:\n{}\ntorpor:\n{}", missing.join("\n"), extra.join("\n"));
+    assert!(
+        missing.is_empty() && extra.is_empty(),
+        "umoci:\n{}\ntorpor:\n{}",
+        missing.join("\n"),
+        extra.join("\n")
+    );
 }

@@ -22,17 +22,23 @@ fn a_write_goes_through_links(tier: Tier) {
     let sandbox = host.create();
     sandbox.run("echo old and long >one; chmod 640 one; ln one two; mkdir dir; ln -s ../made dir/dangling");
     sandbox.run("ln -s dir/dangling chain; ln -s loop loop");
-    let write = |name: &str| host.send("PUT", &sandbox.route(&format!("/files?path={name}")), name.to_owned());
+    let write =
+        |name: &str| host.send("PUT", &sandbox.route(&format!("/files?path={name}")), name.to_owned());
     write("one").expect(200);
     write("chain").expect(200);
-    assert_eq!(sandbox.run("cat two made; stat -c ' %h %a' one; readlink chain"), "onechain 2 640\ndir/dangling");
+    assert_eq!(
+        sandbox.run("cat two made; stat -c ' %h %a' one; readlink chain"),
+        "onechain 2 640\ndir/dangling"
+    );
     write("loop").refused(400, "bad_request", "loop of symlinks");
 }
 
 fn a_write_reaches_the_images_files_and_a_full_disk_keeps_them(tier: Tier) {
     let Some(host) = Host::with_workbench(tier) else { return };
     let sandbox = host.create();
-    let write = |path: &str, contents: Vec<u8>| host.send("PUT", &sandbox.route(&format!("/files?path={path}")), contents);
+    let write = |path: &str, contents: Vec<u8>| {
+        host.send("PUT", &sandbox.route(&format!("/files?path={path}")), contents)
+    };
     for path in ["/srv/image/a", "/srv/image/dangling", "/srv/image/e", "/proc/sys/kernel/domainname"] {
         write(path, b"new\n".into()).expect(200);
     }
@@ -56,11 +62,18 @@ fn a_tree_with_any_names_is_copied_whole(tier: Tier) {
     fs::create_dir_all(&dir).unwrap();
     for name in [&b"caf\xe9"[..], b"caf\xe8", b"new\nline", b"50%+&=#?", b"z"].map(OsStr::from_bytes) {
         fs::write(dir.join(name), name.as_bytes()).unwrap();
-        symlink(dir.join(name).strip_prefix(host.path("tree")).unwrap(), host.path("tree").join(name)).unwrap();
+        symlink(dir.join(name).strip_prefix(host.path("tree")).unwrap(), host.path("tree").join(name))
+            .unwrap();
     }
     let inside = format!("{}:tree", sandbox.id);
     stdout(host.cli(&["cp", "tree", &inside]));
     assert_eq!(sandbox.run("cat tree/caf$'\\xe9' | od -An -tx1"), " 63 61 66 e9");
     stdout(host.cli(&["cp", &inside, "back"]));
-    stdout(Command::new("diff").args(["-r", "--no-dereference"]).args(["tree", "back"].map(|name| host.path(name))).output().unwrap());
+    stdout(
+        Command::new("diff")
+            .args(["-r", "--no-dereference"])
+            .args(["tree", "back"].map(|name| host.path(name)))
+            .output()
+            .unwrap(),
+    );
 }

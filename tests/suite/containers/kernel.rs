@@ -12,13 +12,18 @@ fn devices_cgroups_and_modules_work_through_a_pause(tier: Tier) {
     let as_agent = |command| sandbox.exec(json!({ "command": command, "user": "agent" }));
     assert_eq!(as_agent("mkdir fused && bindfs --no-allow-other /run/app fused")["stderr"], "");
     sandbox.run("ip tuntap add tun7 mode tun && ip link set tun7 up");
-    sandbox.run("truncate -s 8M image && mkfs.ext4 -q image && mount -o loop image /mnt && echo looped >/mnt/f");
+    sandbox
+        .run("truncate -s 8M image && mkfs.ext4 -q image && mount -o loop image /mnt && echo looped >/mnt/f");
     sandbox.run("mkdir /sys/fs/cgroup/few && echo 1 >/sys/fs/cgroup/few/pids.max");
     sandbox.pause();
 
-    assert_eq!(as_agent("cat fused/seed; : <>/dev/net/tun && fusermount3 -u fused && ls fused")["stdout"], "seed\n");
+    assert_eq!(
+        as_agent("cat fused/seed; : <>/dev/net/tun && fusermount3 -u fused && ls fused")["stdout"],
+        "seed\n"
+    );
     assert_eq!(sandbox.run("ls /sys/class/net; umount /mnt; debugfs -R 'cat f' image"), "lo\ntun7\nlooped");
-    let limited = sandbox.exec(json!({ "command": "exec sh -c 'echo 0 >/sys/fs/cgroup/few/cgroup.procs; true &'" }));
+    let limited =
+        sandbox.exec(json!({ "command": "exec sh -c 'echo 0 >/sys/fs/cgroup/few/cgroup.procs; true &'" }));
     assert!(limited["stderr"].as_str().unwrap().contains("Cannot fork"), "{limited}");
     // The image has no kmod. The kernel itself asks for the last two.
     sandbox.run("modprobe dummy numdummies=1 && ip link show dummy0 && ! modprobe nonesuch");

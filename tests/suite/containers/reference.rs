@@ -54,8 +54,7 @@ impl Bundle {
             "capabilities": { "bounding": capabilities, "effective": capabilities, "permitted": capabilities },
         });
         config["hostname"] = "sandbox".into();
-        config["linux"]["sysctl"] =
-            json!({ "net.ipv4.ip_unprivileged_port_start": "0", "net.ipv4.ping_group_range": "0 2147483647" });
+        config["linux"]["sysctl"] = json!({ "net.ipv4.ip_unprivileged_port_start": "0", "net.ipv4.ping_group_range": "0 2147483647" });
         fs::write(path, config.to_string()).unwrap();
         for (name, text) in [("hosts", HOSTS), ("hostname", "sandbox\n"), ("resolv.conf", "")] {
             let file = self.root().join("etc").join(name);
@@ -65,7 +64,9 @@ impl Bundle {
 
         let log = self.0.path().join("log");
         let mut run = self.runc();
-        run.args(["run", "--detach", &self.name()]).stdout(Stdio::null()).stderr(fs::File::create(&log).unwrap());
+        run.args(["run", "--detach", &self.name()])
+            .stdout(Stdio::null())
+            .stderr(fs::File::create(&log).unwrap());
         if run.status().unwrap().success() {
             Some(Container(self))
         } else {
@@ -94,8 +95,15 @@ impl Container {
             let uid = number("passwd", user);
             let account = table("passwd").into_iter().find(|row| row[2] == uid);
             runc.arg(format!("--user={uid}:{}", account.as_ref().map_or("0", |row| &row[3])));
-            let has_it = |group: &Vec<String>| account.iter().any(|row| group[3].split(',').any(|name| name == row[0]));
-            runc.args(table("group").into_iter().filter(has_it).map(|group| format!("--additional-gids={}", group[2])));
+            let has_it = |group: &Vec<String>| {
+                account.iter().any(|row| group[3].split(',').any(|name| name == row[0]))
+            };
+            runc.args(
+                table("group")
+                    .into_iter()
+                    .filter(has_it)
+                    .map(|group| format!("--additional-gids={}", group[2])),
+            );
         }
         runc.args([&self.0.name(), "/bin/bash", "-c", command]).output().unwrap()
     }

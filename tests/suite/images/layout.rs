@@ -58,7 +58,8 @@ pub fn write_blob(dir: &Path, kind: &str, bytes: &[u8]) -> Value {
 
 pub fn configuration(architecture: &str, layers: &[Vec<u8>]) -> String {
     let ids = Vec::from_iter(layers.iter().map(|layer| format!("sha256:{}", digest(&unzipped(layer)))));
-    let (config, rootfs) = (json!({ "Env": ["FROM=the=image"] }), json!({ "type": "layers", "diff_ids": ids }));
+    let (config, rootfs) =
+        (json!({ "Env": ["FROM=the=image"] }), json!({ "type": "layers", "diff_ids": ids }));
     json!({ "os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs }).to_string()
 }
 
@@ -71,7 +72,8 @@ pub fn write_image(dir: &Path, architecture: &str, layers: &[Vec<u8>]) -> Value 
 }
 
 pub fn write_index(dir: &Path, manifest: &Value) {
-    fs::write(dir.join("index.json"), json!({ "schemaVersion": 2, "manifests": [manifest] }).to_string()).unwrap();
+    fs::write(dir.join("index.json"), json!({ "schemaVersion": 2, "manifests": [manifest] }).to_string())
+        .unwrap();
 }
 
 pub fn write_layout(dir: &Path, architecture: &str, layers: &[Vec<u8>]) {

@@ -7,7 +7,9 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path, process::Command};
 
 use serde_json::{Value, json};
 
-use self::layout::{configuration, digest, layer, unzipped, write_blob, write_image, write_index, write_layout};
+use self::layout::{
+    configuration, digest, layer, unzipped, write_blob, write_image, write_index, write_layout,
+};
 use crate::fixture::{Host, Reply, Tier, names, stdout};
 
 tiers!(qemu, real: [an_image_made_by_real_tools_runs_with_its_settings_and_a_warm_server]);
@@ -84,10 +86,7 @@ fn layers_whiteouts_and_links_are_applied_inside_the_root() {
         );
         assert_eq!(debugfs(&host, &template, "cat /usr/bin/tool"), "through a link");
         let twin = debugfs(&host, &template, "stat /app/twin");
-        assert!(
-            twin.contains("Links: 2") && twin.contains("User:  1234"),
-            "{twin}"
-        );
+        assert!(twin.contains("Links: 2") && twin.contains("User:  1234"), "{twin}");
     }
     assert_eq!(names(&outside), [""; 0]);
 }
@@ -125,8 +124,10 @@ fn an_index_gives_its_first_image_that_is_present_and_runs_here() {
         entry
     };
     let absent = host.path("elsewhere");
-    let entries = [(&absent, "arm64", "v8"), (&absent, "amd64", "v4"), (&dir, "amd64", "v2"), (&dir, "amd64", "v1")];
-    let index = json!({ "manifests": entries.map(|(dir, architecture, variant)| entry(dir, architecture, variant)) });
+    let entries =
+        [(&absent, "arm64", "v8"), (&absent, "amd64", "v4"), (&dir, "amd64", "v2"), (&dir, "amd64", "v1")];
+    let index =
+        json!({ "manifests": entries.map(|(dir, architecture, variant)| entry(dir, architecture, variant)) });
     write_index(&dir, &write_blob(&dir, "index.v1+json", index.to_string().as_bytes()));
     assert_eq!(debugfs(&host, &build(&host, json!({})).expect(201), "cat /bin/which"), "v2");
 }
@@ -153,11 +154,27 @@ fn templates_from_one_image_share_its_root() {
         build(&host, json!({ "name": name })).expect(201)
     };
     let templates = [built("one", "same"), built("two", "same"), built("three", "other")];
-    let links = || templates.each_ref().map(|it| fs::metadata(root_of(&host, it)).map_or(0, |root| root.nlink()));
+    let links =
+        || templates.each_ref().map(|it| fs::metadata(root_of(&host, it)).map_or(0, |root| root.nlink()));
     assert_eq!(links(), [2, 2, 1]);
     stdout(host.cli(&["template", "rm", "one"]));
     assert_eq!((links(), &*debugfs(&host, &templates[1], "cat /bin/file")), ([0, 1, 1], "same"));
     stdout(host.cli(&["fsck", "--state-dir", "state"]));
+}
+
+#[test]
+fn a_sparse_file_keeps_its_name_and_bytes() {
+    let host = Host::plain();
+    let fill = "mkdir bin; for n in $(seq 0 40); do echo $n | dd of=bin/holes bs=64K seek=$n; done; truncate -s 3M bin/holes";
+    let run = |script: &str| {
+        stdout(Command::new("sh").args(["-c", script]).current_dir(host.path("")).output().unwrap())
+    };
+    run(fill);
+    for format in ["gnu", "oldgnu", "posix"] {
+        run(&format!("tar --sparse --format={format} -cf root.tar bin"));
+        let template = build(&host, json!({ "image": null, "root": host.path("root.tar") })).expect(201);
+        assert!(debugfs(&host, &template, "cat /bin/holes") == run("cat bin/holes"), "{format}");
+    }
 }
 
 #[test]
@@ -191,7 +208,10 @@ fn an_image_made_by_real_tools_runs_with_its_settings_and_a_warm_server(tier: Ti
             "name": name, "kernel": kernel, "image": image, "memory": "192M", "setup": setup, "entrypoint": entrypoint,
         });
         let built = host.post("/v1/templates", recipe).expect(201).to_string();
-        assert_eq!(built.contains("httpd -f -p 127.0.0.1:8080") && built.contains("--entrypoint"), !entrypoint);
+        assert_eq!(
+            built.contains("httpd -f -p 127.0.0.1:8080") && built.contains("--entrypoint"),
+            !entrypoint
+        );
         let sandbox = host.create_with(json!({ "template": name }));
         assert_eq!(
             sandbox.run("echo $(id -u) $PWD $GREETING $(ls /srv) $(stat -c %u /srv/index.html)"),

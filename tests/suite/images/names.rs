@@ -41,7 +41,14 @@ fn registry(host: &Host, layer: Vec<u8>) -> Option<(Registry, String)> {
         Some(format!("{}/team/app", log.split_once("listening on ")?.1.split_once('"')?.0))
     });
     write_layout(&host.path("layout"), "amd64", &[layer]);
-    let push = ["copy", "--dest-tls-verify=false", "--dest-creds", LOGIN, "oci:layout", &format!("docker://{name}:v1")];
+    let push = [
+        "copy",
+        "--dest-tls-verify=false",
+        "--dest-creds",
+        LOGIN,
+        "oci:layout",
+        &format!("docker://{name}:v1"),
+    ];
     stdout(Command::new("skopeo").args(push).current_dir(host.path("")).output().unwrap());
     Some((registry, name))
 }
@@ -53,7 +60,8 @@ fn build(host: &Host, image: &str, holder: &str) -> Output {
         let script = r#"case $* in "image inspect local:v1") ;; "save -o "*" local:v1") tar -C layout -cf "$3" . ;;
                         *) exit 1 ;; esac"#;
         let file = host.path("bin").join(engine);
-        fs::write(&file, format!("#!/bin/sh\n{}\n", if engine == holder { script } else { "exit 1" })).unwrap();
+        fs::write(&file, format!("#!/bin/sh\n{}\n", if engine == holder { script } else { "exit 1" }))
+            .unwrap();
         fs::set_permissions(file, fs::Permissions::from_mode(0o755)).unwrap();
     }
     let mut command = host.command(&["template", "build", "image", "--replace", "--kernel", "torpor.toml"]);
@@ -69,7 +77,8 @@ fn a_registrys_image_is_pulled_with_credentials_checked_and_cached() {
     let Some((registry, name)) = registry(&host, files.clone()) else { return };
     let tagged = format!("{name}:v1");
     refused(&build(&host, &tagged, ""), 1, "authentication required");
-    let auths = json!({ "auths": { name.split('/').next().unwrap(): { "auth": BASE64_STANDARD.encode(LOGIN) } } });
+    let auths =
+        json!({ "auths": { name.split('/').next().unwrap(): { "auth": BASE64_STANDARD.encode(LOGIN) } } });
     fs::create_dir_all(host.path("home/.docker")).unwrap();
     fs::write(host.path("home/.docker/config.json"), auths.to_string()).unwrap();
     refused(&build(&host, &format!("{name}:v2"), ""), 1, &format!("`docker save {name}:v2 -o image.tar`"));
