@@ -74,6 +74,7 @@ pub struct E2b {
     /// Unset, the adapter is off.
     pub listen: Option<SocketAddr>,
     pub key_file: Option<PathBuf>,
+    pub domain: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -51,3 +51,28 @@ def test_a_missing_or_silent_daemon_is_a_transport_error(tmp_path, monkeypatch):
         listener.listen()
         with pytest.raises(TransportError, match="timed out"):
             Client("mute.sock", timeout=0.05).health()
+
+
+def test_sessions_and_processes(daemon):
+    client = daemon.client
+    id = client.create().id
+    assert client.exec(id, "x=é", session="s").session_opened
+    assert client.exec(id, "echo $x", session="s").stdout == "é\n"
+    assert [session.name for session in client.sessions(id)] == ["s"]
+    client.end_session(id, "s")
+
+    counter = client.start(id, "wc -c; exit 3", stdin=True).id
+    assert client.wait(id, counter, timeout=0.1) is None
+    client.send(id, counter, bytes(1_100_000), close=True)
+    assert b"".join(piece.data for piece in client.output(id, counter, follow=True)) == b"1100000\n"
+    assert [(piece.data, piece.next_offset) for piece in client.output(id, counter, offset=6)] == [(b"0\n", 8)]
+    assert client.process(id, counter).exit.exit_code == 3
+    client.remove(id, counter)
+
+    terminal = client.start(id, "read; stty size; exec sleep 1000", terminal=(24, 80))
+    client.resize(id, terminal.id, 30, 100)
+    client.send(id, terminal.id, "\n")
+    assert any(b"30 100" in piece.data for piece in client.output(id, terminal.id, follow=True))
+    client.signal(id, terminal.id, "TERM")
+    assert client.wait(id, terminal.id).exit_code == 143
+    assert [process.pid for process in client.processes(id)] == [terminal.pid]

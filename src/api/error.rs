@@ -28,9 +28,11 @@ pub fn status(code: Code) -> StatusCode {
     match code {
         Code::BadRequest => StatusCode::BAD_REQUEST,
         Code::Forbidden => StatusCode::FORBIDDEN,
-        Code::SandboxNotFound | Code::TemplateNotFound | Code::FileNotFound | Code::RouteNotFound => {
-            StatusCode::NOT_FOUND
-        }
+        Code::SandboxNotFound
+        | Code::TemplateNotFound
+        | Code::FileNotFound
+        | Code::ProcessNotFound
+        | Code::RouteNotFound => StatusCode::NOT_FOUND,
         Code::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
         Code::Conflict | Code::Interrupted | Code::SandboxFailed | Code::SnapshotIncompatible => {
             StatusCode::CONFLICT

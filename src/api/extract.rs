@@ -23,7 +23,7 @@ pub struct Body<T>(pub T);
 /// The query string.
 pub struct Query<T>(pub T);
 
-/// The one variable in the route's path.
+/// The last variable in the route's path.
 pub struct Segment(pub String);
 
 /// The sandbox that the path names.
@@ -86,18 +86,20 @@ impl<S: Send + Sync> FromRequestParts<S> for Segment {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
-        let Path(text) = Path::from_request_parts(parts, state)
-            .await
-            .map_err(|cause| Code::BadRequest.with(cause.body_text()))?;
-        Ok(Self(text))
+        Ok(Self(variables(parts, state).await?.pop().unwrap_or_default()))
     }
+}
+
+async fn variables(parts: &mut Parts, state: &(impl Send + Sync)) -> Result<Vec<String>, Coded> {
+    let path = Path::from_request_parts(parts, state).await;
+    Ok(path.map_err(|cause| Code::BadRequest.with(cause.body_text()))?.0)
 }
 
 impl FromRequestParts<Arc<Services>> for Sandbox {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Services>) -> Result<Self, Failure> {
-        let Segment(id) = Segment::from_request_parts(parts, service).await?;
+        let id = variables(parts, service).await?.into_iter().next().unwrap_or_default();
         Ok(Self(service.sandboxes.get(&id)?))
     }
 }

@@ -99,10 +99,9 @@ pub async fn serve(
         let Ok(refusing) = seat.is_err().then(|| refusals.clone().try_acquire_owned()).transpose() else {
             continue;
         };
-        let conversation =
-            converse(stream, app.clone(), caller, seat.as_ref().err().cloned(), stopping.clone());
+        let conversation = converse(stream, app.clone(), caller, seat.map(Arc::new), stopping.clone());
         connections.spawn(async move {
-            let _held = (seat, refusing);
+            let _held = refusing;
             conversation.await;
         });
     }
@@ -130,22 +129,23 @@ async fn converse(
     stream: impl Connection,
     app: Router,
     caller: Caller,
-    refusal: Option<Coded>,
+    seat: Result<Arc<Seat>, Coded>,
     stopping: CancellationToken,
 ) {
     let (app, descriptor) = (TowerToHyperService::new(app), stream.as_raw_fd());
-    let (is_seated, has_asked) = (refusal.is_none(), AtomicBool::new(false));
+    let (is_seated, has_asked) = (seat.is_ok(), AtomicBool::new(false));
     let service = service_fn(|mut request: Request<Incoming>| {
         has_asked.store(true, Ordering::Relaxed);
         request.extensions_mut().insert(ConnectInfo(caller));
-        if let Some(refusal) = &refusal {
-            request.extensions_mut().insert(refusal.clone());
+        match seat.clone() {
+            Ok(seat) => drop(request.extensions_mut().insert(seat)),
+            Err(refusal) => drop(request.extensions_mut().insert(refusal)),
         }
         app.call(request)
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER).keep_alive(is_seated);
-    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
     let served = async {
         if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
             connection.as_mut().graceful_shutdown();
@@ -191,7 +191,8 @@ struct Census {
     by_process: HashMap<Option<i32>, usize>,
 }
 
-struct Seat {
+/// A connection's place among them. Whatever takes a connection over keeps this, which is in its request.
+pub struct Seat {
     census: Arc<Mutex<Census>>,
     pid: Option<i32>,
 }

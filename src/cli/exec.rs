@@ -1,21 +1,26 @@
-//! `torpor exec`.
+//! `torpor exec` and `torpor shell`.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     process::ExitCode,
 };
 
 use anyhow::bail;
 use axum::body::Body;
-use base64::{Engine, prelude::BASE64_STANDARD};
+use clap::error::ErrorKind;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::Method;
 use tokio_util::io::ReaderStream;
 
-use super::{Context, pair, seconds, select::resolve};
+use super::{
+    Context,
+    attach::{Remote, pass_on, status, terminal_size},
+    pair, seconds,
+    select::resolve,
+};
 use crate::{
-    api::wire::{ExecLine, ExecReply, ExecRequest},
-    guest::protocol::{DATA_BYTES, Exit},
+    api::wire::{ExecLine, ExecReply, ExecRequest, StartRequest},
+    guest::protocol::{DATA_BYTES, ProcessInfo},
     host::output,
 };
 
@@ -27,6 +32,30 @@ pub struct Exec {
     /// Kill the command after this long
     #[arg(short, long, value_name = "TIME", value_parser = seconds)]
     timeout: Option<f64>,
+    /// Run in the shell of this name, which keeps its directory, variables, functions and jobs
+    #[arg(short, long, value_name = "NAME")]
+    session: Option<String>,
+    /// Leave it running, and print its id for `torpor process`
+    #[arg(short, long)]
+    detach: bool,
+    /// Give it a terminal. Ctrl-] leaves it running
+    #[arg(long, conflicts_with_all = ["session", "no_stdin"])]
+    tty: bool,
+    /// Pass standard input on even if it is a terminal; with --detach, keep its input open
+    #[arg(short, long)]
+    interactive: bool,
+    /// Do not read standard input; --json never does
+    #[arg(short, long, conflicts_with = "interactive")]
+    no_stdin: bool,
+    #[command(flatten)]
+    place: Shell,
+    /// One argument is shell text. Several are a program and its arguments, each passed as it is
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Shell {
     /// The directory to run in [default: the image's, or else the user's home]
     #[arg(short = 'w', long, visible_alias = "workdir", value_name = "DIR")]
     cwd: Option<String>,
@@ -36,27 +65,61 @@ pub struct Exec {
     /// Who to run as [default: the image's user, or else root]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<String>,
-    /// Pass standard input on even if it is a terminal
-    #[arg(short, long, conflicts_with = "json")]
-    interactive: bool,
-    /// Do not read standard input; --json never does
-    #[arg(short, long, conflicts_with = "interactive")]
-    no_stdin: bool,
     id: String,
-    /// One argument is shell text. Several are a program and its arguments, each passed as it is
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<String>,
+}
+
+/// People type what docker takes.
+pub fn explain(error: clap::Error) -> clap::Error {
+    let mut words = std::env::args_os().skip_while(|word| word != "exec");
+    if !error.use_stderr() || !words.any(|word| word == "-it" || word == "-ti") {
+        return error;
+    }
+    let message =
+        "here -t is the timeout. For a terminal use `torpor exec --tty ID COMMAND`, or `torpor shell ID`\n";
+    clap::Error::raw(ErrorKind::ArgumentConflict, message)
+}
+
+impl Shell {
+    pub async fn run(self, context: &Context) -> anyhow::Result<ExitCode> {
+        let command = vec![r#"exec "$SHELL" -i"#.into()];
+        let (detach, interactive, no_stdin) = (false, false, false);
+        Exec { timeout: None, session: None, detach, tty: true, interactive, no_stdin, place: self, command }
+            .run(context)
+            .await
+    }
 }
 
 impl Exec {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<ExitCode> {
-        let path = format!("/v1/sandboxes/{}/exec", resolve(client, &self.id).await?);
+        if *json && !self.detach && (self.interactive || self.tty) {
+            clap::Error::raw(
+                ErrorKind::ArgumentConflict,
+                "--json cannot be used with --interactive or a terminal\n",
+            )
+            .exit();
+        }
+        let Shell { cwd, env, user, id } = self.place;
+        let id = resolve(client, &id).await?;
         let command = match self.command.as_slice() {
             [text] => text.clone(),
             words => shlex::try_join(words.iter().map(String::as_str))?,
         };
-        let env = Some(self.env.into_iter().collect());
-        let request = ExecRequest { command, timeout_s: self.timeout, cwd: self.cwd, env, user: self.user };
+        let (env, timeout_s, session) = (Some(env.into_iter().collect()), self.timeout, self.session);
+        if self.detach || self.tty {
+            let (stdin, terminal, awaited) = (self.interactive, self.tty.then(terminal_size), !self.detach);
+            let request =
+                StartRequest { command, timeout_s, cwd, env, user, session, stdin, terminal, awaited };
+            let started: ProcessInfo =
+                client.post(&format!("/v1/sandboxes/{id}/processes"), &request).await?;
+            match (self.detach, json) {
+                (false, _) => return Remote::new(client, &id, &started.id).attach(0, true, true).await,
+                (true, true) => output::json(&started)?,
+                (true, false) => output::line(&started.id)?,
+            }
+            return Ok(ExitCode::SUCCESS);
+        }
+        let (path, request) =
+            (format!("/v1/sandboxes/{id}/exec"), ExecRequest { command, timeout_s, cwd, env, user, session });
         if *json {
             let reply: ExecReply = client.post(&path, &request).await?;
             return output::json(&reply).map(|()| status(reply.exit));
@@ -82,13 +145,4 @@ impl Exec {
         }
         bail!("lost the daemon before the command ended")
     }
-}
-
-fn pass_on(base64: &str, mut to: impl Write) -> anyhow::Result<()> {
-    to.write_all(&BASE64_STANDARD.decode(base64)?)?;
-    Ok(to.flush()?)
-}
-
-fn status(exit: Exit) -> ExitCode {
-    u8::try_from(exit.exit_code).unwrap_or(u8::MAX).into()
 }

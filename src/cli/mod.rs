@@ -1,5 +1,6 @@
 //! The `torpor` command.
 
+mod attach;
 mod copy;
 mod demo;
 mod doctor;
@@ -8,6 +9,7 @@ mod forward;
 mod fsck;
 mod lifecycle;
 mod observe;
+mod process;
 mod replay;
 mod report;
 mod select;
@@ -52,6 +54,14 @@ enum Command {
     Inspect { id: String },
     /// Run a command in a sandbox, waking it if it is paused
     Exec(exec::Exec),
+    /// Open a shell in a sandbox, on this terminal
+    Shell(exec::Shell),
+    /// List, read, feed and end the processes that `exec --detach` started
+    #[command(subcommand)]
+    Process(process::Process),
+    /// List and end the shells that `exec --session` opened
+    #[command(subcommand)]
+    Session(process::Session),
     /// Copy a file or a directory into or out of a sandbox
     Cp(copy::Cp),
     /// Forward ports on this host to ports in a sandbox
@@ -116,9 +126,18 @@ struct Context {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| exec::explain(error).exit());
     // 125 keeps torpor's own failure apart from a command's, as docker does.
-    let failure = if matches!(cli.command, Command::Exec(_)) { 125 } else { 1 };
+    let failure = if matches!(
+        cli.command,
+        Command::Exec(_)
+            | Command::Shell(_)
+            | Command::Process(process::Process::Attach { .. } | process::Process::Wait { .. })
+    ) {
+        125
+    } else {
+        1
+    };
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if !matches!(cli.command, Command::Serve(_)) {
         runtime.worker_threads(1);
@@ -143,6 +162,9 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
     let context = &Context { client: Client::new(socket.clone().unwrap_or(DEFAULT_SOCKET.into())), json };
     match command {
         Command::Exec(exec) => return exec.run(context).await,
+        Command::Shell(shell) => return shell.run(context).await,
+        Command::Process(process) => return process.run(context).await,
+        Command::Session(session) => session.run(context).await?,
         Command::Replay(arguments) => return Replay::from(arguments).run(context.client.clone(), json).await,
         Command::Pause(selection) => return lifecycle::transition(context, selection, "pause").await,
         Command::Resume(selection) => return lifecycle::transition(context, selection, "resume").await,

@@ -38,10 +38,30 @@ pub struct Greeting {
 
 #[derive(Debug)]
 pub enum Output {
-    Started { pid: u32 },
+    Started {
+        pid: u32,
+    },
     Stdout(Bytes),
     Stderr(Bytes),
+    /// This many bytes were gone before they were read.
+    Dropped(u64),
     Exited(Exit),
+}
+
+impl Output {
+    /// Stands for dropped bytes, in a stream that has no other way to tell of them.
+    pub fn gap(count: u64) -> String {
+        format!("\ntorpor: {count} bytes of output were dropped here\n")
+    }
+
+    /// The offset after this, if it came at `offset`.
+    pub fn after(&self, offset: u64) -> u64 {
+        offset.saturating_add(match self {
+            Self::Stdout(bytes) | Self::Stderr(bytes) => bytes.len() as u64,
+            Self::Dropped(count) => *count,
+            Self::Started { .. } | Self::Exited(_) => 0,
+        })
+    }
 }
 
 /// The entries that a file action reports.

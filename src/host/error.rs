@@ -17,6 +17,7 @@ pub enum Code {
     SandboxNotFound,
     TemplateNotFound,
     FileNotFound,
+    ProcessNotFound,
     RouteNotFound,
     MethodNotAllowed,
     Conflict,

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     api::wire::{self, ExecRequest},
-    guest::protocol::Exec,
+    guest::protocol::Start,
     host::{output, size::Size},
 };
 
@@ -129,6 +129,6 @@ fn step(entry: &Map<String, Value>, delay_scale: f64) -> anyhow::Result<Option<S
     wire::seconds("delay_time", delay)?;
     let delay = wire::seconds("delay_time, once scaled,", delay * delay_scale)?;
     // The daemon's own check, so that it will not refuse the command halfway through the run.
-    let action = Exec::try_from(ExecRequest { command: action, ..ExecRequest::default() })?.command;
+    let action = Start::try_from(ExecRequest { command: action, ..ExecRequest::default() })?.exec.command;
     Ok(Some(Step { action, delay }))
 }

@@ -43,6 +43,7 @@ pub struct Spec {
     pub network: Option<Network>,
     /// For that backend, in place of a template.
     pub cape: cape::Order,
+    pub ports: super::Ports,
 }
 
 /// New sandboxes that nobody has been told of. Nobody could ever kill them, so dropping this does.
@@ -74,6 +75,7 @@ impl Factory {
             profile,
             idle_ttl: spec.idle_ttl.or(self.idle.ttl).filter(|ttl| !ttl.is_zero()),
             idle_action: spec.idle_action.unwrap_or(self.idle.action),
+            ports: spec.ports,
         };
         let mut views = self.create_all(template, record, 1).await?;
         Ok(views.remove(0))
@@ -97,6 +99,7 @@ impl Factory {
             profile: VmProfile { shape, agent: order.bundle.is_none(), defaults, ..VmProfile::default() },
             idle_ttl: spec.idle_ttl.or(default_ttl).filter(|ttl| !ttl.is_zero()),
             idle_action,
+            ports: spec.ports,
         };
         record.check_idle()?;
         let entry = Entry::fresh(&self.dir);

@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use tokio::{
@@ -15,7 +15,8 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Event, IdleAction, Lease, SandboxInfo, StateName, events::Events, info::Published, record::SandboxRecord,
+    Event, IdleAction, Lease, Ports, SandboxInfo, StateName, events::Events, info::Published,
+    record::SandboxRecord,
 };
 use crate::{
     backend::{Guest, SnapshotSizes, State},
@@ -61,6 +62,8 @@ pub struct Handle {
     pub(super) tenant: Arc<Tenant>,
     /// Has a clone for each request that is waiting for room.
     pub(super) waiters: Arc<()>,
+    /// And this, for each that follows the guest without using it.
+    pub(super) followers: Arc<()>,
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) events: Events,
     pub(super) stopping: CancellationToken,
@@ -113,14 +116,64 @@ impl Handle {
 
     /// Wakes the sandbox if it is paused.
     pub async fn lease(&self) -> anyhow::Result<Lease> {
-        if self.tenant.users() >= MOST_LEASES {
+        self.check_crowd()?;
+        self.until(|state| *state != State::Creating).await;
+        let (guest, in_use) = self.wake(Command::Lease).await?;
+        Ok(Lease { guest, defaults: self.record().profile.defaults.clone(), _in_use: Some(in_use) })
+    }
+
+    /// A lease that is no use of the sandbox, if it is running now.
+    pub fn glimpse(&self) -> Option<Lease> {
+        let published = self.published.borrow();
+        let is_live =
+            |guest: &Guest| published.status.state == State::Running && guest.ended.borrow().is_none();
+        let guest = published.guest.clone().filter(is_live)?;
+        Some(Lease { guest, defaults: published.record.profile.defaults.clone(), _in_use: None })
+    }
+
+    /// The same, once something else has woken it.
+    pub async fn when_running(&self) -> anyhow::Result<Lease> {
+        let mut published = self.published.subscribe();
+        loop {
+            if let Some(lease) = self.glimpse() {
+                return Ok(lease);
+            }
+            if let State::Failed(reason) | State::Remains(reason) = self.state() {
+                return Err(Code::SandboxFailed.error(format!("the sandbox has failed: {reason}")));
+            }
+            tokio::select! {
+                _ = published.changed() => {}
+                () = self.commands.closed() => return Err(self.cut_short()),
+            }
+        }
+    }
+
+    /// To be held by a request that stays connected to the guest with no use of it.
+    pub fn follower(&self) -> anyhow::Result<Arc<()>> {
+        self.check_crowd().map(|()| self.followers.clone())
+    }
+
+    /// Counts as use until it is dropped, and wakes nothing.
+    pub fn hold(&self) -> InUse {
+        self.tenant.begin()
+    }
+
+    /// When its idle TTL runs out, if nothing uses it from now on.
+    pub fn expiry(&self) -> Option<SystemTime> {
+        Some(self.tenant.last_used() + self.record().idle_ttl?)
+    }
+
+    pub fn ports(&self) -> Ports {
+        self.record().ports.clone()
+    }
+
+    fn check_crowd(&self) -> anyhow::Result<()> {
+        if self.tenant.users() + Arc::strong_count(&self.followers) > MOST_LEASES {
             let message =
                 format!("temporarily unavailable: {MOST_LEASES} requests are using this sandbox already");
             return Err(Code::Busy.error(message));
         }
-        self.until(|state| *state != State::Creating).await;
-        let (guest, _in_use) = self.wake(Command::Lease).await?;
-        Ok(Lease { guest, defaults: self.record().profile.defaults.clone(), _in_use })
+        Ok(())
     }
 
     pub(super) async fn snapshot(&self, draft: Draft) -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{IdleAction, Labels, record::SandboxRecord};
 use crate::{
-    backend::{Backend, State, Status, cape},
+    backend::{Backend, Guest, State, Status, cape},
     host::id::Id,
     net::Network,
 };
@@ -15,6 +15,8 @@ use crate::{
 pub(super) struct Published {
     pub record: Arc<SandboxRecord>,
     pub status: Status,
+    /// Set while it runs.
+    pub guest: Option<Guest>,
 }
 
 /// What clients call a state.
@@ -79,7 +81,7 @@ pub struct SandboxInfo {
 
 impl Published {
     pub fn info(&self, id: &Id) -> SandboxInfo {
-        let Self { record, status } = self;
+        let Self { record, status, .. } = self;
         SandboxInfo {
             id: id.clone(),
             state: (&status.state).into(),

@@ -3,13 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 
 use crate::{
     backend::Guest,
     guest::{
         Error, Flow, Listing, Output, Upload,
-        protocol::{Ability, DISK_FULL, Exec, FileAction, FileEntry, FileRequest, Name, Refusal},
+        protocol::{
+            Ability, DISK_FULL, Exec, FileAction, FileEntry, FileRequest, Name, Operation, ProcessInfo,
+            Refusal, Reply, WATCH_WAIT, WatchAction,
+        },
     },
     host::error::{Code, HostFault, in_full},
     scheduler::InUse,
@@ -26,7 +32,8 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub struct Lease {
     pub(super) guest: Guest,
     pub(super) defaults: Defaults,
-    pub(super) _in_use: Arc<InUse>,
+    /// Unset in one that only follows what the guest does.
+    pub(super) _in_use: Option<Arc<InUse>>,
 }
 
 impl Lease {
@@ -37,11 +44,34 @@ impl Lease {
         input: Option<Upload>,
     ) -> anyhow::Result<impl Stream<Item = anyhow::Result<Output>> + Send + use<>> {
         self.require(Ability::Exec)?;
+        let outputs = self.explain(self.guest.endpoint.exec(self.complete(exec), input)).await?;
+        Ok(self.explain_each(outputs))
+    }
+
+    /// Fills in what a command leaves to its sandbox.
+    pub(super) fn complete(&self, exec: Exec) -> Exec {
         let Defaults { mut env, user, cwd } = self.defaults.clone();
         env.extend(exec.env);
-        let exec = Exec { env, user: exec.user.or(user), cwd: exec.cwd.or(cwd), ..exec };
-        let outputs = self.explain(self.guest.endpoint.exec(exec, input)).await?;
-        Ok(self.explain_each(outputs))
+        Exec { env, user: exec.user.or(user), cwd: exec.cwd.or(cwd), ..exec }
+    }
+
+    /// For processes, sessions, watchers and the guest's load.
+    pub async fn ask(&self, operation: Operation) -> anyhow::Result<Reply> {
+        self.require(Ability::Processes)?;
+        let waits = matches!(operation, Operation::Watch(_, WatchAction::Take(Some(_))));
+        self.explain(self.guest.endpoint.ask(operation, if waits { WATCH_WAIT } else { Duration::ZERO }))
+            .await
+    }
+
+    pub(super) async fn output(
+        self,
+        process: String,
+        from: (u64, bool),
+        limit: Option<Duration>,
+    ) -> anyhow::Result<(ProcessInfo, BoxStream<'static, anyhow::Result<Output>>)> {
+        self.require(Ability::Processes)?;
+        let (info, outputs) = self.explain(self.guest.endpoint.output(process, from, limit)).await?;
+        Ok((info, Self { _in_use: None, ..self }.explain_each(outputs).boxed()))
     }
 
     /// Dropping the stream before [`Flow::Closed`] resets the connection.
@@ -75,16 +105,18 @@ impl Lease {
     ) -> anyhow::Result<Listing> {
         self.require(Ability::Files)?;
         let action = match action {
-            FileAction::MakeDirWith { .. } if !self.guest.abilities.has(Ability::Containers) => {
-                FileAction::MakeDir
-            }
+            FileAction::MakeDirWith { .. } if !self.can(Ability::Containers) => FileAction::MakeDir,
             other => other,
         };
         self.explain(self.guest.endpoint.file(self.request(action, path, user), contents)).await
     }
 
-    fn require(&self, ability: Ability) -> anyhow::Result<()> {
-        if self.guest.abilities.has(ability) {
+    pub fn can(&self, ability: Ability) -> bool {
+        self.guest.abilities.has(ability)
+    }
+
+    pub fn require(&self, ability: Ability) -> anyhow::Result<()> {
+        if self.can(ability) {
             return Ok(());
         }
         Err(Code::NotSupported.error(format!(
@@ -93,7 +125,7 @@ impl Lease {
         )))
     }
 
-    fn request(&self, action: FileAction, path: Name, user: Option<String>) -> FileRequest {
+    pub fn request(&self, action: FileAction, path: Name, user: Option<String>) -> FileRequest {
         FileRequest {
             action,
             path,
@@ -134,7 +166,8 @@ impl Lease {
         };
         let code = match &error {
             Error::Refused { reason: Refusal::NotFound, .. } => Code::FileNotFound,
-            Error::Refused { reason: Refusal::Exists, .. } => Code::Conflict,
+            Error::Refused { reason: Refusal::NoProcess, .. } => Code::ProcessNotFound,
+            Error::Refused { reason: Refusal::Exists | Refusal::Limit, .. } => Code::Conflict,
             Error::Refused { reason: Refusal::Unsupported, .. } => Code::NotSupported,
             Error::Refused { reason: Refusal::NoSpace, .. } => {
                 return Err(Code::NoDiskSpace.error(format!("{error}; {DISK_FULL}")));

@@ -29,6 +29,23 @@ pub struct SandboxRecord {
     pub profile: VmProfile,
     pub idle_ttl: Option<Duration>,
     pub idle_action: IdleAction,
+    #[serde(default, skip_serializing_if = "Ports::is_default")]
+    pub ports: Ports,
+}
+
+/// How the E2B adapter serves the guest's ports.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ports {
+    /// Whether a request needs no token.
+    pub are_public: bool,
+    /// The `Host` that the guest sees, with `${PORT}` for the port.
+    pub host: Option<String>,
+}
+
+impl Ports {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl SandboxRecord {

@@ -1,6 +1,9 @@
 //! Whether a sandbox is in use, and whether it has been asked for its room.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
 
 use tokio::{sync::Notify, time::Instant};
 
@@ -18,6 +21,7 @@ pub struct Tenant {
 struct Use {
     users: usize,
     last: Instant,
+    last_by_clock: SystemTime,
     may_leave_from: Option<Instant>,
     is_leaving: bool,
 }
@@ -27,7 +31,13 @@ pub struct InUse(Arc<Tenant>);
 
 impl Tenant {
     pub(super) fn new(on_idle: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        let use_of = Use { users: 0, last: Instant::now(), may_leave_from: None, is_leaving: false };
+        let use_of = Use {
+            users: 0,
+            last: Instant::now(),
+            last_by_clock: SystemTime::now(),
+            may_leave_from: None,
+            is_leaving: false,
+        };
         Arc::new(Self { use_of: use_of.into(), changed: Notify::new(), on_idle: Box::new(on_idle) })
     }
 
@@ -43,6 +53,12 @@ impl Tenant {
     pub fn idle_since(&self) -> Option<Instant> {
         let use_of = lock(&self.use_of);
         (use_of.users == 0).then_some(use_of.last)
+    }
+
+    /// For showing to clients.
+    pub fn last_used(&self) -> SystemTime {
+        let use_of = lock(&self.use_of);
+        if use_of.users == 0 { use_of.last_by_clock } else { SystemTime::now() }
     }
 
     /// Says from when it could be paused, if it could. One that could not now is no longer asked to.
@@ -76,6 +92,7 @@ impl Drop for InUse {
     fn drop(&mut self) {
         let mut use_of = lock(&self.0.use_of);
         (use_of.users, use_of.last) = (use_of.users - 1, Instant::now());
+        use_of.last_by_clock = SystemTime::now();
         let is_idle = use_of.users == 0;
         drop(use_of);
         if is_idle {

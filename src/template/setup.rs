@@ -39,7 +39,7 @@ pub async fn run(
                     let why = exit.explanation().map(|why| format!(" ({why})")).unwrap_or_default();
                     anyhow::bail!("it exited with status {}{why}: {}", exit.exit_code, output.trim_end())
                 }
-                Output::Started { .. } | Output::Exited(_) => {}
+                Output::Started { .. } | Output::Dropped(_) | Output::Exited(_) => {}
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from cubesandbox import (
     NEVER_TIMEOUT,
@@ -171,17 +172,43 @@ def test_clones_start_alike_and_then_part(sandbox):
     assert Sandbox.list_snapshots(sandbox_id=sandbox.sandbox_id) == ([], None)
 
 
+def test_templates_are_described():
+    assert "default" in [template.name for template in Template.list()]
+    assert Template.get("default").status == "READY"
+
+
+def test_code_keeps_its_state_and_reports_each_outcome(daemon, sandbox):
+    first = sandbox.run_code("import os, sys\nx = 41\nprint('é' * 50_000)\nos.system('echo child >&2')\nx + 1")
+    assert (first.text, "".join(first.logs.stdout), first.logs.stderr) == ("42", "é" * 50_000 + "\n", ["child\n"])
+    for code, name in [("1 / 0", "ZeroDivisionError"), ("def broken(:", "SyntaxError"), ("input()", "EOFError")]:
+        assert sandbox.run_code(code).error.name == name
+    assert sandbox.run_code("os.environ['ONCE']", envs={"ONCE": AWKWARD}).text == repr(AWKWARD)
+    assert sandbox.run_code("'ONCE' in os.environ").text == "False"
+    shown = sandbox.run_code("class Page:\n    def _repr_html_(self): return '<p>'\nPage()")
+    assert shown.results[0].html == "<p>"
+    with pytest.raises(httpx.ReadTimeout):
+        sandbox.run_code("while True: pass", timeout=0.5)
+    if daemon.is_real:
+        sandbox.pause()
+    assert sandbox.run_code("x").text == "41"
+    assert "status 3" in sandbox.run_code("os._exit(3)").error.value
+    assert sandbox.run_code("x").error.name == "NameError"
+
+
+def test_a_watcher_sees_a_write(sandbox):
+    with sandbox.files.watch_dir(".") as watcher:
+        sandbox.files.write("seen", "x")
+        assert next(watcher).name == "seen"
+
+
 def test_the_rest_is_not_supported(daemon, sandbox):
     for call in (
-        Template.list,
         sandbox.update_network,
         lambda: Sandbox.create(distribution_scope=["node"]),
     ):
         with pytest.raises(ApiError, match="is not supported by torpor"):
             call()
-    # The SDK drops the message of these two.
+    # The SDK drops this one's message.
     with pytest.raises(ApiError, match="501"):
-        sandbox.run_code("1")
-    with pytest.raises(OSError, match="501"):
-        sandbox.files.watch_dir(".")
+        sandbox.run_code("1", language="r")
     assert list(daemon.sandboxes()) == [sandbox.sandbox_id]

@@ -13,7 +13,6 @@ from e2b import (
     FileType,
     InvalidArgumentException,
     NotEnoughSpaceException,
-    PtySize,
     Sandbox,
     SandboxException,
     SandboxNotFoundException,
@@ -147,13 +146,6 @@ def test_a_background_command_runs_on_until_it_is_killed(daemon, sandbox):
     assert raised.value.exit_code == 137
 
 
-def test_a_pause_interrupts_a_command(sandbox):
-    command = sandbox.commands.run("sleep 1000", background=True, timeout=0)
-    sandbox.pause()
-    with pytest.raises(TimeoutException, match="was paused"):
-        command.wait()
-
-
 def test_files_go_in_and_out_unchanged(sandbox):
     files, data = sandbox.files, random.Random(1).randbytes(3 << 20)
     for name, source in [
@@ -236,13 +228,6 @@ def test_the_rest_is_not_supported(daemon, sandbox):
         lambda: Sandbox.create(idempotency_key="once"),
         lambda: sandbox.pause(mode="filesystem"),
         lambda: sandbox.connect(on_resume="reboot"),
-        lambda: sandbox.commands.run("cat", stdin=True),
-        lambda: sandbox.commands.connect(2),
-        lambda: sandbox.pty.create(PtySize(rows=24, cols=80)),
-        lambda: sandbox.files.watch_dir("."),
-        lambda: sandbox.files.write("packed", "x", gzip=True),
-        sandbox.commands.list,
-        sandbox.get_metrics,
     ):
         with pytest.raises(SandboxException, match="is not supported by torpor"):
             call()

@@ -77,7 +77,7 @@ impl Port {
         headers: &[(&str, &str)],
         body: impl Into<Bytes>,
     ) -> Reply {
-        let host = format!("49983-{}.torpor.invalid", sandbox.id);
+        let host = format!("49983-{}.localhost", sandbox.id);
         self.send(route, &[&[WITH_KEY, ("host", &host)], headers].concat(), body)
     }
 }
@@ -85,7 +85,13 @@ impl Port {
 #[track_caller]
 fn fails(reply: Reply, status: u16, words: &str) {
     let error = reply.expect(status);
-    assert!(error["code"] == status && error["message"].as_str().unwrap().contains(words), "{error}");
+    let names =
+        [(400, "invalid_argument"), (401, "unauthenticated"), (501, "unimplemented"), (502, "unavailable")];
+    let is_named = names.iter().any(|(number, name)| *number == status && error["code"] == *name);
+    assert!(
+        (error["code"] == status || is_named) && error["message"].as_str().unwrap().contains(words),
+        "{error}"
+    );
 }
 
 fn frame(flags: u8, message: &Value) -> Vec<u8> {
@@ -197,6 +203,48 @@ fn both_planes_need_the_key() {
 }
 
 #[test]
+fn a_token_opens_its_own_sandbox_and_nothing_else() {
+    let (host, port) = serving();
+    let bearer = format!("Bearer {KEY}");
+    let create = || {
+        port.send(
+            "/sandboxes",
+            &[("authorization", &bearer)],
+            r#"{"network": {"allowPublicTraffic": false}}"#,
+        )
+    };
+    let [own, other] = [(); 2].map(|()| create().expect(201));
+    let ask = |route: &str, token: &str, view: &Value, number: &str| {
+        let (token, id) = (own[token].as_str().unwrap(), view["sandboxID"].as_str().unwrap());
+        port.send(
+            route,
+            &[("x-access-token", token), ("e2b-sandbox-id", id), ("e2b-sandbox-port", number)],
+            "",
+        )
+    };
+    ask("/files?path=made", "envdAccessToken", &own, "49983").expect(200);
+    let kill = format!("DELETE /sandboxes/{}", own["sandboxID"].as_str().unwrap());
+    for (route, token, view, number) in [
+        ("/files?path=made", "envdAccessToken", &other, "49983"),
+        ("/execute", "envdAccessToken", &other, "49999"),
+        ("GET /sandboxes", "envdAccessToken", &own, "49983"),
+        (&kill, "envdAccessToken", &own, "49983"),
+        ("/files?path=made", "trafficAccessToken", &own, "49983"),
+        ("/execute", "trafficAccessToken", &own, "049999"),
+    ] {
+        fails(ask(route, token, view, number), 401, "key");
+    }
+    assert_eq!(
+        ask("/filesystem.Filesystem/Stat", "envdAccessToken", &other, "49983").expect(401)["code"],
+        "unauthenticated"
+    );
+    assert_eq!(
+        (host.sandboxes().len(), &port.send("GET /health", &[], "").expect(200)["status"]),
+        (2, &json!("ok"))
+    );
+}
+
+#[test]
 fn a_command_is_a_start_then_whole_characters_then_an_end() {
     let (host, port) = serving();
     let command = shell(r"printf 'a\xe2\x82'; sleep 0.1; printf '\xac\xe2'; printf oops >&2");
@@ -219,7 +267,7 @@ fn a_command_is_a_start_then_whole_characters_then_an_end() {
 fn hanging_up_kills_the_command_of_a_client_with_no_background() {
     let (host, port) = serving();
     let sandbox = host.create();
-    let name = format!("49983-{}.torpor.invalid", sandbox.id);
+    let name = format!("49983-{}.localhost", sandbox.id);
     let stream = port.open(START, &[WITH_KEY, ("host", &name)], frame(0, &shell("echo $$ >pid; sleep 1000")));
     let is_alive = || sandbox.run("test -s pid && kill -0 $(cat pid) && echo yes; true") == "yes";
     until("it runs", is_alive);
@@ -245,7 +293,7 @@ fn a_bad_command_is_refused_and_does_not_wake_the_sandbox() {
         (frame(0, &shell(&"x".repeat(200 << 10))), 400, "127 KiB"),
         (frame(0, &shell(&"x".repeat(2 << 20))), 400, "1 MiB"),
         (frame(0, &json!({ "process": { "cmd": "sh", "envs": { "A=B": "" } } })), 400, "A=B"),
-        (frame(0, &json!({ "process": { "cmd": "sh" }, "stdin": true })), 501, "standard input"),
+        (frame(0, &json!({ "process": { "cmd": "sh" }, "other": true })), 501, "other"),
     ] {
         fails(port.send_to(&sandbox, START, &[], body), status, words);
     }
@@ -273,8 +321,8 @@ fn a_bad_request_is_refused_and_creates_nothing() {
         ("/sandboxes", r#"{"envVars": {"": "x"}}"#, 400, "variable's name"),
         ("/sandboxes", r#"{"lifecycle": {"onTimeout": "melt"}}"#, 400, "melt"),
         ("/sandboxes", r#"{"templateID": "nonesuch"}"#, 404, "template"),
-        ("/sandboxes", r#"{"mcp": {}}"#, 501, "mcp"),
-        ("/v2/sandboxes", r#"{"network": {"denyOut": ["all"]}}"#, 501, "\"network\" is not supported"),
+        ("/sandboxes", r#"{"network": {"maskRequestHost": "a b"}}"#, 400, "maskRequestHost"),
+        ("/v2/sandboxes", r#"{"network": {"denyOut": ["all"]}}"#, 501, "\"denyOut\" is not supported"),
         ("GET /v2/sandboxes?limit=0", "", 400, "query"),
         ("GET /v2/sandboxes?state=asleep", "", 400, "state"),
         ("GET /v2/sandboxes?startedAfter=noon", "", 400, "startedAfter"),
@@ -285,7 +333,7 @@ fn a_bad_request_is_refused_and_creates_nothing() {
     ] {
         fails(port.send(route, &[WITH_KEY], body), status, words);
     }
-    fails(port.send("GET /health", &[WITH_KEY, ("host", "8080-id.torpor.invalid")], ""), 501, "port 8080");
+    fails(port.send("GET /health", &[WITH_KEY, ("host", "8080-id.localhost")], ""), 502, "was not found");
     assert!(host.sandboxes().is_empty());
 }
 
@@ -299,11 +347,13 @@ fn a_bad_upload_or_path_leaves_the_old_file() {
         "--edge\r\nContent-Disposition: form-data; name=\"file\"; filename=\"kept\"\r\n\r\nnew, and cut sh";
     fails(port.send_to(&sandbox, "/files", &form, cut), 400, "cut short");
     fails(port.send_to(&sandbox, "/files", &[("content-type", "multipart/form-data")], cut), 400, "boundary");
-    fails(
-        port.send_to(&sandbox, "/files?path=kept", &[("content-encoding", "gzip")], "x"),
-        501,
-        "compressed",
-    );
+    for (encoding, status, words) in [("gzip", 400, "cut short"), ("br", 501, "compressed")] {
+        fails(
+            port.send_to(&sandbox, "/files?path=kept", &[("content-encoding", encoding)], "x"),
+            status,
+            words,
+        );
+    }
     fails(port.send_to(&sandbox, "/files", &[], "x"), 400, "empty");
     fails(port.send_to(&sandbox, "/filesystem.Filesystem/Remove", &[], "{}"), 400, "empty");
     fails(port.send_to(&sandbox, "/filesystem.Filesystem/Move", &[], r#"{"source": "kept"}"#), 400, "empty");

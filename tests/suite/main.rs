@@ -40,6 +40,7 @@ mod network;
 mod observe;
 mod packing;
 mod pressure;
+mod processes;
 mod qemu;
 mod replay;
 mod scripts;

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import base64
+import builtins
+import contextlib
 import http.client
 import json
 import math
 import os
 import socket
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
 DEFAULT_SOCKET = "/run/torpor/torpor.sock"
@@ -66,9 +69,57 @@ class ExecResult:
     disk_full: bool = False
     explanation: str | None = None
     """What it ran out of, and the setting to change."""
+    session_opened: bool = False
+    """Its session had no shell, so it ran in a new one."""
+    session_ended: bool = False
 
 
-_Reply = TypeVar("_Reply", Sandbox, ExecResult)
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended."""
+
+    exit_code: int
+    timed_out: bool
+    out_of_memory: bool = False
+    disk_full: bool = False
+
+
+@dataclass(frozen=True)
+class Process:
+    """A process as it was when the daemon replied. `exit` is None while it runs."""
+
+    id: str
+    pid: int
+    command: str
+    session: str | None
+    terminal: bool
+    output_start: int
+    output_end: int
+    exit: Exit | None
+
+
+@dataclass(frozen=True)
+class Session:
+    """A shell that keeps its state between commands."""
+
+    name: str
+    pid: int
+    user: str
+    is_busy: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a process's output, or with `dropped`, the count of bytes that are no longer kept."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+    next_offset: int
+    dropped: int = 0
+
+
+_Reply = TypeVar("_Reply", Sandbox, ExecResult, Exit, Process, Session)
+_PIECE = 1 << 20
 
 
 class _Connection(http.client.HTTPConnection):
@@ -129,11 +180,101 @@ class Client:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        session: str | None = None,
     ) -> ExecResult:
-        """Run shell text, waking the sandbox if it is paused. With no `timeout` it may run for ever."""
-        body = {"command": command, "timeout_s": timeout, "cwd": cwd, "env": env, "user": user}
+        """Run shell text, waking the sandbox if it is paused. With no `timeout` it may run for ever.
+
+        With `session`, it runs in the shell of that name, which keeps its directory, variables and jobs.
+        """
+        body = {"command": command, "timeout_s": timeout, "cwd": cwd, "env": env, "user": user, "session": session}
         patience = self.timeout + max(timeout, 0) if timeout else None
         return _read(ExecResult, self._exchange("POST", _route(id) + "/exec", body, patience))
+
+    def sessions(self, id: str) -> builtins.list[Session]:
+        """List the shells that are open."""
+        return [_read(Session, view) for view in self.request("GET", _route(id) + "/sessions")]
+
+    def end_session(self, id: str, name: str) -> None:
+        """End a session's shell, with its jobs."""
+        self.request("DELETE", f"{_route(id)}/sessions/{quote(name, safe='')}")
+
+    def start(
+        self,
+        id: str,
+        command: str,
+        *,
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        session: str | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+    ) -> Process:
+        """Start a process that outlives this call, any pause, and the daemon.
+
+        `stdin` keeps its input open for `send`. `terminal` gives it one, of so many rows and columns.
+        """
+        size = terminal and {"rows": terminal[0], "cols": terminal[1]}
+        body = {"command": command, "timeout_s": timeout, "cwd": cwd, "env": env, "user": user, "session": session}
+        return _process(self.request("POST", _route(id) + "/processes", {**body, "stdin": stdin, "terminal": size}))
+
+    def processes(self, id: str) -> builtins.list[Process]:
+        """List the processes that are running, and the last that ended."""
+        return [_process(view) for view in self.request("GET", _route(id) + "/processes")]
+
+    def process(self, id: str, process: str) -> Process:
+        """Describe a process."""
+        return _process(self.request("GET", _route(id, process)))
+
+    def output(self, id: str, process: str, *, offset: int = 0, follow: bool = False) -> Iterator[Output]:
+        """Read a process's output from `offset`. With `follow`, go on through any pause until it exits.
+
+        After a `TransportError` or a `busy`, call again with the last `next_offset`. Nothing is lost or repeated.
+        """
+        path = f"{_route(id, process)}/output?offset={offset:d}&follow={json.dumps(follow)}"
+        with self._open("GET", path, None, None if follow else self.timeout) as reply:
+            for line in reply:
+                if not line.endswith(b"\n"):
+                    break
+                ((kind, body),) = json.loads(line).items()
+                if kind in ("stdout", "stderr"):
+                    yield Output(kind, base64.b64decode(body["base64"]), body["next_offset"])
+                elif kind == "dropped":
+                    yield Output("stdout", b"", body["next_offset"], body["bytes"])
+                elif kind == "error":
+                    raise ApiError(reply.status, body["code"], body["message"])
+                elif kind == "exit":
+                    return
+            if follow:
+                raise TransportError(f"lost the daemon at {self.socket} before the process ended")
+
+    def send(self, id: str, process: str, data: bytes | str = b"", *, close: bool = False) -> None:
+        """Write to a process's input, and with `close`, end it."""
+        payload = data.encode() if isinstance(data, str) else data
+        for start in range(0, len(payload) or 1, _PIECE):
+            is_last = close and start + _PIECE >= len(payload)
+            path = f"{_route(id, process)}/input?close={json.dumps(is_last)}"
+            with self._open("POST", path, payload[start : start + _PIECE], self.timeout):
+                pass
+
+    def signal(self, id: str, process: str, signal: int | str) -> None:
+        """Signal a process's group, by number or by a name such as `TERM`."""
+        name = signal if isinstance(signal, str) else f"{signal:d}"
+        self.request("POST", _route(id, process) + "/signal", {"signal": name})
+
+    def resize(self, id: str, process: str, rows: int, cols: int) -> None:
+        """Change the size of a process's terminal."""
+        self.request("POST", _route(id, process) + "/resize", {"rows": rows, "cols": cols})
+
+    def wait(self, id: str, process: str, *, timeout: float | None = None) -> Exit | None:
+        """Wait for a process to exit. Gives None if it is still running after `timeout`."""
+        patience = self.timeout + max(timeout, 0) if timeout else None
+        return _process(self._exchange("POST", _route(id, process) + "/wait", {"timeout_s": timeout}, patience)).exit
+
+    def remove(self, id: str, process: str) -> None:
+        """Kill a process with all that it started, and forget it."""
+        self.request("DELETE", _route(id, process))
 
     def pause(self, id: str) -> Sandbox:
         """Return once the snapshot is durable and the VMM is gone. Repeating it is harmless."""
@@ -161,25 +302,41 @@ class Client:
     ) -> Any:
         given = {name: value for name, value in (body or {}).items() if value is not None}
         payload = json.dumps(given, default=dict, ensure_ascii=False).encode() if given else None
+        with self._open(method, path, payload, timeout) as reply:
+            return None if reply.status == http.client.NO_CONTENT else self._parse(reply.read())
+
+    @contextlib.contextmanager
+    def _open(
+        self, method: str, path: str, payload: bytes | None, timeout: float | None
+    ) -> Iterator[http.client.HTTPResponse]:
         connection = _Connection(self.socket, timeout)
         try:
             self._connect(connection)
             connection.request(method, path, payload)
             reply = connection.getresponse()
-            text = reply.read()
+            if reply.status >= http.client.MULTIPLE_CHOICES:
+                text = reply.read()
+                try:
+                    error = self._parse(text)["error"]
+                    raise ApiError(reply.status, error["code"], error["message"])
+                except (LookupError, TypeError) as cause:
+                    raise self._stranger(text) from cause
+            yield reply
         except TimeoutError as cause:
             raise TransportError(f"timed out waiting for the daemon at {self.socket}") from cause
         except (OSError, http.client.HTTPException) as cause:
             raise TransportError(f"lost the daemon at {self.socket}: {cause}") from cause
         finally:
             connection.close()
+
+    def _parse(self, text: bytes) -> Any:
         try:
-            value = None if reply.status == http.client.NO_CONTENT else json.loads(text)
-            if reply.status < http.client.MULTIPLE_CHOICES:
-                return value
-            raise ApiError(reply.status, value["error"]["code"], value["error"]["message"])  # type: ignore[index]
-        except (ValueError, LookupError, TypeError) as cause:
-            raise TransportError(f"{self.socket} did not reply as torpor does: {text[:80]!r}") from cause
+            return json.loads(text)
+        except ValueError as cause:
+            raise self._stranger(text) from cause
+
+    def _stranger(self, text: bytes) -> TransportError:
+        return TransportError(f"{self.socket} did not reply as torpor does: {text[:80]!r}")
 
     def _connect(self, connection: _Connection) -> None:
         try:
@@ -191,10 +348,15 @@ class Client:
             raise TransportError(f"cannot reach the daemon at {self.socket}: {cause}; {remedy}") from cause
 
 
-def _route(id: str) -> str:
+def _route(id: str, process: str | None = None) -> str:
     if not id:
         raise ValueError("the sandbox's id is empty")
-    return "/v1/sandboxes/" + quote(id, safe="")
+    rest = "" if process is None else "/processes/" + quote(process, safe="")
+    return "/v1/sandboxes/" + quote(id, safe="") + rest
+
+
+def _process(reply: Mapping[str, Any]) -> Process:
+    return _read(Process, {**reply, "exit": reply["exit"] and _read(Exit, reply["exit"])})
 
 
 def _read(kind: type[_Reply], reply: Mapping[str, Any]) -> _Reply:

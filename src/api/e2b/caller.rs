@@ -1,17 +1,13 @@
-//! What a request's headers say: the key, the SDK, the sandbox and the user.
+//! What a request's headers say: the SDK, the sandbox and the user.
 
 use std::{convert::Infallible, sync::Arc};
 
 use axum::{
-    Extension,
-    extract::{FromRequestParts, Request},
+    extract::FromRequestParts,
     http::{HeaderMap, header, request::Parts},
-    middleware::Next,
-    response::Response,
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use super::{key::Key, not_supported};
 use crate::{
     api::error::{Failure, Reply},
     host::error::Code,
@@ -20,7 +16,7 @@ use crate::{
 
 /// Where E2B's own agent, envd, listens in a guest. The data plane stands in for it.
 const ENVD_PORT: &str = "49983";
-const SANDBOX_ID: &str = "e2b-sandbox-id";
+pub const SANDBOX_ID: &str = "e2b-sandbox-id";
 
 /// The two read a few replies differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,18 +32,9 @@ pub struct Target(pub Arc<Handle>);
 /// The user's name, which comes as a Basic credential with no password.
 pub struct User(pub Option<String>);
 
-/// Lets through only what has the key, and is not meant for a port in a guest.
-pub async fn admit(Extension(key): Extension<Key>, request: Request, next: Next) -> Reply<Response> {
-    let headers = request.headers();
-    let mut offered = ["x-api-key", "x-access-token"].into_iter().filter_map(|name| headers.get(name));
-    if !offered.any(|offered| key.matches(offered.as_bytes())) {
-        let message = "the key is missing or wrong; set E2B_API_KEY or CUBE_API_KEY to the daemon's";
-        return Err(Code::Forbidden.with(message).into());
-    }
-    if let Some((port, _)) = destination(headers).filter(|(port, _)| *port != ENVD_PORT) {
-        return Err(not_supported(format_args!("reaching port {port:.20} of a sandbox")).into());
-    }
-    Ok(next.run(request).await)
+/// The port, if the request is for something in a guest other than envd.
+pub fn guest_port(headers: &HeaderMap) -> Option<&str> {
+    destination(headers).map(|(port, _)| port).filter(|port| *port != ENVD_PORT)
 }
 
 /// The port and the sandbox. e2b has headers for them; cubesandbox sends `Host: PORT-ID.DOMAIN`.
@@ -67,9 +54,14 @@ impl<S: Sync> FromRequestParts<S> for Sdk {
     type Rejection = Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        let is_e2b =
-            parts.headers.contains_key(SANDBOX_ID) || text(&parts.headers, "publisher") == Some("e2b");
-        Ok(if is_e2b { Self::E2b } else { Self::Cube })
+        Ok(Self::of(&parts.headers))
+    }
+}
+
+impl Sdk {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let is_e2b = headers.contains_key(SANDBOX_ID) || text(headers, "publisher") == Some("e2b");
+        if is_e2b { Self::E2b } else { Self::Cube }
     }
 }
 
@@ -93,7 +85,10 @@ impl<S: Sync> FromRequestParts<S> for User {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Reply<Self> {
-        let Some(credential) = parts.headers.get(header::AUTHORIZATION) else { return Ok(Self(None)) };
+        let credential = parts.headers.get(header::AUTHORIZATION);
+        let Some(credential) = credential.filter(|value| !value.as_bytes().starts_with(b"Bearer ")) else {
+            return Ok(Self(None));
+        };
         let name = || {
             let decoded = BASE64_STANDARD.decode(credential.as_bytes().strip_prefix(b"Basic ")?).ok()?;
             // The last colon, so that `USER:GROUP` gets through.

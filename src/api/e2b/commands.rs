@@ -1,59 +1,49 @@
-//! Running commands: the part of envd's `process.Process` service that `commands.run` needs.
+//! Commands and ptys: envd's `process.Process` service.
 
-use std::{
-    convert::Infallible,
-    pin::pin,
-    sync::{Arc, Mutex, Weak},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex, Weak};
 
-use axum::{
-    Extension, Json,
-    http::{HeaderMap, header},
-    response::IntoResponse,
-    routing::post,
-};
+use axum::{Extension, Json, http::HeaderMap, response::Response, routing::post};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
-use serde::Deserialize;
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Routes,
     caller::{self, Sdk, Target, User},
-    frames::{self, WholeCharacters},
-    not_supported,
+    code, frames, not_supported,
     options::Others,
+    relay::Relay,
 };
 use crate::{
-    api::{
-        error::Reply,
-        extract::{self, Body},
-        wire::ExecRequest,
-    },
+    api::{error::Reply, extract::Body, wire::StartRequest},
     guest::{
         Output,
-        protocol::{Env, Exec, Exit},
+        protocol::{self, Ability, Env, Exit, ProcessAction, ProcessInfo, TerminalSize},
     },
     host::{
+        detached,
         error::{Code, Coded},
         id::Id,
         lock,
     },
+    sandbox::{Handle, IdleAction, Lease, Outputs, Parting, Reading},
 };
 
-/// The longest that a stream stays silent.
-const KEEPALIVE: Duration = Duration::from_secs(30);
-const KILLED: Exit = Exit::with(128 + libc::SIGKILL);
+/// Of what a process was started with, as the guest keeps it for a listing.
+const LONGEST_LABEL: usize = 3000;
 
 pub fn routes() -> Routes {
     Routes::new()
         .route("/process.Process/Start", post(start))
-        .route("/process.Process/SendSignal", post(kill))
-        .layer(Extension(Commands::default()))
+        .route("/process.Process/Connect", post(connect))
+        .route("/process.Process/List", post(list))
+        .route("/process.Process/Update", post(resize))
+        .route("/process.Process/SendInput", post(send_input))
+        .route("/process.Process/CloseStdin", post(close_input))
+        .route("/process.Process/SendSignal", post(signal))
+        .layer(Extension(Tethered::default()))
 }
 
 #[derive(Deserialize)]
@@ -61,12 +51,13 @@ struct Start {
     process: Process,
     #[serde(default)]
     stdin: bool,
-    pty: Option<Value>,
+    pty: Option<Pty>,
+    tag: Option<String>,
     #[serde(flatten)]
     others: Others,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Process {
     cmd: String,
     #[serde(default)]
@@ -76,43 +67,104 @@ struct Process {
 }
 
 #[derive(Deserialize)]
-struct Signal {
+struct Pty {
+    size: TerminalSize,
+}
+
+/// Any request about one process.
+#[derive(Deserialize)]
+struct About {
     process: Selector,
-    signal: String,
+    pty: Option<Pty>,
+    input: Option<Input>,
+    signal: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Selector {
-    pid: u32,
+#[serde(rename_all = "snake_case")]
+enum Selector {
+    Pid(u32),
+    Tag(String),
 }
 
-/// Those that were started here. Each stays alive for as long as it is relayed.
-type Commands = Arc<Mutex<Vec<Weak<Command>>>>;
-
-struct Command {
-    sandbox: Id,
-    pid: u32,
-    killed: CancellationToken,
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Input {
+    Stdin(String),
+    Pty(String),
 }
+
+#[derive(Default, Serialize, Deserialize)]
+struct Label {
+    config: Option<Process>,
+    tag: Option<String>,
+}
+
+/// The commands of agents that keep no processes. Each lasts as long as it is relayed.
+type Tethered = Arc<Mutex<Vec<Weak<(Id, u32, CancellationToken)>>>>;
 
 impl Start {
-    fn into_exec(self, user: Option<String>, timeout_s: Option<f64>) -> Result<Exec, Coded> {
+    fn into_guests(self, user: Option<String>, timeout_s: Option<f64>) -> Result<protocol::Start, Coded> {
         self.others.refuse()?;
-        if self.pty.is_some() || self.stdin {
-            return Err(not_supported(if self.stdin { "a command's standard input" } else { "a pty" }));
-        }
+        let label = |config| json!(Label { config, tag: self.tag.clone() }).to_string();
+        let label = [Some(self.process.clone()), None]
+            .map(label)
+            .into_iter()
+            .find(|text| text.len() <= LONGEST_LABEL);
+        let label = Some(
+            label.ok_or_else(|| Code::TooLarge.with("the tag is longer than the limit of 2,900 bytes"))?,
+        );
         let Process { cmd, args, envs, cwd } = self.process;
         let words: Vec<_> = [&cmd].into_iter().chain(&args).map(String::as_str).collect();
         let command = match words[..] {
             // The guest agent starts a login shell itself, and finds one where there is no bash.
             ["/bin/bash", "-l", "-c", text] => text.to_owned(),
+            ["/bin/bash", "-i", "-l"] => r#"exec "$SHELL" -i"#.into(),
             _ => format!(
                 "exec {}",
                 shlex::try_join(words).map_err(|cause| Code::BadRequest.with(cause.to_string()))?
             ),
         };
-        ExecRequest { command, timeout_s, cwd: cwd.filter(|cwd| !cwd.is_empty()), env: envs, user }.try_into()
+        let (cwd, terminal) = (cwd.filter(|cwd| !cwd.is_empty()), self.pty.map(|pty| pty.size));
+        let (stdin, session) = (self.stdin, None);
+        let request = StartRequest {
+            command,
+            timeout_s,
+            cwd,
+            env: envs,
+            user,
+            session,
+            stdin,
+            terminal,
+            awaited: true,
+        };
+        Ok(protocol::Start { label, ..request.try_into()? })
     }
+}
+
+impl Label {
+    fn of(info: &ProcessInfo) -> Self {
+        info.label.as_ref().and_then(|label| serde_json::from_str(label).ok()).unwrap_or_default()
+    }
+}
+
+impl Selector {
+    /// To the SDKs a process that has ended is gone.
+    async fn find(self, sandbox: &Handle) -> anyhow::Result<ProcessInfo> {
+        let found = match self {
+            Self::Pid(pid) => Some(sandbox.process(pid.to_string()).await?),
+            Self::Tag(tag) => running(sandbox).await?.find(|info| Label::of(info).tag.as_ref() == Some(&tag)),
+        };
+        found
+            .filter(|info| info.exit.is_none())
+            .ok_or_else(|| Code::ProcessNotFound.error("no such process is running"))
+    }
+}
+
+async fn running(sandbox: &Handle) -> anyhow::Result<impl Iterator<Item = ProcessInfo>> {
+    let is_listed =
+        |info: &ProcessInfo| info.exit.is_none() && info.session.is_none() && !code::is_kernel(info);
+    Ok(sandbox.processes().await?.into_iter().filter(is_listed))
 }
 
 fn timeout_s(headers: &HeaderMap) -> Result<Option<f64>, Coded> {
@@ -126,119 +178,130 @@ async fn start(
     Target(sandbox): Target,
     sdk: Sdk,
     User(user): User,
-    Extension(commands): Extension<Commands>,
+    Extension(tethered): Extension<Tethered>,
     headers: HeaderMap,
     body: axum::body::Body,
-) -> Reply<impl IntoResponse> {
-    if caller::text(&headers, "content-type").is_some_and(|kind| kind.ends_with("proto")) {
-        return Err(not_supported("binary protobuf").into());
-    }
-    let body = extract::collect(body, frames::HEADER).await?;
-    let exec =
-        extract::parse::<Start>(frames::only_message(&body)?)?.into_exec(user, timeout_s(&headers)?)?;
-    // cubesandbox also gives up after a silence as long as the timeout, and would race the guest to it.
-    let keepalive = exec.timeout.map_or(KEEPALIVE, |timeout| (timeout / 3).min(KEEPALIVE));
-    let mut outputs = Box::pin(sandbox.lease().await?.exec(exec, None).await?);
-    let Some(Output::Started { pid }) = outputs.next().await.transpose()? else {
-        return Err(Code::GuestFailed.with("the guest agent did not start the command").into());
+) -> Reply<Response> {
+    let mut start =
+        frames::request::<Start>(&headers, body).await?.into_guests(user, timeout_s(&headers)?)?;
+    let (view, lease, timeout) = (sandbox.info(), sandbox.lease().await?, start.exec.timeout);
+    code::introduce(&view, &mut start.exec.env);
+    let mut relay = Relay {
+        sandbox: sandbox.clone(),
+        sdk,
+        timeout,
+        is_pty: start.terminal.is_some(),
+        is_tethered: false,
+        leash: None,
     };
-    let command = Arc::new(Command { sandbox: sandbox.id.clone(), pid, killed: CancellationToken::new() });
-    let mut commands = lock(&commands);
-    commands.retain(|command| command.strong_count() > 0);
-    commands.push(Arc::downgrade(&command));
-
-    let (client, mut frames) = mpsc::channel(4);
-    tokio::spawn(Relay { client, sdk, keepalive }.run(command, outputs));
-    let frames = stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, Infallible>);
-    Ok(([(header::CONTENT_TYPE, "application/connect+json")], axum::body::Body::from_stream(frames)))
+    if !lease.can(Ability::Processes) && !start.exec.stdin && !relay.is_pty {
+        let (pid, outputs) = tether(&sandbox, lease, start.exec, &tethered).await?;
+        return Ok(Relay { is_tethered: true, ..relay }.respond(pid, outputs, None));
+    }
+    // Nothing in a request says that it is in the background. One with no end is taken for a server.
+    let is_server = sdk == Sdk::E2b
+        && timeout.is_none()
+        && view.idle_ttl_s.is_some()
+        && view.idle_action == IdleAction::Pause;
+    let in_use = (!is_server && !relay.is_pty).then(|| sandbox.hold());
+    let (info, relay) = detached(async move {
+        let info = relay.sandbox.start(start).await?;
+        // e2b leaves its background commands by hanging up, and expects them to run on.
+        relay.leash = (sdk == Sdk::Cube && !relay.is_pty).then(|| Parting::kill(&relay.sandbox, &info.id));
+        anyhow::Ok((info, relay))
+    })
+    .await?;
+    let reading = Reading { process: info.id, offset: 0, follow: true, is_passive: false };
+    Ok(relay.respond(info.pid, sandbox.read(reading, timeout).await?.1, in_use))
 }
 
-async fn kill(
+async fn tether(
+    sandbox: &Handle,
+    lease: Lease,
+    exec: protocol::Exec,
+    all: &Tethered,
+) -> anyhow::Result<(u32, Outputs)> {
+    let mut outputs = lease.exec(exec, None).await?.boxed();
+    let Some(Output::Started { pid }) = outputs.next().await.transpose()? else {
+        return Err(Code::GuestFailed.error("the guest agent did not start the command"));
+    };
+    let command = Arc::new((sandbox.id.clone(), pid, CancellationToken::new()));
+    let mut all = lock(all);
+    all.retain(|command| command.strong_count() > 0);
+    all.push(Arc::downgrade(&command));
+    let killed = stream::iter([Ok(Output::Exited(Exit::with(128 + libc::SIGKILL)))]);
+    Ok((pid, outputs.take_until(async move { command.2.cancelled().await }).chain(killed).boxed()))
+}
+
+/// Gives only what the process writes from now on.
+async fn connect(
     Target(sandbox): Target,
-    Extension(commands): Extension<Commands>,
-    Body(Signal { process: Selector { pid }, signal }): Body<Signal>,
-) -> Reply<Json<Value>> {
-    if signal != "SIGNAL_SIGKILL" {
-        return Err(not_supported(format_args!("the signal {signal:.40?}")).into());
+    sdk: Sdk,
+    headers: HeaderMap,
+    body: axum::body::Body,
+) -> Reply<Response> {
+    let info = frames::request::<About>(&headers, body).await?.process.find(&sandbox).await?;
+    let reading = Reading { process: info.id, offset: info.output_end, follow: true, is_passive: false };
+    let (outputs, in_use) = (sandbox.read(reading, None).await?.1, (!info.terminal).then(|| sandbox.hold()));
+    Ok(Relay { sandbox, sdk, timeout: None, is_pty: info.terminal, is_tethered: false, leash: None }
+        .respond(info.pid, outputs, in_use))
+}
+
+async fn list(Target(sandbox): Target) -> Reply<Json<Value>> {
+    let processes = running(&sandbox).await?.map(|info| {
+        let Label { config, tag } = Label::of(&info);
+        let args = vec!["-l".into(), "-c".into(), info.command];
+        let config = config.unwrap_or(Process { cmd: "/bin/bash".into(), args, ..Process::default() });
+        json!({ "pid": info.pid, "config": config, "tag": tag })
+    });
+    Ok(Json(json!({ "processes": Vec::from_iter(processes) })))
+}
+
+async fn resize(Target(sandbox): Target, Body(about): Body<About>) -> Reply<Json<Value>> {
+    let process = about.process.find(&sandbox).await?.id;
+    if let Some(Pty { size }) = about.pty {
+        sandbox.act(process, ProcessAction::Resize(size)).await?;
     }
-    let is_it = |command: &Arc<Command>| command.sandbox == sandbox.id && command.pid == pid;
-    let found = lock(&commands).iter().rev().filter_map(Weak::upgrade).find(is_it);
-    found.ok_or_else(|| Code::FileNotFound.with(format!("no command has the pid {pid}")))?.killed.cancel();
     Ok(Json(json!({})))
 }
 
-/// Carries one command's output to its client.
-struct Relay {
-    client: mpsc::Sender<Bytes>,
-    sdk: Sdk,
-    keepalive: Duration,
+async fn send_input(Target(sandbox): Target, Body(about): Body<About>) -> Reply<Json<Value>> {
+    let (Input::Stdin(text) | Input::Pty(text)) = about.input.unwrap_or(Input::Stdin(String::new()));
+    let bytes = BASE64_STANDARD
+        .decode(text)
+        .map_err(|cause| Code::BadRequest.with(format!("the input is not Base64: {cause}")))?;
+    sandbox.send_input(&about.process.find(&sandbox).await?.id, &bytes, false, Id::random().as_str()).await?;
+    Ok(Json(json!({})))
 }
 
-impl Relay {
-    async fn run(self, command: Arc<Command>, outputs: impl Stream<Item = anyhow::Result<Output>>) {
-        self.event(json!({ "start": { "pid": command.pid } })).await;
-        let mut streams = [("stdout", WholeCharacters::default()), ("stderr", WholeCharacters::default())];
-        // Any way out of this drops the outputs, which kills the command if it is still running.
-        let outcome = tokio::select! {
-            outcome = self.follow(outputs, &mut streams) => outcome,
-            () = command.killed.cancelled() => Ok(KILLED),
-            // e2b leaves its background commands by hanging up, and expects them to run on.
-            () = self.client.closed(), if self.sdk == Sdk::Cube => return,
-        };
-        drop(command);
-        for (name, stream) in &mut streams {
-            self.data(name, &stream.finish()).await;
-        }
-        let last = match outcome.map_err(|error| Coded::from(&error)) {
-            // e2b raises its TimeoutException for this. cubesandbox has none, so it gets the exit code.
-            Ok(Exit { timed_out: true, .. }) if self.sdk == Sdk::E2b => {
-                frames::failure("deadline_exceeded", "the command timed out, and was killed")
-            }
-            Ok(exit @ Exit { exit_code, .. }) => {
-                let why = exit.explanation().filter(|_| !exit.timed_out).map(|why| format!(": {why}"));
-                let status = format!("exit status {exit_code}{}", why.unwrap_or_default());
-                let error = (exit_code != 0).then_some(&status);
-                let end = json!({ "exitCode": exit_code, "exited": true, "status": status, "error": error });
-                self.event(json!({ "end": end })).await;
-                frames::end()
-            }
-            Err(Coded { code: Code::Interrupted, message }) => frames::failure("canceled", &message),
-            Err(Coded { message, .. }) => frames::failure("internal", &message),
-        };
-        let _ = self.client.send(last).await;
-    }
+async fn close_input(Target(sandbox): Target, Body(about): Body<About>) -> Reply<Json<Value>> {
+    sandbox.send_input(&about.process.find(&sandbox).await?.id, &[], true, Id::random().as_str()).await?;
+    Ok(Json(json!({})))
+}
 
-    async fn follow(
-        &self,
-        outputs: impl Stream<Item = anyhow::Result<Output>>,
-        [stdout, stderr]: &mut [(&str, WholeCharacters); 2],
-    ) -> anyhow::Result<Exit> {
-        let mut outputs = pin!(outputs);
-        loop {
-            let Ok(output) = tokio::time::timeout(self.keepalive, outputs.next()).await else {
-                // A client that is not reading needs none.
-                let _ = self.client.try_send(frames::event(json!({ "keepalive": {} })));
-                continue;
-            };
-            let ((name, stream), bytes) = match output.transpose()? {
-                Some(Output::Stdout(bytes)) => (&mut *stdout, bytes),
-                Some(Output::Stderr(bytes)) => (&mut *stderr, bytes),
-                Some(Output::Exited(exit)) => return Ok(exit),
-                _ => return Err(Code::GuestFailed.error("the guest agent gave no exit code")),
-            };
-            self.data(name, &stream.push(&bytes)).await;
-        }
+async fn signal(
+    Target(sandbox): Target,
+    Extension(tethered): Extension<Tethered>,
+    Body(about): Body<About>,
+) -> Reply<Json<Value>> {
+    let number = match about.signal.as_deref().unwrap_or_default() {
+        "SIGNAL_SIGKILL" => libc::SIGKILL,
+        "SIGNAL_SIGTERM" => libc::SIGTERM,
+        other => return Err(not_supported(format_args!("the signal {other:.40?}")).into()),
+    };
+    if let (Selector::Pid(pid), libc::SIGKILL) = (&about.process, number)
+        && !sandbox.lease().await?.can(Ability::Processes)
+    {
+        let found = lock(&tethered)
+            .iter()
+            .rev()
+            .filter_map(Weak::upgrade)
+            .find(|one| one.0 == sandbox.id && one.1 == *pid);
+        found.ok_or_else(|| Code::ProcessNotFound.with(format!("no command has the pid {pid}")))?.2.cancel();
+    } else {
+        sandbox.act(about.process.find(&sandbox).await?.id, ProcessAction::Signal(number)).await?;
     }
-
-    async fn data(&self, name: &str, bytes: &[u8]) {
-        if !bytes.is_empty() {
-            self.event(json!({ "data": { name: BASE64_STANDARD.encode(bytes) } })).await;
-        }
-    }
-
-    async fn event(&self, event: Value) {
-        let _ = self.client.send(frames::event(event)).await;
-    }
+    Ok(Json(json!({})))
 }
 
 #[cfg(test)]
@@ -246,7 +309,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::host::mutation::{config, mutated};
+    use crate::{
+        api::extract,
+        host::mutation::{config, mutated},
+    };
 
     const STARTS: [&str; 2] = [
         r#"{"process":{"cmd":"/bin/bash","args":["-l","-c","echo $A"],"envs":{"A":"b"},"cwd":"/"},"stdin":false}"#,
@@ -260,7 +326,7 @@ mod tests {
         fn fuzz_a_connect_frames_command(json in mutated(&STARTS)) {
             let Ok(start) = extract::parse::<Start>(&json) else { return Ok(()) };
             let words = [&["exec".into(), start.process.cmd.clone()], &start.process.args[..]].concat();
-            let Ok(exec) = start.into_exec(None, None) else { return Ok(()) };
+            let Ok(protocol::Start { exec, .. }) = start.into_guests(None, None) else { return Ok(()) };
             match &words[1..] {
                 [shell @ .., text] if shell == ["/bin/bash", "-l", "-c"] => prop_assert_eq!(&exec.command, text),
                 _ => prop_assert_eq!(shlex::split(&exec.command), Some(words)),

@@ -2,22 +2,25 @@
 
 use std::io;
 
+use async_compression::tokio::bufread::GzipDecoder;
 use axum::{
     Json,
     extract::{DefaultBodyLimit, Request},
-    http::header,
+    http::{HeaderMap, header},
     response::IntoResponse,
     routing::{get, post},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
-use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::{
     Routes,
+    access::Signed,
     caller::{self, Sdk, Target, User},
+    entries::describe,
     form::{Form, Part},
     not_supported,
 };
@@ -28,7 +31,7 @@ use crate::{
     },
     guest::{
         Upload,
-        protocol::{FileAction, FileEntry, FileKind, Name},
+        protocol::{Ability, DATA_BYTES, FileAction, FileEntry, FileKind, Metadata, Name},
     },
     host::error::{Code, Coded},
     sandbox::{Handle, Lease},
@@ -37,16 +40,11 @@ use crate::{
 /// The most that a listing may hold in memory, at any depth.
 const LISTING_BYTES: usize = 32 << 20;
 
-const STAT: &str = "/filesystem.Filesystem/Stat";
-const LIST: &str = "/filesystem.Filesystem/ListDir";
-/// Connect has these sent by POST, though they change nothing.
-pub const ONLY_READ: [&str; 2] = [STAT, LIST];
-
 pub fn routes() -> Routes {
     Routes::new()
         .route("/files", get(read).post(write).layer(DefaultBodyLimit::disable()))
-        .route(STAT, post(stat))
-        .route(LIST, post(list))
+        .route("/filesystem.Filesystem/Stat", post(stat))
+        .route("/filesystem.Filesystem/ListDir", post(list))
         .route("/filesystem.Filesystem/MakeDir", post(make_dir))
         .route("/filesystem.Filesystem/Move", post(rename))
         .route("/filesystem.Filesystem/Remove", post(remove))
@@ -77,11 +75,13 @@ struct Move {
 struct Files {
     lease: Lease,
     user: Option<String>,
+    /// For each file that is written.
+    metadata: Metadata,
 }
 
 impl Files {
     async fn of(sandbox: &Handle, user: Option<String>) -> anyhow::Result<Self> {
-        Ok(Self { lease: sandbox.lease().await?, user })
+        Ok(Self { lease: sandbox.lease().await?, user, metadata: Metadata::new() })
     }
 
     async fn act(
@@ -109,8 +109,15 @@ impl Files {
     }
 
     async fn write(&self, path: &str, contents: Upload) -> Result<Value, Coded> {
-        let entry = self.one(FileAction::Write { mode: None }, path, Some(contents)).await?;
-        Ok(json!({ "name": entry.name, "path": entry.path, "type": "file" }))
+        let mut entry = self.one(FileAction::Write { mode: None }, path, Some(contents)).await?;
+        if entry.metadata != self.metadata {
+            entry = self.one(FileAction::Annotate(self.metadata.clone()), path, None).await?;
+        }
+        let mut written = json!({ "name": entry.name, "path": entry.path, "type": "file" });
+        if !entry.metadata.is_empty() {
+            written["metadata"] = json!(entry.metadata);
+        }
+        Ok(written)
     }
 
     /// A part borrows its request, and an upload must own its bytes, so they pass through a channel.
@@ -130,33 +137,8 @@ impl Files {
 }
 
 /// An empty path would be the user's home, which nobody means to remove or replace.
-fn named(path: &str) -> Result<Name, Coded> {
+pub fn named(path: &str) -> Result<Name, Coded> {
     if path.is_empty() { Err(Code::BadRequest.with("a path may not be empty")) } else { Ok(path.into()) }
-}
-
-fn describe(entry: &FileEntry) -> Value {
-    let (kind, letter) = match entry.kind {
-        FileKind::File | FileKind::Other => ("FILE_TYPE_FILE", '-'),
-        FileKind::Directory => ("FILE_TYPE_DIRECTORY", 'd'),
-        FileKind::Symlink => ("FILE_TYPE_SYMLINK", 'L'),
-    };
-    let bits =
-        "rwxrwxrwx".char_indices().map(|(at, bit)| if entry.mode & (0o400 >> at) == 0 { '-' } else { bit });
-    // One time that protobuf cannot hold would make e2b refuse the whole listing.
-    let modified = Timestamp::from_second(entry.modified.max(0)).ok();
-    json!({
-        "name": entry.name,
-        "path": entry.path,
-        "type": kind,
-        "size": entry.size_bytes.to_string(),
-        "mode": entry.mode,
-        "permissions": std::iter::once(letter).chain(bits).collect::<String>(),
-        "owner": entry.owner,
-        "group": entry.group,
-        "modifiedTime": modified.map(|time| time.to_string()),
-        "isSymlink": entry.kind == FileKind::Symlink,
-        "symlinkTarget": entry.symlink_target,
-    })
 }
 
 async fn read(Target(sandbox): Target, Query(query): Query<Transfer>) -> Reply<impl IntoResponse> {
@@ -172,10 +154,12 @@ async fn write(
     request: Request,
 ) -> Reply<Json<Vec<Value>>> {
     let Transfer { mut path, username } = query;
-    if caller::text(request.headers(), "content-encoding").is_some_and(|encoding| encoding != "identity") {
-        return Err(not_supported("a compressed upload").into());
+    let is_for_one = path.is_some() && request.extensions().get::<Signed>().is_some();
+    let (metadata, request) = (metadata(request.headers())?, decompress(request)?);
+    let files = Files { metadata, ..Files::of(&sandbox, username).await? };
+    if !files.metadata.is_empty() {
+        files.lease.require(Ability::Processes)?;
     }
-    let files = Files::of(&sandbox, username).await?;
     if !caller::text(request.headers(), "content-type").is_some_and(|kind| kind.starts_with("multipart/")) {
         let contents = request.into_body().into_data_stream().map_err(io::Error::other).boxed();
         return Ok(Json(vec![files.write(&path.unwrap_or_default(), contents).await?]));
@@ -187,12 +171,45 @@ async fn write(
                 "the list of the files written is larger than the limit of 32 MiB; send fewer at once";
             return Err(Code::TooLarge.with(message).into());
         }
+        if is_for_one && path.is_none() {
+            return Err(Code::Forbidden.with("the signature is for one file").into());
+        }
         let path = path.take().map_or_else(|| part_path(&part), Ok)?;
         let entry = files.write_part(&path, part).await?;
         bytes += entry.to_string().len();
         written.push(entry);
     }
     Ok(Json(written))
+}
+
+fn metadata(headers: &HeaderMap) -> Result<Metadata, Coded> {
+    let mut metadata = Metadata::new();
+    for (key, value) in
+        headers.iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-metadata-")?, value)))
+    {
+        let value = value.to_str().ok().filter(|_| (1..=246).contains(&key.len()));
+        let value = value.ok_or_else(|| {
+            Code::BadRequest.with("metadata takes keys of 1 to 246 bytes, and ASCII values")
+        })?;
+        metadata.entry(key.into()).or_insert(value.into());
+    }
+    if metadata.iter().map(|(key, value)| 9 + key.len() + value.len()).sum::<usize>() > 4096 {
+        return Err(Code::TooLarge.with("the metadata is larger than the limit of 4 KiB"));
+    }
+    Ok(metadata)
+}
+
+fn decompress(request: Request) -> Result<Request, Coded> {
+    match caller::text(request.headers(), "content-encoding") {
+        None | Some("identity") => Ok(request),
+        Some("gzip") => Ok(request.map(|body| {
+            let mut plain =
+                GzipDecoder::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+            plain.multiple_members(true);
+            axum::body::Body::from_stream(ReaderStream::with_capacity(plain, DATA_BYTES))
+        })),
+        Some(other) => Err(not_supported(format_args!("an upload that is compressed with {other:.40?}"))),
+    }
 }
 
 /// httpx escapes quotes, backslashes and control characters in a part's name, but not `%` itself,

@@ -1,18 +1,32 @@
 //! The framing of a Connect stream: a flag byte, a four-byte big-endian length, and JSON.
 
+use axum::http::{HeaderMap, HeaderName, header};
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::not_supported;
-use crate::host::error::{Code, Coded};
+use super::{caller, not_supported};
+use crate::{
+    api::extract,
+    host::error::{Code, Coded},
+};
 
+pub const CONTENT_TYPE: [(HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/connect+json")];
 pub const HEADER: usize = 5;
 const MESSAGE: u8 = 0;
 const COMPRESSED: u8 = 1;
 const END: u8 = 2;
 
+/// The request that opens a stream.
+pub async fn request<T: DeserializeOwned>(headers: &HeaderMap, body: axum::body::Body) -> Result<T, Coded> {
+    if caller::text(headers, "content-type").is_some_and(|kind| kind.ends_with("proto")) {
+        return Err(not_supported("binary protobuf"));
+    }
+    extract::parse(only_message(&extract::collect(body, HEADER).await?)?)
+}
+
 /// The payload of a request, which is exactly one frame.
-pub fn only_message(body: &[u8]) -> Result<&[u8], Coded> {
+fn only_message(body: &[u8]) -> Result<&[u8], Coded> {
     let refuse =
         |cause: String| Code::BadRequest.with(format!("the request is not a Connect frame: {cause}"));
     let Some((&[flags, length @ ..], payload)) = body.split_first_chunk::<HEADER>() else {
@@ -26,6 +40,10 @@ pub fn only_message(body: &[u8]) -> Result<&[u8], Coded> {
         (COMPRESSED, _) => Err(not_supported("a compressed frame")),
         _ => Err(refuse(format!("its flags are {flags:#04x}"))),
     }
+}
+
+pub fn message(message: &Value) -> Bytes {
+    frame(MESSAGE, message)
 }
 
 pub fn event(event: Value) -> Bytes {

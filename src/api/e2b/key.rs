@@ -1,8 +1,10 @@
-//! The key that the SDKs present.
+//! The key that the SDKs present, and the tokens that are made from it.
 
 use std::{os::unix::ffi::OsStrExt, sync::Arc};
 
 use anyhow::{Context, bail, ensure};
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
 use subtle::ConstantTimeEq;
 
 use crate::config::E2b;
@@ -42,8 +44,18 @@ impl Key {
         self.0.as_bytes().ct_eq(offered).into()
     }
 
-    /// Only for a client that has just presented it.
-    pub fn reveal(&self) -> &str {
-        &self.0
+    /// It needs no storing, and lasts as long as the key.
+    pub fn token(&self, scope: Scope, sandbox: &str) -> String {
+        let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("HMAC takes a key of any length");
+        hex::encode(mac.chain_update([scope as u8]).chain_update(sandbox).finalize().into_bytes())
     }
+}
+
+/// What a token opens, in one sandbox.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    /// Its commands, files and ports.
+    Access = 1,
+    /// Its ports.
+    Traffic = 2,
 }

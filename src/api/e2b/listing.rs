@@ -1,7 +1,7 @@
 //! Describing sandboxes. Nothing here wakes one, or counts as use.
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::State,
     http::{HeaderMap, StatusCode},
     response::{IntoResponse, Response},
@@ -11,20 +11,21 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Routes, Service, caller, errors::not_running};
+use super::{Routes, Service, Site, caller, errors::not_running};
 use crate::{
     api::{
         error::Reply,
         extract::{Query, Sandbox},
     },
+    guest::protocol::{self, Operation},
     host::error::{Code, Coded},
     sandbox::{self, Labels, SandboxInfo, Services},
 };
 
-/// e2b chooses its requests by this. It is the first with streamed uploads, and has no file metadata.
-const ENVD_VERSION: &str = "0.5.7";
-/// An SDK that was not told where the data plane is would send the key to its maker's domain.
-const DOMAIN: &str = "torpor.invalid";
+/// e2b chooses its requests by this. It is the first with all of a watcher's options.
+const ENVD_VERSION: &str = "0.6.4";
+/// A range of time that ended no longer ago than this many seconds is taken to mean "until now".
+const JUST_NOW: i64 = 5;
 /// e2b needs an end, even where there is none.
 const NEVER: &str = "9999-01-01T00:00:00Z";
 
@@ -34,6 +35,7 @@ pub fn routes() -> Routes {
         .route("/sandboxes", get(list))
         .route("/v2/sandboxes", get(list))
         .route("/sandboxes/{id}", get(inspect))
+        .route("/sandboxes/{id}/metrics", get(metrics))
 }
 
 #[derive(Deserialize)]
@@ -69,17 +71,15 @@ fn state(view: &SandboxInfo) -> Option<&'static str> {
     }
 }
 
-pub fn describe(view: &SandboxInfo) -> Value {
-    let end = view.idle_ttl_s.map_or(NEVER.into(), |ttl| {
-        let end = std::time::SystemTime::now() + std::time::Duration::from_secs_f64(ttl);
-        humantime::format_rfc3339_micros(end).to_string()
-    });
+pub fn describe(site: &Site, view: &SandboxInfo) -> Value {
+    let end = site.service.sandboxes.get(view.id.as_str()).ok().and_then(|sandbox| sandbox.expiry());
+    let end = end.map_or(NEVER.into(), |end| humantime::format_rfc3339_micros(end).to_string());
     json!({
         "sandboxID": view.id,
         "templateID": view.template,
         "clientID": view.vmm,
         "envdVersion": ENVD_VERSION,
-        "domain": DOMAIN,
+        "domain": site.domain,
         "state": state(view),
         "metadata": view.metadata,
         "startedAt": view.created_at,
@@ -119,7 +119,11 @@ pub fn page(
     (next, Json(items.into_iter().map(|(_, item)| item).collect::<Vec<_>>())).into_response()
 }
 
-async fn list(State(service): Service, Query(filter): Query<Filter>) -> Reply<Response> {
+async fn list(
+    State(service): Service,
+    Extension(site): Extension<Site>,
+    Query(filter): Query<Filter>,
+) -> Reply<Response> {
     let labels = labels(filter.metadata.as_deref().unwrap_or_default())?;
     let template = filter.template.map(|wanted| template_name(&service, wanted));
     let since = filter.started_after.map(|time| time.parse::<Timestamp>()).transpose();
@@ -135,7 +139,8 @@ async fn list(State(service): Service, Query(filter): Query<Filter>) -> Reply<Re
             && since.is_none_or(|since| view.created_at.parse().is_ok_and(|at: Timestamp| at >= since))
     };
     let found = service.sandboxes.list().filter(wanted);
-    let items = found.map(|view| (format!("{}_{}", view.created_at, view.id), describe(&view))).collect();
+    let items =
+        found.map(|view| (format!("{}_{}", view.created_at, view.id), describe(&site, &view))).collect();
     Ok(page(items, filter.order, filter.limit, filter.next_token))
 }
 
@@ -148,13 +153,43 @@ fn labels(query: &str) -> Result<Labels, Coded> {
     pairs(&pairs(query)?.iter().map(|(key, value)| format!("{key}={value}&")).collect::<String>())
 }
 
-async fn inspect(Sandbox(sandbox): Sandbox) -> Reply<Json<Value>> {
+async fn inspect(Sandbox(sandbox): Sandbox, Extension(site): Extension<Site>) -> Reply<Json<Value>> {
     let view = sandbox.info();
     match (state(&view), &view.error) {
-        (Some(_), _) => Ok(Json(describe(&view))),
+        (Some(_), _) => Ok(Json(describe(&site, &view))),
         (None, Some(why)) => Err(Code::SandboxFailed.with(format!("the sandbox has failed: {why}")).into()),
         (None, None) => Err(Code::Busy.with("temporarily unavailable: the sandbox is being created").into()),
     }
+}
+
+/// In seconds since 1970.
+#[derive(Deserialize)]
+struct Range {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+/// No history is kept, so there is one sample, of now, if the sandbox is running.
+async fn metrics(Sandbox(sandbox): Sandbox, Query(Range { start, end }): Query<Range>) -> Reply<Json<Value>> {
+    let now = Timestamp::now();
+    let is_wanted = start.is_none_or(|start| start <= now.as_second())
+        && end.is_none_or(|end| end >= now.as_second() - JUST_NOW);
+    let (_seat, lease) = (sandbox.follower()?, sandbox.glimpse().filter(|_| is_wanted));
+    let Some(lease) = lease else { return Ok(Json(json!([]))) };
+    let protocol::Reply::Load(load) = lease.ask(Operation::Load).await? else {
+        return Err(Code::GuestFailed.with("the guest agent did not give its load").into());
+    };
+    Ok(Json(json!([{
+        "timestamp": format!("{now:.0}"),
+        "timestampUnix": now.as_second(),
+        "cpuCount": sandbox.info().vcpus,
+        "cpuUsedPct": load.cpu_percent,
+        "memUsed": load.memory_used,
+        "memTotal": load.memory_total,
+        "memCache": load.memory_cached,
+        "diskUsed": load.disk_used,
+        "diskTotal": load.disk_total,
+    }])))
 }
 
 /// The daemon's health, or on the data plane, whether a sandbox is running.

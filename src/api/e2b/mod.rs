@@ -4,8 +4,11 @@
 //! The two share no path but `/health`, so one port serves both. Handlers fail as those of `/v1`
 //! do, and [`errors`] puts that in the SDKs' form.
 
+mod access;
 mod caller;
+mod code;
 mod commands;
+mod entries;
 mod errors;
 mod files;
 mod form;
@@ -13,8 +16,11 @@ mod frames;
 mod key;
 mod listing;
 mod options;
+mod ports;
+mod relay;
 mod sandboxes;
 mod snapshots;
+mod watch;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -23,9 +29,11 @@ use axum::{
     Extension, Router,
     extract::Request,
     http::{Method, Uri},
-    middleware::{Next, from_fn, map_response},
+    middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
 };
+use hyper::service::Service as _;
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 
 use self::key::Key;
@@ -41,6 +49,15 @@ const GRACE: Duration = Duration::from_secs(10);
 
 type Routes = Router<Arc<Services>>;
 type Service = axum::extract::State<Arc<Services>>;
+
+/// What the adapter is to its clients.
+#[derive(Clone)]
+struct Site {
+    key: Key,
+    /// A sandbox's ports are at `PORT-ID.DOMAIN`.
+    domain: Arc<str>,
+    service: Arc<Services>,
+}
 
 pub struct Adapter {
     listener: TcpListener,
@@ -71,15 +88,27 @@ impl Adapter {
             .merge(snapshots::routes())
             .merge(commands::routes())
             .merge(files::routes())
+            .merge(watch::routes())
             .fallback(refuse)
-            .method_not_allowed_fallback(refuse)
-            .layer(from_fn(caller::admit))
-            .layer(Extension(self.key))
-            .layer(from_fn(listen::screen))
-            .layer(map_response(errors::translate))
-            .layer(from_fn(record))
-            .with_state(service);
-        tracing::info!("serving the E2B API on http://{}", self.listener.local_addr()?);
+            .method_not_allowed_fallback(refuse);
+        let address = self.listener.local_addr()?;
+        let domain = service.config.e2b.domain.clone().unwrap_or(format!("localhost:{}", address.port()));
+        let site = Site { key: self.key, domain: domain.into(), service: service.clone() };
+        let guard = |routes: Routes| {
+            routes
+                .layer(from_fn_with_state(site.clone(), access::admit))
+                .layer(Extension(site.clone()))
+                .layer(from_fn(listen::screen))
+                .layer(from_fn(errors::translate))
+                .with_state(service.clone())
+        };
+        // A guest's own paths may be spelt as the adapter's are.
+        let planes = [guard(app).layer(from_fn(record)), guard(Router::new().fallback(ports::reach))];
+        let planes = planes.map(TowerToHyperService::<Router>::new);
+        let app = Router::new().fallback(async move |request: Request| {
+            planes[usize::from(caller::guest_port(request.headers()).is_some())].call(request).await
+        });
+        tracing::info!("serving the E2B API on http://{address}");
         tokio::select! {
             () = listen::serve(self.listener, app, listen::MOST_CONNECTIONS, stopping.clone()) => Ok(()),
             () = async { stopping.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
@@ -88,7 +117,11 @@ impl Adapter {
 }
 
 async fn record(request: Request, next: Next) -> Response {
-    if files::ONLY_READ.contains(&request.uri().path()) {
+    // Connect has these sent by POST, though they change nothing.
+    let method = request.uri().path().rsplit('/').next().unwrap_or_default();
+    if ["Stat", "ListDir", "List", "GetWatcherEvents"].contains(&method)
+        && errors::is_connect(request.uri().path())
+    {
         return next.run(request).await;
     }
     let sandbox = caller::destination(request.headers()).and_then(|(_, id)| id.parse().ok());

@@ -23,6 +23,8 @@ impl Others {
             (_, Value::Array(items)) => !items.is_empty(),
             // Memory is always saved, the key is always needed, and any use resumes a sandbox.
             ("memory" | "autoPauseMemory", Value::Bool(true)) | ("secure" | "autoResume", _) => false,
+            // The SDK starts the gateway itself, from a template that has it.
+            ("mcp", _) => false,
             ("network", Value::Object(rules)) => !rules.is_empty(),
             _ => true,
         };

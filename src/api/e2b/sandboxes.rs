@@ -1,18 +1,20 @@
 //! A sandbox's lifecycle.
 
+use std::time::SystemTime;
+
 use axum::{
     Extension, Json,
     extract::State,
-    http::{HeaderMap, StatusCode},
+    http::{HeaderMap, StatusCode, uri::Authority},
     routing::{delete, post},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Routes, Service,
+    Routes, Service, Site,
     caller::Sdk,
-    key::Key,
+    key::Scope,
     listing::{self, describe},
     not_supported,
     options::{Others, Timeout},
@@ -26,7 +28,7 @@ use crate::{
     guest::protocol::Env,
     host::{detached, error::Code},
     net::Network,
-    sandbox::{self, IdleAction, Labels, SandboxInfo, Spec},
+    sandbox::{self, IdleAction, Labels, Ports, SandboxInfo, Spec},
 };
 
 pub fn routes() -> Routes {
@@ -57,6 +59,16 @@ struct Create {
     /// True unless the caller says otherwise, so it can only take the template's network away.
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
+    network: Option<Traffic>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Traffic {
+    allow_public_traffic: Option<bool>,
+    mask_request_host: Option<String>,
     #[serde(flatten)]
     others: Others,
 }
@@ -84,22 +96,35 @@ struct Fork {
     others: Others,
 }
 
-/// e2b sends no API key on the data plane, only the token from here. So the token is the key.
-fn connection(view: &SandboxInfo, key: &Key) -> Value {
-    let mut description = describe(view);
-    description["envdAccessToken"] = key.reveal().into();
+fn connection(view: &SandboxInfo, site: &Site) -> Value {
+    let (mut description, id) = (describe(site, view), view.id.as_str());
+    description["envdAccessToken"] = site.key.token(Scope::Access, id).into();
+    if site.service.sandboxes.get(id).is_ok_and(|sandbox| !sandbox.ports().are_public) {
+        description["trafficAccessToken"] = site.key.token(Scope::Traffic, id).into();
+    }
     description
 }
 
 async fn create(
     State(service): Service,
-    Extension(key): Extension<Key>,
+    Extension(site): Extension<Site>,
     headers: HeaderMap,
     Body(request): Body<Create>,
 ) -> Reply<(StatusCode, Json<Value>)> {
     let lifecycle = request.lifecycle.unwrap_or_default();
     request.others.refuse()?;
     lifecycle.others.refuse()?;
+    let Traffic { allow_public_traffic, mask_request_host: host, others } =
+        request.network.unwrap_or_default();
+    others.refuse()?;
+    if host
+        .as_ref()
+        .is_some_and(|host| host.replace("${PORT}", "1").parse::<Authority>().is_err() || host.len() > 300)
+    {
+        return Err(Code::BadRequest
+            .with("maskRequestHost must be a host, with a port or ${PORT} if any")
+            .into());
+    }
     if headers.contains_key("idempotency-key") {
         return Err(not_supported("an idempotency key").into());
     }
@@ -115,7 +140,8 @@ async fn create(
         idle_action: lifecycle.on_timeout.or(asked).or((!is_daemons).then_some(IdleAction::Kill)),
         ..CreateRequest::default()
     })?;
-    Ok((StatusCode::CREATED, Json(connection(&service.factory.create(spec).await?, &key))))
+    let spec = Spec { ports: Ports { are_public: allow_public_traffic != Some(false), host }, ..spec };
+    Ok((StatusCode::CREATED, Json(connection(&service.factory.create(spec).await?, &site))))
 }
 
 async fn kill(Sandbox(sandbox): Sandbox) -> Reply<StatusCode> {
@@ -125,10 +151,17 @@ async fn kill(Sandbox(sandbox): Sandbox) -> Reply<StatusCode> {
 
 async fn connect(
     Sandbox(sandbox): Sandbox,
-    Extension(key): Extension<Key>,
+    Extension(site): Extension<Site>,
     Body(request): Body<Timed>,
 ) -> Reply<Json<Value>> {
     request.others.refuse()?;
+    let left = sandbox.expiry().and_then(|end| end.duration_since(SystemTime::now()).ok());
+    let has_time =
+        request.timeout.and_then(|Timeout(ttl)| ttl).zip(left).is_some_and(|(wanted, left)| wanted <= left);
+    // Any use would move its end.
+    if has_time && sandbox.glimpse().is_some() {
+        return Ok(Json(connection(&sandbox.info(), &site)));
+    }
     let was_paused = sandbox.info().state == sandbox::StateName::Paused;
     let mut view = sandbox.resume().await?;
     if let Some(Timeout(ttl)) = request.timeout {
@@ -137,12 +170,12 @@ async fn connect(
             view = sandbox.set_idle(ttl, None).await?;
         }
     }
-    Ok(Json(connection(&view, &key)))
+    Ok(Json(connection(&view, &site)))
 }
 
 async fn resume(
     Sandbox(sandbox): Sandbox,
-    Extension(key): Extension<Key>,
+    Extension(site): Extension<Site>,
     Body(request): Body<Timed>,
 ) -> Reply<(StatusCode, Json<Value>)> {
     request.others.refuse()?;
@@ -153,7 +186,7 @@ async fn resume(
     if let Some(Timeout(ttl)) = request.timeout {
         view = sandbox.set_idle(ttl, None).await?;
     }
-    Ok((StatusCode::CREATED, Json(connection(&view, &key))))
+    Ok((StatusCode::CREATED, Json(connection(&view, &site))))
 }
 
 /// Replies once the pause is complete, so cubesandbox's first look finds it and it never sleeps.
@@ -186,7 +219,7 @@ async fn set_timeout(Sandbox(sandbox): Sandbox, Body(request): Body<Timed>) -> R
 async fn fork(
     State(service): Service,
     Sandbox(sandbox): Sandbox,
-    Extension(key): Extension<Key>,
+    Extension(site): Extension<Site>,
     Body(request): Body<Fork>,
 ) -> Reply<(StatusCode, Json<Vec<Value>>)> {
     request.others.refuse()?;
@@ -202,7 +235,7 @@ async fn fork(
         };
         // Each has its own result, so that one failure does not hide the others' ids.
         forks.push(match timed.await {
-            Ok(view) => json!({ "sandbox": connection(&view, &key) }),
+            Ok(view) => json!({ "sandbox": connection(&view, &site) }),
             Err(error) => json!({ "error": { "code": 500, "message": format!("{error:#}") } }),
         });
     }

@@ -1,4 +1,4 @@
-//! Named snapshots. cubesandbox clones by taking one and creating sandboxes from it.
+//! Templates and named snapshots. cubesandbox clones by taking one and creating sandboxes from it.
 
 use std::num::NonZeroUsize;
 
@@ -7,14 +7,14 @@ use axum::{
     extract::State,
     http::StatusCode,
     response::Response,
-    routing::{delete, get, post},
+    routing::{get, post},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
     Routes, Service,
-    listing::{Order, page},
+    listing::{Order, page, template_name},
     not_supported,
     options::Others,
 };
@@ -32,7 +32,8 @@ pub fn routes() -> Routes {
         .route("/sandboxes/{id}/snapshots", post(create))
         .route("/sandboxes/{id}/rollback", post(rollback))
         .route("/snapshots", get(list))
-        .route("/templates/{id}", delete(remove))
+        .route("/templates", get(list_templates))
+        .route("/templates/{id}", get(inspect_template).delete(remove))
 }
 
 #[derive(Deserialize)]
@@ -98,6 +99,32 @@ async fn list(State(service): Service, Query(filter): Query<Filter>) -> Response
     let keyed =
         found.iter().map(|found| (format!("{}_{}", found.record.created_at, found.id()), describe(found)));
     page(keyed.collect(), Order::Desc, filter.limit, filter.next_token)
+}
+
+fn describe_template(template: &Template) -> Value {
+    let (record, shape) = (&template.record, &template.record.profile.shape);
+    json!({
+        "templateID": template.id(),
+        "aliases": [record.name],
+        "status": "READY",
+        "createdAt": record.created_at,
+        "cpuCount": shape.vcpus,
+        "memoryMB": shape.memory.0 >> 20,
+    })
+}
+
+async fn list_templates(State(service): Service) -> Json<Vec<Value>> {
+    let all = service.templates.store.list();
+    Json(
+        all.iter()
+            .filter(|found| found.record.sandbox.is_none())
+            .map(|found| describe_template(found))
+            .collect(),
+    )
+}
+
+async fn inspect_template(State(service): Service, Segment(name): Segment) -> Reply<Json<Value>> {
+    Ok(Json(describe_template(&*service.templates.store.get(&template_name(&service, name))?)))
 }
 
 async fn remove(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {

@@ -1,6 +1,6 @@
 //! Running commands.
 
-use std::{io, pin::pin};
+use std::io;
 
 use axum::response::Response;
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -19,10 +19,7 @@ use crate::{
         extract::{self, Body, Sandbox},
         wire::{ExecLine, ExecReply, ExecRequest, LARGEST_JSON},
     },
-    guest::{
-        Output,
-        protocol::{DATA_BYTES, Exec},
-    },
+    guest::{Output, protocol::DATA_BYTES},
     host::error::{Code, Coded},
 };
 
@@ -32,16 +29,17 @@ pub fn routes() -> Router {
 
 /// Run a command, waking the sandbox if it is paused.
 ///
-/// It ends when its shell does; background processes run on. It is killed if the client leaves.
+/// It ends when its shell does; background processes run on. It is killed if the client leaves. A pause
+/// cuts it off, unless it is in a session: then it goes on when the sandbox is resumed.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path)), request_body = ExecRequest,
     responses((status = 200, description = "It ended, with any exit code", body = ExecReply)))]
 async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Reply<Response> {
-    let exec = Exec::try_from(request)?;
-    let mut outputs = pin!(sandbox.lease().await?.exec(exec, None).await?);
+    let mut outputs = sandbox.exec(request.try_into()?, None).await?;
     let mut kept = Kept::default();
     while let Some(output) = outputs.try_next().await? {
         match output {
             Output::Started { .. } => {}
+            Output::Dropped(_) => kept.truncated = true,
             Output::Stdout(bytes) => kept.add(STDOUT, &bytes).await,
             Output::Stderr(bytes) => kept.add(STDERR, &bytes).await,
             Output::Exited(exit) => return Ok(kept.into_reply(exit).await),
@@ -63,13 +61,14 @@ async fn exec_stream(Sandbox(sandbox): Sandbox, body: axum::body::Body) -> Reply
     if extract::promptly(start.read_until(b'\n', &mut line)).await?? > LARGEST_JSON {
         return Err(extract::too_large().into());
     }
-    let exec = Exec::try_from(extract::parse::<ExecRequest>(&line)?)?;
+    let start = extract::parse::<ExecRequest>(&line)?.try_into()?;
     let input = ReaderStream::with_capacity(body, DATA_BYTES).boxed();
-    let outputs = sandbox.lease().await?.exec(exec, Some(input)).await?;
+    let outputs = sandbox.exec(start, Some(input)).await?;
     Ok(json_lines(outputs.map(|output| match output {
         Ok(Output::Started { pid }) => ExecLine::Started { pid },
         Ok(Output::Stdout(bytes)) => ExecLine::Stdout(BASE64_STANDARD.encode(bytes)),
         Ok(Output::Stderr(bytes)) => ExecLine::Stderr(BASE64_STANDARD.encode(bytes)),
+        Ok(Output::Dropped(count)) => ExecLine::Stderr(BASE64_STANDARD.encode(Output::gap(count))),
         Ok(Output::Exited(exit)) => ExecLine::Exit { exit, explanation: exit.explanation() },
         Err(error) => ExecLine::Error(Coded::from(&error)),
     })))

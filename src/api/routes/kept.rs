@@ -20,7 +20,7 @@ const PIECE: usize = 16 << 10;
 pub struct Kept {
     streams: [Vec<u8>; 2],
     allowance: Allowance,
-    truncated: bool,
+    pub truncated: bool,
     /// Once the allowance has been refused, nothing more is kept.
     is_closed: bool,
 }

@@ -6,6 +6,7 @@ mod forward;
 mod host;
 mod kept;
 mod observe;
+mod processes;
 mod sandboxes;
 mod templates;
 
@@ -32,6 +33,7 @@ pub fn all() -> Router {
         host::routes(),
         sandboxes::routes(),
         exec,
+        processes::routes(),
         files::routes(),
         forward::routes(),
         templates::routes(),

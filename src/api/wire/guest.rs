@@ -5,7 +5,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::seconds;
 use crate::{
-    guest::protocol::{Env, Exec, Exit},
+    guest::protocol::{Env, Exec, Exit, InSession, Start},
     host::error::{Code, Coded},
 };
 
@@ -26,6 +26,10 @@ pub struct ExecRequest {
     pub env: Option<Env>,
     /// `USER` or `USER:GROUP`, by name or number. The default is the image's user, or else root.
     pub user: Option<String>,
+    /// Runs it in the shell of this name, which is opened at its first use and keeps its state. There `cwd` and
+    /// `env` act as `cd` and `export` would. Up to 64 letters, digits, `.`, `_` and `-`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -77,18 +81,31 @@ pub struct FileQuery {
     pub to: Option<String>,
 }
 
-impl TryFrom<ExecRequest> for Exec {
+impl TryFrom<ExecRequest> for Start {
     type Error = Coded;
 
     fn try_from(request: ExecRequest) -> Result<Self, Coded> {
-        let ExecRequest { command, timeout_s, cwd, env, user } = request;
+        let ExecRequest { command, timeout_s, cwd, env, user, session } = request;
         for (field, text) in [("command", Some(&command)), ("cwd", cwd.as_ref()), ("user", user.as_ref())] {
             text.map_or(Ok(()), |text| check_argument(field, text))?;
         }
         let timeout = timeout_s.map(|timeout| seconds("timeout_s", timeout)).transpose()?;
         let timeout = timeout.filter(|timeout| !timeout.is_zero());
-        Ok(Self { command, user, cwd, env: check_env(env)?, timeout, stdin: false })
+        let exec = Exec { command, user, cwd, env: check_env(env)?, timeout, stdin: false };
+        session.as_deref().map_or(Ok(()), check_session)?;
+        let Exec { user, cwd, env, .. } = exec.clone();
+        Ok(Self { exec, session: session.map(|name| InSession { name, user, cwd, env }), ..Self::default() })
     }
+}
+
+pub fn check_session(name: &str) -> Result<(), Coded> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if is_plain && (1..=64).contains(&name.len()) && !name.starts_with('.') {
+        return Ok(());
+    }
+    Err(Code::BadRequest.with(format!(
+        "{name:.80?} cannot name a session; use up to 64 letters, digits, `.`, `_` and `-`, with no dot first"
+    )))
 }
 
 fn check_argument(field: &str, text: &str) -> Result<(), Coded> {

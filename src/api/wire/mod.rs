@@ -2,6 +2,7 @@
 
 mod build;
 mod guest;
+mod process;
 mod schema;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -12,7 +13,8 @@ use utoipa::ToSchema;
 use self::guest::check_env;
 pub use self::{
     build::TemplateRequest,
-    guest::{ExecLine, ExecReply, ExecRequest, FileQuery},
+    guest::{ExecLine, ExecReply, ExecRequest, FileQuery, check_session},
+    process::{InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
 };
 use crate::{
     backend::{Backend, cape},
@@ -305,6 +307,7 @@ impl TryFrom<CreateRequest> for Spec {
             idle_action: request.idle_action,
             network: request.network,
             cape,
+            ports: Default::default(),
         })
     }
 }

@@ -8,6 +8,7 @@
 //! An agent lives on in every template built with it, so fields and operations are only added.
 
 mod codec;
+mod process;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,13 +20,18 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub use self::codec::{Codec, Frame};
+pub use self::{
+    codec::{Codec, Frame},
+    process::*,
+};
 
 pub const VERSION: u32 = 1;
 /// The most data that a sender puts in one frame.
 pub const DATA_BYTES: usize = 64 << 10;
 
 pub type Env = BTreeMap<String, String>;
+/// A file's extended attributes under `user.e2b.`, by the rest of their names.
+pub type Metadata = BTreeMap<String, String>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Request {
@@ -33,7 +39,7 @@ pub struct Request {
     pub operation: Operation,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
     Hello(Hello),
@@ -45,6 +51,10 @@ pub enum Operation {
     },
     /// Sent once, as a template is built. Unlike a request's, these variables yield to a login profile.
     SetImageEnv(Env),
+    Process(ProcessRequest),
+    /// With the watcher's id.
+    Watch(String, WatchAction),
+    Load,
 }
 
 /// Something that an agent may be able to do. A template keeps the agent that it was built with.
@@ -56,6 +66,8 @@ pub enum Ability {
     Forward,
     /// Runs an image as a container runtime would.
     Containers,
+    /// Keeps processes, sessions and watchers that outlive their connections.
+    Processes,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -74,6 +86,7 @@ impl Ability {
                 "the behaviour of a container (the profile's PATH, ending all of a command, writing through links, \
                  kernel modules, and why a command died)"
             }
+            Self::Processes => "sessions, detached processes, terminals and the rest of the E2B SDKs' calls",
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -89,7 +102,9 @@ impl Default for Abilities {
 impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
-        Self([Ability::Exec, Ability::Files, Ability::Forward, Ability::Containers].into())
+        Self(
+            [Ability::Exec, Ability::Files, Ability::Forward, Ability::Containers, Ability::Processes].into(),
+        )
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -189,6 +204,8 @@ pub enum FileAction {
         to: Name,
     },
     Remove,
+    /// Replaces a file's metadata.
+    Annotate(Metadata),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -211,6 +228,13 @@ pub enum Reply {
     Alive,
     Exited(Exit),
     Entry(FileEntry),
+    Process(ProcessInfo),
+    Processes(Vec<ProcessInfo>),
+    Sessions(Vec<SessionInfo>),
+    /// This many bytes of output are no longer kept.
+    Dropped(u64),
+    Changes(Vec<Change>),
+    Load(Load),
     Done,
     Refused {
         reason: Refusal,
@@ -226,13 +250,24 @@ pub struct Exit {
     pub out_of_memory: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub disk_full: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub session_opened: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub session_ended: bool,
 }
 
 impl Exit {
     pub const TIMED_OUT: Self = Self { timed_out: true, ..Self::with(124) };
 
     pub const fn with(exit_code: i32) -> Self {
-        Self { exit_code, timed_out: false, out_of_memory: false, disk_full: false }
+        Self {
+            exit_code,
+            timed_out: false,
+            out_of_memory: false,
+            disk_full: false,
+            session_opened: false,
+            session_ended: false,
+        }
     }
 
     /// What the command ran out of, and the setting that gives it more.
@@ -245,6 +280,7 @@ impl Exit {
                  template with a larger --memory",
             ),
             (self.disk_full, DISK_FULL),
+            (self.session_ended, "the session's shell has ended, so its next command starts a new one"),
         ];
         let found = Vec::from_iter(causes.into_iter().filter_map(|(holds, words)| holds.then_some(words)));
         (!found.is_empty()).then(|| found.join(". Also, "))
@@ -261,6 +297,10 @@ pub enum Refusal {
     Exists,
     Unsupported,
     NoSpace,
+    /// Or no such session or watcher.
+    NoProcess,
+    /// It has as many of something as it may.
+    Limit,
     /// A forwarded connection could not be made, or broke.
     Unreachable,
     #[serde(other)]
@@ -282,6 +322,18 @@ pub struct FileEntry {
     pub name_bytes: Option<Vec<u8>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub symlink_target_bytes: Option<Vec<u8>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolved: Option<Resolved>,
+    #[serde(default, skip_serializing_if = "Metadata::is_empty")]
+    pub metadata: Metadata,
+}
+
+/// Where a symlink leads.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resolved {
+    pub path: String,
+    pub kind: FileKind,
+    pub mode: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

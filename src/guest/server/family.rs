@@ -15,7 +15,7 @@ use std::{
 };
 
 use nix::{
-    sys::signal::{SIGKILL, SIGSTOP, kill, killpg},
+    sys::signal::{SIGKILL, SIGSTOP, Signal, kill, killpg},
     unistd::Pid,
 };
 use procfs::process::{FDPermissions, FDTarget, Process, Stat, StatFlags, all_processes};
@@ -81,12 +81,38 @@ pub struct Family {
     pub cgroup: Option<Cgroup>,
     /// The inode of the command's own standard input.
     pub input: Option<u64>,
+    /// Set if the shell is a session's, and so is not one of them. With no cgroup, it has that shell's earlier jobs.
+    pub elders: Option<HashSet<i32>>,
 }
 
 impl Family {
+    pub fn pid(&self) -> u32 {
+        self.leader.as_raw().cast_unsigned()
+    }
+
+    /// What this session's shell starts from now on.
+    pub fn branch(&self, cgroup: Option<Cgroup>, input: Option<u64>) -> Self {
+        let join =
+            |cgroup: &Cgroup| fs::write(cgroup.dir.join("cgroup.procs"), self.leader.to_string()).is_ok();
+        let cgroup = cgroup.filter(join);
+        let mut elders = if cgroup.is_some() { HashSet::new() } else { self.everyone() };
+        elders.remove(&self.leader.as_raw());
+        Self { leader: self.leader, cgroup, input, elders: Some(elders) }
+    }
+
+    /// SIGKILL ends them all. Any other goes to the process group, as a terminal's would.
+    pub fn signal(&self, signal: Signal) {
+        match (signal, &self.elders) {
+            (SIGKILL, _) => self.kill(),
+            (_, None) => _ = killpg(self.leader, signal),
+            _ => self.everyone().into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), signal)),
+        }
+    }
+
     /// They are stopped first, or a parent's death would hide its children.
     pub fn kill(&self) {
-        let _ = killpg(self.leader, SIGSTOP);
+        let group = self.elders.is_none().then_some(self.leader);
+        group.iter().for_each(|group| _ = killpg(*group, SIGSTOP));
         let mut stopped = HashSet::new();
         for _ in 0..ROUNDS {
             let new = Vec::from_iter(self.everyone().into_iter().filter(|pid| stopped.insert(*pid)));
@@ -95,8 +121,10 @@ impl Family {
             }
             new.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), SIGSTOP));
         }
-        self.cgroup.iter().for_each(|cgroup| _ = fs::write(cgroup.dir.join("cgroup.kill"), "1"));
-        let _ = killpg(self.leader, SIGKILL);
+        if let Some(group) = group {
+            self.cgroup.iter().for_each(|cgroup| _ = fs::write(cgroup.dir.join("cgroup.kill"), "1"));
+            let _ = killpg(group, SIGKILL);
+        }
         stopped.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), SIGKILL));
     }
 
@@ -104,16 +132,29 @@ impl Family {
     fn everyone(&self) -> HashSet<i32> {
         let all: Vec<Stat> =
             all_processes().into_iter().flatten().flatten().flat_map(|process| process.stat()).collect();
-        let mut found = HashSet::from_iter(self.cgroup.iter().flat_map(Cgroup::members));
-        loop {
+        let with_descendants = |mut found: HashSet<i32>| loop {
             let before = found.len();
             for stat in &all {
-                if stat.pgrp == self.leader.as_raw() || found.contains(&stat.ppid) {
+                if found.contains(&stat.ppid) {
                     found.insert(stat.pid);
                 }
             }
             if found.len() == before {
                 return found;
+            }
+        };
+        let leader = self.leader.as_raw();
+        let (members, group) = (
+            self.cgroup.iter().flat_map(Cgroup::members),
+            all.iter().filter(|stat| stat.pgrp == leader).map(|stat| stat.pid),
+        );
+        match &self.elders {
+            None => with_descendants(members.chain(group).collect()),
+            Some(_) if self.cgroup.is_some() => {
+                with_descendants(members.filter(|pid| *pid != leader).collect())
+            }
+            Some(elders) => {
+                &(&with_descendants(group.collect()) - &with_descendants(elders.clone())) - &[leader].into()
             }
         }
     }
@@ -125,7 +166,7 @@ impl Family {
     /// Whether one of them is a filter, such as the `tee` in `> >(tee log)`, with work in hand.
     pub fn is_filtering(&self) -> bool {
         let members = self.cgroup.as_ref().map_or_else(|| Vec::from_iter(self.everyone()), Cgroup::members);
-        members.into_iter().any(|pid| self.filters(pid).unwrap_or(false))
+        members.into_iter().any(|pid| pid != self.leader.as_raw() && self.filters(pid).unwrap_or(false))
     }
 
     fn filters(&self, pid: i32) -> anyhow::Result<bool> {

@@ -18,11 +18,21 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     Incoming, Outgoing, Server,
-    accounts::Accounts,
+    accounts::{Account, Accounts},
     invalid,
     write::{give, make_dirs, make_parents, write},
 };
-use crate::guest::protocol::{DATA_BYTES, FileAction, FileEntry, FileKind, FileRequest, Frame, Name, Reply};
+use crate::guest::protocol::{
+    DATA_BYTES, FileAction, FileEntry, FileKind, FileRequest, Frame, Name, Reply, Resolved,
+};
+
+const METADATA: &str = "user.e2b.";
+
+pub fn resolve(account: &Account, request: &FileRequest, name: &Name) -> PathBuf {
+    let cwd = request.cwd.as_deref().unwrap_or_default();
+    let (from, path) = name.path().strip_prefix("~").map_or((cwd, name.path()), |path| ("", path));
+    account.base().join(from).join(path).components().collect()
+}
 
 /// Every action but a removal reports the entry that it leaves; a listing reports its children.
 pub async fn carry_out(
@@ -33,11 +43,7 @@ pub async fn carry_out(
 ) -> io::Result<()> {
     let accounts = Accounts::read();
     let account = accounts.find(server, request.user.as_deref())?;
-    let resolve = |name: &Name| -> PathBuf {
-        let cwd = request.cwd.as_deref().unwrap_or_default();
-        let (from, path) = name.path().strip_prefix("~").map_or((cwd, name.path()), |path| ("", path));
-        account.base().join(from).join(path).components().collect()
-    };
+    let resolve = |name| resolve(&account, &request, name);
     let report = |path: &Path, found| Frame::Message(Reply::Entry(describe(&accounts, path, &found)));
     let mut path = resolve(&request.path);
     match &request.action {
@@ -69,6 +75,13 @@ pub async fn carry_out(
         }
         FileAction::Stat => {}
         FileAction::Write { mode } => write(&path, *mode, &account, incoming, outgoing).await?,
+        FileAction::Annotate(wanted) => {
+            wanted.iter().try_for_each(|(key, value)| {
+                xattr::set_deref(&path, format!("{METADATA}{key}"), value.as_bytes())
+            })?;
+            let mut stale = metadata(&path).into_keys().filter(|key| !wanted.contains_key(key));
+            stale.try_for_each(|key| xattr::remove_deref(&path, format!("{METADATA}{key}")))?;
+        }
         FileAction::MakeDir => make_dirs(&path, &account)?,
         FileAction::MakeDirWith { .. } if path.is_dir() => {}
         FileAction::MakeDirWith { mode } => {
@@ -108,7 +121,29 @@ async fn rename(server: &Server, from: &Path, to: &Path) -> io::Result<()> {
     }
 }
 
-fn describe(accounts: &Accounts, path: &Path, found: &Metadata) -> FileEntry {
+fn metadata(path: &Path) -> crate::guest::protocol::Metadata {
+    let pair = |name: std::ffi::OsString| {
+        let key = name.to_str()?.strip_prefix(METADATA)?;
+        Some((key.to_owned(), String::from_utf8_lossy(&xattr::get_deref(path, &name).ok()??).into_owned()))
+    };
+    xattr::list_deref(path).into_iter().flatten().filter_map(pair).collect()
+}
+
+fn kind(found: &Metadata) -> FileKind {
+    match found {
+        _ if found.is_file() => FileKind::File,
+        _ if found.is_dir() => FileKind::Directory,
+        _ if found.is_symlink() => FileKind::Symlink,
+        _ => FileKind::Other,
+    }
+}
+
+fn follow(link: &Path) -> Option<Resolved> {
+    let (path, found) = (link.canonicalize().ok()?, link.metadata().ok()?);
+    Some(Resolved { path: path.to_string_lossy().into(), kind: kind(&found), mode: found.mode() & 0o7777 })
+}
+
+pub fn describe(accounts: &Accounts, path: &Path, found: &Metadata) -> FileEntry {
     let (name, target) = (path.file_name().unwrap_or_default(), std::fs::read_link(path).ok());
     let unless_text = |name: &OsStr| name.to_str().is_none().then(|| name.as_bytes().to_vec());
     FileEntry {
@@ -116,12 +151,9 @@ fn describe(accounts: &Accounts, path: &Path, found: &Metadata) -> FileEntry {
         symlink_target_bytes: target.as_ref().and_then(|target| unless_text(target.as_ref())),
         name: name.to_string_lossy().into_owned(),
         path: path.to_string_lossy().into_owned(),
-        kind: match found {
-            _ if found.is_file() => FileKind::File,
-            _ if found.is_dir() => FileKind::Directory,
-            _ if found.is_symlink() => FileKind::Symlink,
-            _ => FileKind::Other,
-        },
+        kind: kind(found),
+        resolved: target.as_ref().and_then(|_| follow(path)),
+        metadata: metadata(path),
         size_bytes: found.len(),
         mode: found.mode() & 0o7777,
         owner: accounts.user_name(found.uid()),

@@ -6,7 +6,11 @@ mod exec;
 mod family;
 mod files;
 mod forward;
+mod load;
+mod process;
+mod relay;
 mod shell;
+mod watch;
 mod write;
 
 use std::{
@@ -54,6 +58,9 @@ pub struct Server {
     children: Arc<children::Children>,
     cgroups: family::Cgroups,
     image_env: Mutex<Env>,
+    processes: process::Processes,
+    watchers: watch::Watchers,
+    gauge: load::Gauge,
 }
 
 type Incoming = FramedRead<Box<dyn AsyncRead + Send + Unpin>, Codec<Request>>;
@@ -67,6 +74,9 @@ impl Server {
             children: children::Children::reap()?,
             cgroups: family::Cgroups::default(),
             image_env: Mutex::default(),
+            processes: process::Processes::default(),
+            watchers: watch::Watchers::default(),
+            gauge: load::Gauge::default(),
         }))
     }
 
@@ -76,14 +86,16 @@ impl Server {
         let mut incoming: Incoming = FramedRead::new(Box::new(from), Codec::default());
         let mut outgoing: Outgoing = FramedWrite::new(Box::new(to), Codec::default());
         let last = self.answer(&mut incoming, &mut outgoing).await.unwrap_or_else(|error| {
-            let reason = match error.kind() {
+            let named =
+                error.get_ref().and_then(|inner| inner.downcast_ref()).map(|Refused(reason, _)| *reason);
+            let reason = named.unwrap_or(match error.kind() {
                 io::ErrorKind::NotFound => Refusal::NotFound,
                 io::ErrorKind::AlreadyExists => Refusal::Exists,
                 io::ErrorKind::Unsupported => Refusal::Unsupported,
                 io::ErrorKind::StorageFull if self.platform.owns_machine() => Refusal::NoSpace,
                 io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => Refusal::Unreachable,
                 _ => Refusal::Invalid,
-            };
+            });
             Reply::Refused { reason, message: crate::host::error::in_full(error) }
         });
         if outgoing.send(Frame::Message(last)).await.is_ok() {
@@ -92,7 +104,7 @@ impl Server {
         }
     }
 
-    async fn answer(&self, incoming: &mut Incoming, outgoing: &mut Outgoing) -> io::Result<Reply> {
+    async fn answer(self: &Arc<Self>, incoming: &mut Incoming, outgoing: &mut Outgoing) -> io::Result<Reply> {
         let Some(Ok(Frame::Message(Request { operation, .. }))) = incoming.next().await else {
             let message =
                 format!("this template's guest agent (protocol {VERSION}) cannot do that; rebuild it");
@@ -113,6 +125,9 @@ impl Server {
                 *crate::host::lock(&self.image_env) = env;
                 Ok(Reply::Done)
             }
+            Operation::Process(request) => self.processes.answer(self, request, incoming, outgoing).await,
+            Operation::Watch(id, action) => self.watchers.answer(self, id, action).await,
+            Operation::Load => self.gauge.read().map(Reply::Load),
             Operation::Forward { port } => forward::run(port, incoming, outgoing).await.map(|()| Reply::Done),
         }
     }
@@ -123,4 +138,13 @@ pub const OWN_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 1, 1
 
 fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+/// A refusal that no kind of I/O error stands for.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+struct Refused(Refusal, String);
+
+fn refuse(reason: Refusal, message: String) -> io::Error {
+    io::Error::other(Refused(reason, message))
 }

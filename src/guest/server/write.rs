@@ -24,6 +24,11 @@ use crate::{
 
 /// As many as Linux follows.
 const MOST_LINKS: usize = 40;
+const DRAFT: &str = ".torpor-upload-";
+
+pub fn is_draft(name: &std::ffi::OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(DRAFT.as_bytes())
+}
 
 pub async fn write(
     path: &Path,
@@ -38,7 +43,7 @@ pub async fn write(
         return Err(invalid(format!("{} exists, and is not a regular file", path.display())));
     }
     make_parents(&path, account)?;
-    let draft_in = |dir: &Path| tempfile::Builder::new().prefix(".torpor").tempfile_in(dir);
+    let draft_in = |dir: &Path| tempfile::Builder::new().prefix(DRAFT).tempfile_in(dir);
     // Some directories, such as those of /proc, take no new file.
     let draft = draft_in(path.parent().unwrap_or(&path)).or_else(|error| match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied if old.is_some() => draft_in("/".as_ref()),

@@ -77,12 +77,17 @@ impl Owner {
         let ((sender, commands), (killer, kills)) = (mpsc::channel(QUEUE), mpsc::unbounded_channel());
         let handle = Arc::new(Handle {
             id: entry.id.clone(),
-            published: watch::Sender::new(Published { record: record.into(), status: machine.status() }),
+            published: watch::Sender::new(Published {
+                record: record.into(),
+                status: machine.status(),
+                guest: None,
+            }),
             commands: sender,
             kills: killer,
             is_dying: false.into(),
             tenant: registry.scheduler.tenant(),
             waiters: Arc::default(),
+            followers: Arc::default(),
             scheduler: registry.scheduler.clone(),
             events: registry.events.clone(),
             stopping: registry.stopping.clone(),
@@ -259,6 +264,7 @@ impl Owner {
         while self.commands.try_recv().is_ok() {}
         warn(blocking(move || entry.condemn()).await, "cannot mark a sandbox as killed");
         let _ = fault::step("kill.condemned");
+        self.handle.published.send_modify(|published| published.guest = None);
         let released = self.machine.destroy().await;
         self.holding = None;
         let _ = fault::step("kill.stopped");
@@ -295,7 +301,8 @@ impl Owner {
             .filter(|_| status.state == State::Paused)
             .map(|after| Instant::now() + after);
         tenant.may_leave_from((status.state == State::Running).then_some(self.not_before));
-        self.handle.published.send_modify(|published| published.status = status);
+        let guest = (status.state == State::Running).then(|| self.machine.guest().ok()).flatten();
+        self.handle.published.send_modify(|published| (published.status, published.guest) = (status, guest));
         match &self.holding {
             _ if holds == Amounts::default() => self.holding = None,
             Some(grant) => grant.resize(holds),

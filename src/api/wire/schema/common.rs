@@ -1,7 +1,7 @@
 //! Errors, ids, sizes, and what a guest reports.
 
 use crate::{
-    guest::protocol::{Exit, FileEntry, FileKind},
+    guest::protocol::{Exit, FileEntry, FileKind, ProcessInfo, Resolved, SessionInfo, TerminalSize},
     host::{
         error::{Code, Coded},
         id::Id,
@@ -20,6 +20,12 @@ describe! {
         /// Present if it failed, and the sandbox's disk was full while it ran.
         #[serde(default)]
         disk_full: bool,
+        /// Present if its session had no shell, so that it ran in a new one.
+        #[serde(default)]
+        session_opened: bool,
+        /// Present if its session's shell ended, as at `exit`.
+        #[serde(default)]
+        session_ended: bool,
     }
 }
 
@@ -40,6 +46,56 @@ describe! {
         name_bytes: Option<Vec<u8>>,
         /// Likewise.
         symlink_target_bytes: Option<Vec<u8>>,
+        /// Present for a symlink that leads somewhere.
+        resolved: Option<Resolved>,
+        /// Its extended attributes under `user.e2b.`, if it has any.
+        #[serde(default)]
+        metadata: std::collections::BTreeMap<String, String>,
+    }
+}
+
+describe! {
+    struct Resolved for Resolved {
+        path: String,
+        kind: FileKind,
+        mode: u32,
+    }
+}
+
+describe! {
+    struct Process for ProcessInfo {
+        id: String,
+        /// In the guest. A session's command has its shell's.
+        pid: u32,
+        /// Its first 1,000 bytes.
+        command: String,
+        session: Option<String>,
+        terminal: bool,
+        /// What an SDK started it with.
+        label: Option<String>,
+        /// The offset of the oldest byte that is kept.
+        output_start: u64,
+        /// How many bytes it has written, to both streams.
+        output_end: u64,
+        /// Null while it runs.
+        exit: Option<Exit>,
+    }
+}
+
+describe! {
+    struct Session for SessionInfo {
+        name: String,
+        pid: u32,
+        user: String,
+        /// Whether it is running a command.
+        is_busy: bool,
+    }
+}
+
+describe! {
+    struct TerminalSize for TerminalSize {
+        rows: u16,
+        cols: u16,
     }
 }
 
@@ -62,6 +118,7 @@ describe! {
         SandboxNotFound,
         TemplateNotFound,
         FileNotFound,
+    ProcessNotFound,
         RouteNotFound,
         MethodNotAllowed,
         Conflict,

@@ -1,6 +1,8 @@
 //! The daemon's side of the guest protocol. The guest is hostile: every wait for something that it
 //! owes has a deadline, and everything kept in memory has a bound.
 
+mod process;
+
 use std::{
     io,
     sync::Arc,
@@ -108,9 +110,8 @@ impl Endpoint {
     }
 
     pub async fn set_image_env(&self, env: Env) -> Result<(), Error> {
-        let (_requests, mut replies) = self.open(Operation::SetImageEnv(env)).await?;
-        match replies.next_promptly().await? {
-            Frame::Message(Reply::Done) => Ok(()),
+        match self.ask(Operation::SetImageEnv(env), Duration::ZERO).await? {
+            Reply::Done => Ok(()),
             _ => Err(Error::Confused),
         }
     }
@@ -220,7 +221,16 @@ impl Endpoint {
                             .chain(&entry.symlink_target_bytes)
                             .map(Vec::len)
                             .sum::<usize>()
-                        + texts.chain(&entry.symlink_target).map(String::len).sum::<usize>();
+                        + entry
+                            .metadata
+                            .iter()
+                            .map(|(name, value)| 64 + name.len() + value.len())
+                            .sum::<usize>()
+                        + texts
+                            .chain(entry.resolved.iter().map(|resolved| &resolved.path))
+                            .chain(&entry.symlink_target)
+                            .map(String::len)
+                            .sum::<usize>();
                     if !listing.allowance.grow(size).await {
                         return Err(Error::Crowded);
                     }
