@@ -48,7 +48,7 @@ impl Parting {
         Self(sandbox.clone(), Some(operation))
     }
 
-    pub fn kill(sandbox: &Arc<Handle>, process: &str) -> Self {
+    fn kill(sandbox: &Arc<Handle>, process: &str) -> Self {
         Self::new(sandbox, Operation::Process(ProcessRequest::Act(process.into(), ProcessAction::Remove)))
     }
 

@@ -97,7 +97,7 @@ def test_files_are_watched_packed_and_annotated(daemon, sandbox):
     watcher.stop()
     sandbox.commands.run("ln -s tree link")
     link = files.get_info("link")
-    assert (link.type, link.symlink_target) == (FileType.DIR, files.get_info("tree").path)
+    assert (link.type, link.symlink_target) == (FileType.SYMLINK, files.get_info("tree").path)
 
 
 def test_a_signed_url_opens_one_file_for_a_while(sandbox):

@@ -23,12 +23,11 @@ use crate::{
         protocol::{self, Ability, Env, Exit, ProcessAction, ProcessInfo, TerminalSize},
     },
     host::{
-        detached,
         error::{Code, Coded},
         id::Id,
         lock,
     },
-    sandbox::{Handle, IdleAction, Lease, Outputs, Parting, Reading},
+    sandbox::{Handle, IdleAction, Lease, Outputs, Reading},
 };
 
 /// Of what a process was started with, as the guest keeps it for a listing.
@@ -100,7 +99,7 @@ struct Label {
     tag: Option<String>,
 }
 
-/// The commands of agents that keep no processes. Each lasts as long as it is relayed.
+/// The commands that are plain execs. Each lasts as long as it is relayed.
 type Tethered = Arc<Mutex<Vec<Weak<(Id, u32, CancellationToken)>>>>;
 
 impl Start {
@@ -186,15 +185,15 @@ async fn start(
         frames::request::<Start>(&headers, body).await?.into_guests(user, timeout_s(&headers)?)?;
     let (view, lease, timeout) = (sandbox.info(), sandbox.lease().await?, start.exec.timeout);
     code::introduce(&view, &mut start.exec.env);
-    let mut relay = Relay {
+    let relay = Relay {
         sandbox: sandbox.clone(),
         sdk,
         timeout,
         is_pty: start.terminal.is_some(),
         is_tethered: false,
-        leash: None,
     };
-    if !lease.can(Ability::Processes) && !start.exec.stdin && !relay.is_pty {
+    // cubesandbox has no background commands, so its own are plain execs.
+    if (sdk == Sdk::Cube || !lease.can(Ability::Processes)) && !start.exec.stdin && !relay.is_pty {
         let (pid, outputs) = tether(&sandbox, lease, start.exec, &tethered).await?;
         return Ok(Relay { is_tethered: true, ..relay }.respond(pid, outputs, None));
     }
@@ -204,13 +203,7 @@ async fn start(
         && view.idle_ttl_s.is_some()
         && view.idle_action == IdleAction::Pause;
     let in_use = (!is_server && !relay.is_pty).then(|| sandbox.hold());
-    let (info, relay) = detached(async move {
-        let info = relay.sandbox.start(start).await?;
-        // e2b leaves its background commands by hanging up, and expects them to run on.
-        relay.leash = (sdk == Sdk::Cube && !relay.is_pty).then(|| Parting::kill(&relay.sandbox, &info.id));
-        anyhow::Ok((info, relay))
-    })
-    .await?;
+    let info = sandbox.start(start).await?;
     let reading = Reading { process: info.id, offset: 0, follow: true, is_passive: false };
     Ok(relay.respond(info.pid, sandbox.read(reading, timeout).await?.1, in_use))
 }
@@ -243,7 +236,7 @@ async fn connect(
     let info = frames::request::<About>(&headers, body).await?.process.find(&sandbox).await?;
     let reading = Reading { process: info.id, offset: info.output_end, follow: true, is_passive: false };
     let (outputs, in_use) = (sandbox.read(reading, None).await?.1, (!info.terminal).then(|| sandbox.hold()));
-    Ok(Relay { sandbox, sdk, timeout: None, is_pty: info.terminal, is_tethered: false, leash: None }
+    Ok(Relay { sandbox, sdk, timeout: None, is_pty: info.terminal, is_tethered: false }
         .respond(info.pid, outputs, in_use))
 }
 
@@ -289,18 +282,17 @@ async fn signal(
         "SIGNAL_SIGTERM" => libc::SIGTERM,
         other => return Err(not_supported(format_args!("the signal {other:.40?}")).into()),
     };
-    if let (Selector::Pid(pid), libc::SIGKILL) = (&about.process, number)
-        && !sandbox.lease().await?.can(Ability::Processes)
-    {
-        let found = lock(&tethered)
-            .iter()
-            .rev()
-            .filter_map(Weak::upgrade)
-            .find(|one| one.0 == sandbox.id && one.1 == *pid);
-        found.ok_or_else(|| Code::ProcessNotFound.with(format!("no command has the pid {pid}")))?.2.cancel();
-    } else {
-        sandbox.act(about.process.find(&sandbox).await?.id, ProcessAction::Signal(number)).await?;
+    if let (Selector::Pid(pid), libc::SIGKILL) = (&about.process, number) {
+        let is_it = |command: &Arc<(Id, u32, _)>| command.0 == sandbox.id && command.1 == *pid;
+        let found = lock(&tethered).iter().rev().filter_map(Weak::upgrade).find(is_it);
+        if let Some(command) = found {
+            command.2.cancel();
+            return Ok(Json(json!({})));
+        } else if !sandbox.lease().await?.can(Ability::Processes) {
+            return Err(Code::ProcessNotFound.with(format!("no command has the pid {pid}")).into());
+        }
     }
+    sandbox.act(about.process.find(&sandbox).await?.id, ProcessAction::Signal(number)).await?;
     Ok(Json(json!({})))
 }
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     guest::{Output, protocol::Exit},
     host::error::{Code, Coded},
-    sandbox::{Handle, Outputs, Parting},
+    sandbox::{Handle, Outputs},
     scheduler::InUse,
 };
 
@@ -29,10 +29,8 @@ pub struct Relay {
     pub sdk: Sdk,
     pub timeout: Option<Duration>,
     pub is_pty: bool,
-    /// Whether its agent keeps no processes, so that it dies with its outputs.
+    /// Whether it is a plain exec, which dies with its outputs.
     pub is_tethered: bool,
-    /// Set if the process ends with its client.
-    pub leash: Option<Parting>,
 }
 
 struct Client(mpsc::Sender<io::Result<Bytes>>);
@@ -45,19 +43,17 @@ impl Relay {
         (frames::CONTENT_TYPE, axum::body::Body::from_stream(frames)).into_response()
     }
 
-    async fn run(mut self, client: Client, pid: u32, outputs: Outputs, in_use: Option<InUse>) {
+    async fn run(self, client: Client, pid: u32, outputs: Outputs, in_use: Option<InUse>) {
         client.event(json!({ "start": { "pid": pid } })).await;
         let mut streams = [("stdout", WholeCharacters::default()), ("stderr", WholeCharacters::default())];
         let outcome = tokio::select! {
             outcome = self.follow(&client, outputs, &mut streams) => outcome,
+            // e2b leaves its background commands by hanging up, and expects them to run on.
             () = client.0.closed(), if !(self.is_tethered && self.sdk == Sdk::E2b) => return,
         };
         drop(in_use);
         for (name, stream) in &mut streams {
             client.data(name, &stream.finish()).await;
-        }
-        if matches!(outcome, Ok(Exit { timed_out: false, .. })) {
-            self.leash.iter_mut().for_each(Parting::cancel);
         }
         let last = match outcome.map_err(|error| Coded::from(&error)) {
             // e2b raises its TimeoutException for this. cubesandbox has none, so it gets the exit code.
