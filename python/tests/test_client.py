@@ -65,7 +65,9 @@ def test_sessions_and_processes(daemon):
     assert client.wait(id, counter, timeout=0.1) is None
     client.send(id, counter, bytes(1_100_000), close=True)
     assert b"".join(piece.data for piece in client.output(id, counter, follow=True)) == b"1100000\n"
-    assert [(piece.data, piece.next_offset) for piece in client.output(id, counter, offset=6)] == [(b"0\n", 8)]
+    assert [(piece.data, piece.next_offset) for piece in client.output(id, counter, offset=6)] == [
+        (b"0\n", 8)
+    ]
     assert client.process(id, counter).exit.exit_code == 3
     client.remove(id, counter)
 

@@ -178,9 +178,19 @@ def test_templates_are_described():
 
 
 def test_code_keeps_its_state_and_reports_each_outcome(daemon, sandbox):
-    first = sandbox.run_code("import os, sys\nx = 41\nprint('é' * 50_000)\nos.system('echo child >&2')\nx + 1")
-    assert (first.text, "".join(first.logs.stdout), first.logs.stderr) == ("42", "é" * 50_000 + "\n", ["child\n"])
-    for code, name in [("1 / 0", "ZeroDivisionError"), ("def broken(:", "SyntaxError"), ("input()", "EOFError")]:
+    first = sandbox.run_code(
+        "import os, sys\nx = 41\nprint('é' * 50_000)\nos.system('echo child >&2')\nx + 1"
+    )
+    assert (first.text, "".join(first.logs.stdout), first.logs.stderr) == (
+        "42",
+        "é" * 50_000 + "\n",
+        ["child\n"],
+    )
+    for code, name in [
+        ("1 / 0", "ZeroDivisionError"),
+        ("def broken(:", "SyntaxError"),
+        ("input()", "EOFError"),
+    ]:
         assert sandbox.run_code(code).error.name == name
     assert sandbox.run_code("os.environ['ONCE']", envs={"ONCE": AWKWARD}).text == repr(AWKWARD)
     assert sandbox.run_code("'ONCE' in os.environ").text == "False"
@@ -188,7 +198,12 @@ def test_code_keeps_its_state_and_reports_each_outcome(daemon, sandbox):
     assert shown.results[0].html == "<p>"
     with pytest.raises(httpx.ReadTimeout):
         headers = {"host": sandbox.get_host(49999), "x-api-key": daemon.key}
-        httpx.post(f"http://127.0.0.1:{daemon.port}/execute", json={"code": "while 1: pass"}, headers=headers, timeout=1)
+        httpx.post(
+            f"http://127.0.0.1:{daemon.port}/execute",
+            json={"code": "while 1: pass"},
+            headers=headers,
+            timeout=1,
+        )
     if daemon.is_real:
         sandbox.pause()
     assert sandbox.run_code("x").text == "41"

@@ -51,7 +51,9 @@ def serve(sandbox):
 
 
 def test_a_command_is_listed_fed_and_joined_again(daemon, sandbox):
-    left = sandbox.commands.run("cat; echo $E2B_SANDBOX_ID; pwd", background=True, stdin=True, cwd="~", timeout=0)
+    left = sandbox.commands.run(
+        "cat; echo $E2B_SANDBOX_ID; pwd", background=True, stdin=True, cwd="~", timeout=0
+    )
     left.disconnect()
     if daemon.is_real:
         sandbox.pause()
@@ -93,7 +95,9 @@ def test_files_are_watched_packed_and_annotated(daemon, sandbox):
     assert files.write("tree/a/note", "x" * 9999, gzip=True, metadata={"by": "me"}).metadata == {"by": "me"}
     assert (files.read("tree/a/note"), files.get_info("tree/a/note").metadata) == ("x" * 9999, {"by": "me"})
     assert files.write("tree/a/note", "again").metadata is None
-    assert ("a/note", FilesystemEventType.WRITE) in [(event.name, event.type) for event in watcher.get_new_events()]
+    assert ("a/note", FilesystemEventType.WRITE) in [
+        (event.name, event.type) for event in watcher.get_new_events()
+    ]
     watcher.stop()
     sandbox.commands.run("ln -s tree link")
     link = files.get_info("link")
@@ -130,13 +134,21 @@ def test_a_request_to_a_port_wakes_the_sandbox_and_an_idle_connection_does_not_h
     sandbox = Sandbox.create(timeout=1000, lifecycle={"on_timeout": "pause"})
     _server, host = serve(sandbox)
     with socket.create_connection(("127.0.0.1", daemon.port)) as raw, raw.makefile("rb") as replies:
-        raw.sendall(f"GET / HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n".encode())
-        assert b" 101 " in list(iter(replies.readline, b"\r\n"))[0]
+        raw.sendall(
+            f"GET / HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n".encode()
+        )
+        assert b"".join(iter(replies.readline, b"\r\n")).startswith(b"HTTP/1.1 101 ")
         raw.sendall(b"both ways\n")
         assert replies.readline() == b"BOTH WAYS\n"
-    with httpx.Client(base_url=f"http://127.0.0.1:{daemon.port}", headers={"host": host}, timeout=None) as client:
+    with httpx.Client(
+        base_url=f"http://127.0.0.1:{daemon.port}", headers={"host": host}, timeout=None
+    ) as client:
         reply = client.post("/sandboxes?a=%20", content="é", headers={"x-api-key": daemon.key})
-        assert (reply.status_code, reply.json()["sent"], reply.json()["path"]) == (418, "é", "/sandboxes?a=%20")
+        assert (reply.status_code, reply.json()["sent"], reply.json()["path"]) == (
+            418,
+            "é",
+            "/sandboxes?a=%20",
+        )
         assert daemon.key not in reply.text
         sandbox.set_timeout(1)
         daemon.until(lambda: daemon.sandboxes()[sandbox.sandbox_id]["state"] == "paused")
@@ -160,5 +172,9 @@ def test_private_ports_need_their_own_token(daemon):
 def test_the_javascript_sdk(daemon):
     if not os.environ.get("TORPOR_TEST_NODE_MODULES"):
         pytest.skip("no JavaScript SDK; scripts/test provides one")
-    env = {**os.environ, "NODE_PATH": os.environ["TORPOR_TEST_NODE_MODULES"], "KEEPS_MEMORY": json.dumps(daemon.is_real)}
+    env = {
+        **os.environ,
+        "NODE_PATH": os.environ["TORPOR_TEST_NODE_MODULES"],
+        "KEEPS_MEMORY": json.dumps(daemon.is_real),
+    }
     subprocess.run(["node", Path(__file__).with_name("e2b.cjs")], env=env, check=True)

@@ -186,7 +186,14 @@ class Client:
 
         With `session`, it runs in the shell of that name, which keeps its directory, variables and jobs.
         """
-        body = {"command": command, "timeout_s": timeout, "cwd": cwd, "env": env, "user": user, "session": session}
+        body = {
+            "command": command,
+            "timeout_s": timeout,
+            "cwd": cwd,
+            "env": env,
+            "user": user,
+            "session": session,
+        }
         patience = self.timeout + max(timeout, 0) if timeout else None
         return _read(ExecResult, self._exchange("POST", _route(id) + "/exec", body, patience))
 
@@ -216,8 +223,17 @@ class Client:
         `stdin` keeps its input open for `send`. `terminal` gives it one, of so many rows and columns.
         """
         size = terminal and {"rows": terminal[0], "cols": terminal[1]}
-        body = {"command": command, "timeout_s": timeout, "cwd": cwd, "env": env, "user": user, "session": session}
-        return _process(self.request("POST", _route(id) + "/processes", {**body, "stdin": stdin, "terminal": size}))
+        body = {
+            "command": command,
+            "timeout_s": timeout,
+            "cwd": cwd,
+            "env": env,
+            "user": user,
+            "session": session,
+        }
+        return _process(
+            self.request("POST", _route(id) + "/processes", {**body, "stdin": stdin, "terminal": size})
+        )
 
     def processes(self, id: str) -> builtins.list[Process]:
         """List the processes that are running, and the last that ended."""
@@ -230,7 +246,7 @@ class Client:
     def output(self, id: str, process: str, *, offset: int = 0, follow: bool = False) -> Iterator[Output]:
         """Read a process's output from `offset`. With `follow`, go on through any pause until it exits.
 
-        After a `TransportError` or a `busy`, call again with the last `next_offset`. Nothing is lost or repeated.
+        After a `TransportError` or a `busy`, call again with the last `next_offset`.
         """
         path = f"{_route(id, process)}/output?offset={offset:d}&follow={json.dumps(follow)}"
         with self._open("GET", path, None, None if follow else self.timeout) as reply:
@@ -270,7 +286,9 @@ class Client:
     def wait(self, id: str, process: str, *, timeout: float | None = None) -> Exit | None:
         """Wait for a process to exit. Gives None if it is still running after `timeout`."""
         patience = self.timeout + max(timeout, 0) if timeout else None
-        return _process(self._exchange("POST", _route(id, process) + "/wait", {"timeout_s": timeout}, patience)).exit
+        return _process(
+            self._exchange("POST", _route(id, process) + "/wait", {"timeout_s": timeout}, patience)
+        ).exit
 
     def remove(self, id: str, process: str) -> None:
         """Kill a process with all that it started, and forget it."""

@@ -100,7 +100,9 @@ class Kernel:
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         exec(compile(tree, name, "exec", dont_inherit=True), vars(self.module))
         if isinstance(last, ast.Expr):
-            value = eval(compile(ast.Expression(last.value), name, "eval", dont_inherit=True), vars(self.module))
+            value = eval(
+                compile(ast.Expression(last.value), name, "eval", dont_inherit=True), vars(self.module)
+            )
             if value is not None:
                 self.emit("result", "=", text=repr(value), is_main_result=True, **dict(renderings(value)))
 

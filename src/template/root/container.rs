@@ -125,7 +125,9 @@ impl Parts {
             diff_ids.as_ref().is_none_or(|ids| ids.len() == layers.len()),
             "its layers are not those in its diff_ids"
         );
-        layers.iter().try_for_each(|layer| anyhow::Ok(drop(fs::metadata(layout.resolve(layer)?)?)))?;
+        for layer in &layers {
+ fs::metadata(layout.resolve(layer)?)?;
+ }
         let Process { env, user, working_dir, entrypoint, cmd } = config.unwrap_or_default();
         let [user, cwd] = [user, working_dir].map(|text| text.filter(|text| !text.is_empty()));
         let env = env.iter().flatten().filter_map(|pair| pair.split_once('='));
