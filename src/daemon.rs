@@ -11,7 +11,7 @@ use std::{
         },
     },
     path::Path,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -75,11 +75,11 @@ impl Daemon {
         opened.await.inspect_err(|_| drop(owns_socket.then(|| fs::remove_file(socket))))
     }
 
-    /// Serves until SIGTERM or SIGINT. VMMs are left running.
+    /// Serves until SIGTERM or SIGINT. VMMs are left running. SIGUSR1 pauses every sandbox first.
     pub async fn serve(self) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let service = &self.service;
+        let (mut shutdown, service) = (signal(SignalKind::user_defined1())?, &self.service);
         self.listener.set_nonblocking(true)?;
         let server = tokio::spawn(api::serve(self.listener.try_into()?, service.clone()));
         if let Some(listener) = self.metrics_listener {
@@ -88,20 +88,28 @@ impl Daemon {
         }
         tracing::info!("listening on {}", service.config.socket.display());
         sd_notify::notify(&[NotifyState::Ready])?;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+        let pauses = tokio::select! {
+            _ = shutdown.recv() => true,
+            _ = terminate.recv() => false,
+            _ = interrupt.recv() => false,
             never = feed_watchdog(service) => match never {},
-        }
+        };
 
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
-        tracing::info!("stopping; running sandboxes stay running");
+        tracing::info!(
+            "stopping; running sandboxes {}",
+            if pauses { "are paused first" } else { "stay running" }
+        );
+        service.sandboxes.pauses_at_stop.store(pauses, Ordering::SeqCst);
         if self.owns_socket {
             let _ = fs::remove_file(&service.config.socket);
         }
         service.sandboxes.stopping.cancel();
         let _ =
             tokio::time::timeout(GRACE, async { tokio::join!(service.sandboxes.stopped(), server) }).await;
+        if pauses {
+            service.sandboxes.stopped().await;
+        }
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! What a sandbox runs on.
 
 pub mod cape;
+mod journal;
 pub mod microvm;
 mod state;
 
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+pub use self::journal::{Journal, Logs};
 pub use self::state::{Request, State, Verdict};
 use crate::{
     guest::{Endpoint, protocol::Abilities},
@@ -63,6 +65,7 @@ pub struct Status {
     pub console_socket: Option<PathBuf>,
     pub sizes: Option<SnapshotSizes>,
     pub meter: Arc<Meter>,
+    pub journal: Arc<Journal>,
     pub runtime_url: Option<String>,
     /// Keeps up with the request during an operation too.
     pub cape: Option<watch::Receiver<cape::Standing>>,
@@ -123,6 +126,11 @@ pub trait Machine: Send + Sync {
     /// Running, paused or failed to paused, as `snapshot` was. A failure changes nothing.
     async fn rollback(&mut self, _snapshot: Arc<Template>) -> anyhow::Result<()> {
         Err(unsupported("rollback"))
+    }
+
+    /// Any state to failed, with its disks copied into `draft` to be booted. One that cannot be is left as it is.
+    async fn halt(&mut self, _draft: &Draft) -> anyhow::Result<()> {
+        Err(unsupported("reboot"))
     }
 
     /// How long it must have been paused to be worth packing, if it ever is.

@@ -13,7 +13,7 @@ use crate::{
     },
     backend::cape,
     config::Config,
-    host::{free_space, output, sparse},
+    host::{filesystem, free_space, output, sparse},
     jail::{Jail, Measure},
     launcher, net,
     snapshot::Method,
@@ -59,6 +59,7 @@ pub async fn run(settings: Settings, socket: Option<PathBuf>, json: bool) -> any
         }));
     }
     checks.extend([template_tools(&config), adoption(), network(&config.network)]);
+    checks.extend(firewalld());
     checks.extend(cape(&config.cape).await);
     checks.extend(daemon(&config, &starter.jail).await);
 
@@ -105,6 +106,9 @@ async fn vmm_and_disk(config: &Config, starter: &Starter) -> (Vec<Check>, Option
         }
     };
     let mut checks = vec![disk(config, &dir)];
+    checks.extend(
+        filesystem::shortfalls(&dir).into_iter().map(|words| Status::Warn.check("state directory", words)),
+    );
     let report = launcher::prove(starter, &dir, config.snapshots.method).await;
     let release = report.as_ref().ok().map(|report| report.proven.vmm.clone());
     match report {
@@ -170,6 +174,13 @@ fn network(settings: &net::Settings) -> Check {
     }
 }
 
+fn firewalld() -> Option<Check> {
+    let state = std::process::Command::new("firewall-cmd").arg("--state").output().ok()?;
+    let detail = "it drops guests' traffic, unless you have run `firewall-cmd --permanent --zone=trusted \
+                  --add-interface=torpor-+` and reloaded it";
+    state.status.success().then(|| Status::Warn.check("firewalld", detail))
+}
+
 /// A restarted daemon is no longer its VMMs' parent, which Yama minds.
 fn adoption() -> Check {
     const CAP_SYS_PTRACE: u64 = 1 << 19;
@@ -200,12 +211,13 @@ async fn cape(settings: &cape::Settings) -> Vec<Check> {
 
 /// With what confines its VMMs; or if it does not answer, what would.
 async fn daemon(config: &Config, jail: &Jail) -> Vec<Check> {
-    let (client, mut measures) = (Client::new(config.socket.clone()), jail.measures());
+    let (client, mut measures, mut old_vmms) =
+        (Client::new(config.socket.clone()), jail.measures(), Vec::new());
     let daemon = match tokio::time::timeout(config.timeouts.vmm_call, client.get::<Health>("/v1/health"))
         .await
     {
-        Ok(Ok(Health { version, warning, confinement, .. })) => {
-            measures = confinement;
+        Ok(Ok(Health { version, warning, confinement, old_vmms: old, .. })) => {
+            (measures, old_vmms) = (confinement, old);
             match warning {
                 Some(warning) => Status::Warn.check("daemon", format!("{version}: {warning}")),
                 None => Status::Ok.check("daemon", format!("{version} is on {}", config.socket.display())),
@@ -222,5 +234,6 @@ async fn daemon(config: &Config, jail: &Jail) -> Vec<Check> {
     let templates = templates.ok().and_then(Result::ok).unwrap_or_default();
     let built = templates.iter().filter(|template| template.sandbox.is_none());
     let advice = built.flat_map(super::template::advice).map(|advice| Status::Warn.check("template", advice));
-    measures.chain([daemon]).chain(advice).collect()
+    let old = old_vmms.into_iter().map(|old| Status::Warn.check("old vmm", old));
+    measures.chain([daemon]).chain(advice).chain(old).collect()
 }

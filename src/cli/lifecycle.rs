@@ -19,7 +19,7 @@ use crate::{
     backend::Backend,
     host::{id::Id, output, size::Size},
     net::Network,
-    sandbox::{Event, IdleAction, SandboxInfo},
+    sandbox::{Event, IdleAction, SandboxInfo, StateName},
     sim,
 };
 
@@ -35,6 +35,9 @@ pub struct Create {
     /// The same, as an option
     #[arg(short, long)]
     template: Option<String>,
+    /// How many, one after another
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    count: Option<u16>,
     /// What to run it on
     #[arg(long, value_enum)]
     backend: Option<Backend>,
@@ -79,6 +82,9 @@ pub struct Snapshot {
     /// The same, as an option
     #[arg(long)]
     name: Option<String>,
+    /// Take the place of a snapshot of that name
+    #[arg(long)]
+    replace: bool,
 }
 
 #[derive(clap::Args)]
@@ -94,11 +100,14 @@ pub struct Fork {
     /// How many copies
     #[arg(short = 'n', long, default_value_t = 1)]
     count: usize,
+    /// A label to add to the parent's
+    #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
+    labels: Vec<(String, String)>,
 }
 
 impl Create {
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let request = CreateRequest {
+        let mut request = CreateRequest {
             template: self.template.or(self.from),
             backend: self.backend,
             metadata: Some(self.labels.into_iter().collect()),
@@ -111,16 +120,35 @@ impl Create {
             cpu: self.cpu,
             memory: self.memory,
             bundle: self.bundle,
-            task_id: (self.backend == Some(Backend::Cape)).then(|| format!("torpor-task-{}", Id::random())),
+            task_id: None,
         };
-        let view = create(&context.client, &request).await?;
-        if let Some(url) = view.runtime_url.as_ref().filter(|_| !context.json) {
-            output::note(format_args!("the bundle answers at {url}"));
+        let mut views = Vec::new();
+        let created = async {
+            for _ in 0..self.count.unwrap_or(1) {
+                request.task_id =
+                    (self.backend == Some(Backend::Cape)).then(|| format!("torpor-task-{}", Id::random()));
+                let view = create(&context.client, &request).await?;
+                if let Some(url) = view.runtime_url.as_ref().filter(|_| !context.json) {
+                    output::note(format_args!("the bundle answers at {url}"));
+                }
+                if view.vmm == crate::vmm::STAND_IN && views.is_empty() {
+                    output::note(sim::WARNING);
+                }
+                if !context.json {
+                    output::line(&view.id)?;
+                }
+                views.push(view);
+            }
+            anyhow::Ok(())
         }
-        if view.vmm == crate::vmm::STAND_IN {
-            output::note(sim::WARNING);
+        .await;
+        // Those that were made before a failure stay, so they are told of.
+        match (context.json, self.count) {
+            (true, Some(_)) => output::json(&views)?,
+            (true, None) => views.iter().try_for_each(output::json)?,
+            (false, _) => {}
         }
-        if context.json { output::json(&view) } else { Ok(output::line(view.id)?) }
+        created
     }
 }
 
@@ -155,8 +183,12 @@ fn cores(text: &str) -> Result<f64, &'static str> {
 impl Snapshot {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let path = format!("/v1/sandboxes/{}/snapshots", resolve(client, &self.id).await?);
-        let snapshot: Template =
-            client.post(&path, &SnapshotRequest { name: self.name.or(self.called) }).await?;
+        let snapshot: Template = client
+            .post(
+                &path,
+                &SnapshotRequest { name: self.name.or(self.called), replace: self.replace.then_some(true) },
+            )
+            .await?;
         if *json { output::json(&snapshot) } else { Ok(output::line(snapshot.id)?) }
     }
 }
@@ -173,7 +205,15 @@ impl Rollback {
 impl Fork {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let path = format!("/v1/sandboxes/{}/fork", resolve(client, &self.id).await?);
-        let forks: Vec<SandboxInfo> = client.post(&path, &ForkRequest { count: Some(self.count) }).await?;
+        let forks: Vec<SandboxInfo> = client
+            .post(
+                &path,
+                &ForkRequest {
+                    count: Some(self.count),
+                    metadata: (!self.labels.is_empty()).then(|| self.labels.into_iter().collect()),
+                },
+            )
+            .await?;
         if *json {
             output::json(&forks)
         } else {
@@ -182,12 +222,18 @@ impl Fork {
     }
 }
 
+pub async fn reboot(Context { client, json }: &Context, id: &str) -> anyhow::Result<()> {
+    let path = format!("/v1/sandboxes/{}/reboot", resolve(client, id).await?);
+    let view: SandboxInfo = client.post(&path, &json!({})).await?;
+    if *json { output::json(&view) } else { Ok(()) }
+}
+
 pub async fn transition(
     Context { client, json }: &Context,
     selection: Selection,
     verb: &str,
 ) -> anyhow::Result<ExitCode> {
-    let ids = selection.resolve(client).await?;
+    let ids = selection.resolve(client, |view| view.state != StateName::Failed).await?;
     let ask =
         async |id: &Id| client.post::<SandboxInfo>(&format!("/v1/sandboxes/{id}/{verb}"), &json!({})).await;
     let (views, status) = for_each(&ids, ask).await;
@@ -198,7 +244,7 @@ pub async fn transition(
 }
 
 pub async fn kill(Context { client, .. }: &Context, selection: Selection) -> anyhow::Result<ExitCode> {
-    let ids = selection.resolve(client).await?;
+    let ids = selection.resolve(client, |_| true).await?;
     let kill = async |id: &Id| {
         let path = format!("/v1/sandboxes/{id}");
         client.delete(&path).await?;

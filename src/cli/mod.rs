@@ -1,5 +1,6 @@
 //! The `torpor` command.
 
+mod archive;
 mod attach;
 mod copy;
 mod demo;
@@ -77,6 +78,14 @@ enum Command {
     Snapshot(lifecycle::Snapshot),
     /// Put a sandbox back as a snapshot has it
     Rollback(lifecycle::Rollback),
+    /// Boot a sandbox afresh on its own disk: its files are kept, and its processes are lost
+    Reboot { id: String },
+    /// Print the end of a sandbox's console, and of its VMM's log
+    Logs { id: String },
+    /// Write a sandbox, a snapshot or a template to an archive
+    Export(archive::Export),
+    /// Bring in an archive, and print the new id
+    Import(archive::Import),
     /// Copy a sandbox, and print the copies' ids
     Fork(lifecycle::Fork),
     /// Show the sizes of paused sandboxes, a snapshot or a template
@@ -180,6 +189,10 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::PortForward(forward) => forward.run(context).await?,
         Command::Snapshot(snapshot) => snapshot.run(context).await?,
         Command::Rollback(rollback) => rollback.run(context).await?,
+        Command::Reboot { id } => lifecycle::reboot(context, &id).await?,
+        Command::Logs { id } => report::logs(context, &id).await?,
+        Command::Export(export) => export.run(context).await?,
+        Command::Import(import) => import.run(context).await?,
         Command::Fork(fork) => fork.run(context).await?,
         Command::Sizes(subjects) => sizes::sizes(context, subjects).await?,
         Command::Df(df) => df.run(context).await?,

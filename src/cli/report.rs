@@ -14,6 +14,8 @@ use super::{
     select::{labelled, resolve},
 };
 use crate::{
+    api::wire::Health,
+    backend::Logs,
     host::{
         error::{Code, Coded},
         id::Id,
@@ -23,6 +25,8 @@ use crate::{
     metrics::Metrics,
     sandbox::{Event, StateName},
 };
+
+const HEALTH_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Ls {
@@ -53,6 +57,12 @@ impl Ls {
         if self.quiet {
             return Ok(views.iter().try_for_each(|view| output::line(&view.id))?);
         }
+        // A VMM that is being proved would hold the listing up.
+        if let Ok(Ok(health)) =
+            tokio::time::timeout(HEALTH_WAIT, context.client.get::<Health>("/v1/health")).await
+        {
+            health.old_vmms.iter().for_each(output::note);
+        }
         let rows = views.into_iter().map(|view| {
             let labels: Vec<_> =
                 view.metadata.iter().map(|(key, value)| format!("{key:.40}={value:.40}")).collect();
@@ -64,15 +74,30 @@ impl Ls {
                 view.vmm,
                 or_none(view.vmm_pid),
                 output::age(&view.created_at),
+                or_none(view.parent),
                 labels.join(","),
             ]
         });
-        Ok(output::table(["ID", "STATE", "TEMPLATE", "MEMORY", "VMM", "PID", "AGE", "LABELS"], rows)?)
+        Ok(output::table(
+            ["ID", "STATE", "TEMPLATE", "MEMORY", "VMM", "PID", "AGE", "PARENT", "LABELS"],
+            rows,
+        )?)
     }
 }
 
 pub async fn inspect(Context { client, .. }: &Context, id: &str) -> anyhow::Result<()> {
     output::json(&client.get::<Value>(&format!("/v1/sandboxes/{}", resolve(client, id).await?)).await?)
+}
+
+pub async fn logs(Context { client, json }: &Context, id: &str) -> anyhow::Result<()> {
+    let logs: Logs = client.get(&format!("/v1/sandboxes/{}/logs", resolve(client, id).await?)).await?;
+    if *json {
+        return output::json(&logs);
+    }
+    let mut lines = [("console", &logs.console), ("vmm", &logs.vmm)]
+        .into_iter()
+        .flat_map(|(source, text)| text.lines().map(move |line| format!("{source}: {line}")));
+    Ok(lines.try_for_each(output::line)?)
 }
 
 pub async fn metrics(context: &Context, subjects: Subjects) -> anyhow::Result<()> {

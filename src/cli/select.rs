@@ -2,27 +2,40 @@
 
 use anyhow::{bail, ensure};
 
-use crate::{api::Client, host::id::Id, sandbox::SandboxInfo};
+use crate::{
+    api::Client,
+    host::id::Id,
+    sandbox::{SandboxInfo, StateName},
+};
 
 #[derive(clap::Args)]
-#[group(required = true, multiple = false)]
+#[group(required = true, multiple = true)]
 pub struct Selection {
     /// Sandbox ids, or prefixes of them
-    #[arg(value_name = "ID")]
+    #[arg(value_name = "ID", conflicts_with_all = ["labels", "all", "state"])]
     ids: Vec<String>,
     /// Every sandbox with this label; repeat it to need several
     #[arg(short, long = "label", value_name = "KEY[=VALUE]")]
     labels: Vec<String>,
     /// Every sandbox
-    #[arg(short, long)]
+    #[arg(short, long, conflicts_with = "labels")]
     all: bool,
+    /// Every sandbox in this state
+    #[arg(long, value_enum)]
+    state: Option<StateName>,
 }
 
 impl Selection {
-    /// One prefix that matches nothing fails the whole selection, before anything is done.
-    pub async fn resolve(&self, client: &Client) -> anyhow::Result<Vec<Id>> {
+    /// One prefix that matches nothing fails the whole selection, before anything is done. Those
+    /// that are not named by id must be `fit`.
+    pub async fn resolve(&self, client: &Client, fit: fn(&SandboxInfo) -> bool) -> anyhow::Result<Vec<Id>> {
         if self.ids.is_empty() {
-            return Ok(labelled(client, &self.labels).await?.into_iter().map(|view| view.id).collect());
+            return Ok(labelled(client, &self.labels)
+                .await?
+                .into_iter()
+                .filter(|view| fit(view) && self.state.is_none_or(|state| view.state == state))
+                .map(|view| view.id)
+                .collect());
         }
         futures_util::future::try_join_all(self.ids.iter().map(|prefix| resolve(client, prefix))).await
     }

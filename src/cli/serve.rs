@@ -104,7 +104,9 @@ async fn prepare(service: &std::sync::Arc<Services>) -> anyhow::Result<()> {
     {
         tracing::warn!("{}", measure.detail);
     }
-    if let Some(cost) = service.launcher().proven().await?.vmm.cost() {
+    let vmm = service.launcher().proven().await?.vmm;
+    service.remove_spare_vmms(&vmm);
+    if let Some(cost) = vmm.cost() {
         tracing::warn!("{cost}");
     }
     let Some(caveat) = service.launcher().caveat() else { return Ok(()) };

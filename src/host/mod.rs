@@ -5,6 +5,7 @@ pub mod durable;
 pub mod entry;
 pub mod error;
 pub mod fault;
+pub mod filesystem;
 pub mod id;
 pub mod jobs;
 #[cfg(test)]

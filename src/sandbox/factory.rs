@@ -17,7 +17,7 @@ use crate::{
     guest::protocol::Env,
     host::{blocking, detached, entry::Entry, size::Size, timestamp},
     net::Network,
-    template::{Defaults, Shape, Template, VmProfile},
+    template::{Defaults, Draft, Shape, Template, VmProfile},
 };
 
 pub struct Factory {
@@ -108,19 +108,42 @@ impl Factory {
     }
 
     /// Gives `count` copies of a sandbox as it is now, or none.
-    pub async fn fork(&self, parent: Arc<Handle>, count: usize) -> anyhow::Result<Vec<SandboxInfo>> {
+    pub async fn fork(
+        &self,
+        parent: Arc<Handle>,
+        count: usize,
+        labels: Labels,
+    ) -> anyhow::Result<Vec<SandboxInfo>> {
         parent.record().backend.check_saves("fork")?;
-        let record = SandboxRecord {
+        let mut record = SandboxRecord {
             parent: Some(parent.id.clone()),
             created_at: timestamp(),
             ..(*parent.record()).clone()
         };
+        record.metadata.extend(labels);
         let templates = self.templates.clone();
         let image = detached(async move { templates.capture(&parent, String::new()).await }).await?.0;
         let forks = self.create_all(image.clone(), record, count).await;
         // Its links to the forks' files go before they are measured.
         blocking(|| drop(image)).await;
         forks
+    }
+
+    /// Gives a sandbox that has shown that it runs, or none.
+    pub(super) async fn revive(
+        &self,
+        image: Draft,
+        record: SandboxRecord,
+        pauses: bool,
+    ) -> anyhow::Result<SandboxInfo> {
+        let view = self.create_all(image.0, record, 1).await?.remove(0);
+        let mut unclaimed = Unclaimed(vec![self.registry.get(view.id.as_str())?]);
+        let view = if pauses { unclaimed.0[0].pause().await } else { Ok(view) };
+        let handle = unclaimed.0.remove(0);
+        if view.is_err() {
+            handle.discard().await;
+        }
+        view
     }
 
     async fn create_all(

@@ -66,7 +66,9 @@ impl Report {
             root.display()
         );
         let mut report = Self::default();
-        report.findings.survey(root, |path| dirs.contains(path) || path.ends_with("lost+found"));
+        report.findings.survey(root, |path| {
+            dirs.contains(path) || path.ends_with("lost+found") || path.ends_with("vmms")
+        });
         let proof = scratch.join("vm");
         report.findings.survey(scratch, |path| *path == proof);
         report.findings.unfinished(&proof);

@@ -19,8 +19,9 @@ use super::{
     record::SandboxRecord,
 };
 use crate::{
-    backend::{Guest, SnapshotSizes, State},
+    backend::{Guest, Logs, SnapshotSizes, State},
     host::{
+        blocking,
         error::{Code, Coded, stopping},
         id::Id,
     },
@@ -49,6 +50,7 @@ pub enum Command {
     Resume(Option<Grant>, Reply<Woken<SandboxInfo>>),
     Lease(Option<Grant>, Reply<Woken<Guest>>),
     Snapshot(Draft, Reply<()>),
+    Halt(Draft, Reply<()>),
     Rollback(Arc<Template>, Reply<Woken<SandboxInfo>>),
     SetIdle(Option<Duration>, Option<IdleAction>, Reply<SandboxInfo>),
 }
@@ -98,6 +100,15 @@ impl Handle {
     pub async fn metrics(&self) -> Metrics {
         let meter = self.published.borrow().status.meter.clone();
         meter.read().await
+    }
+
+    pub async fn logs(&self) -> Logs {
+        let journal = self.published.borrow().status.journal.clone();
+        blocking(move || journal.read()).await
+    }
+
+    pub(super) async fn halt(&self, draft: Draft) -> anyhow::Result<()> {
+        self.ask(|reply| Command::Halt(draft, reply)).await
     }
 
     pub(super) async fn create(&self) -> anyhow::Result<SandboxInfo> {

@@ -6,7 +6,7 @@
 //!     ▼ failure       │ │ ╰── failure ───╯               ╰─── failure ────╯ │
 //!   Gone              │ ╰───────────────────────────────────────────────────╯
 //!                     ▼ the VMM ends, or the guest has lost its memory
-//!                   Failed ── rollback ──▶ Paused
+//!                   Failed ── rollback or reboot ──▶ Paused
 //!
 //!  a new daemon, or a VMM that is silent after a freeze ──▶ Unconfirmed ──▶ Running, Paused or Failed
 //!  a kill, in any state ──▶ Gone, or Remains while something cannot be released ──▶ Gone
@@ -24,10 +24,13 @@ mod info;
 mod lease;
 mod owner;
 mod processes;
+mod reboot;
 mod record;
 mod recovery;
 mod registry;
 mod templates;
+mod transfer;
+mod upgrades;
 mod usage;
 
 use std::sync::Arc;
@@ -41,6 +44,8 @@ pub use processes::{Outputs, Parting, Reading};
 pub use record::{Labels, Ports};
 pub use registry::Registry;
 pub use templates::Templates;
+pub use transfer::{Imported, Subject};
+pub use upgrades::OldVmm;
 pub use usage::{Holder, Holders, StoreUsage};
 
 pub use crate::config::IdleAction;

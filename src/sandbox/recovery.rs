@@ -22,6 +22,7 @@ use crate::{
         blocking, durable,
         entry::Entry,
         error::{in_full, warn},
+        filesystem,
         id::Id,
         size::Size,
     },
@@ -45,6 +46,9 @@ impl Services {
             let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
             made.with_context(|| format!("cannot create {}", dir.display()))?;
         }
+        for words in filesystem::shortfalls(&scratch) {
+            tracing::warn!("the state directory is a poor one: {words}");
+        }
         let root = [config.state_dir.clone()];
         blocking(move || durable::sync_all(&root)).await?;
         let mut vmms = vmm::running_under(&config.state_dir)?;
@@ -56,7 +60,12 @@ impl Services {
         let scheduler =
             Scheduler::start(config.admission.clone(), budget, config.state_dir.clone(), stopping.clone());
         let microvms = Arc::new(microvm::Host {
-            launcher: Launcher::new(config.starter(program), config.snapshots.method, scratch.join("vm")),
+            launcher: Launcher::new(
+                config.starter(program),
+                config.snapshots.method,
+                scratch.join("vm"),
+                config.state_dir.join("vmms"),
+            ),
             scheduler: scheduler.clone(),
             guest_patience: config.timeouts.guest,
             merge_threshold: config.snapshots.merge_threshold,

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicBool},
 };
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -19,6 +19,8 @@ pub struct Registry {
     pub events: Events,
     /// Cancelled when the daemon stops. Owners finish what they are doing, and leave their VMMs running.
     pub stopping: CancellationToken,
+    /// Set before that if the host is going down, so that owners pause first.
+    pub pauses_at_stop: AtomicBool,
     /// A daemon that is stopping waits for these.
     pub(super) tasks: TaskTracker,
     handles: Mutex<BTreeMap<Id, Arc<Handle>>>,
@@ -31,7 +33,14 @@ impl Registry {
         stopping: CancellationToken,
         tasks: TaskTracker,
     ) -> Arc<Self> {
-        Arc::new(Self { scheduler, events, stopping, tasks, handles: Mutex::default() })
+        Arc::new(Self {
+            scheduler,
+            events,
+            stopping,
+            pauses_at_stop: false.into(),
+            tasks,
+            handles: Mutex::default(),
+        })
     }
 
     pub(super) fn insert(&self, handle: Arc<Handle>) {

@@ -126,16 +126,25 @@ impl Templates {
         self: &Arc<Self>,
         sandbox: Arc<Handle>,
         name: Option<String>,
+        replace: bool,
     ) -> anyhow::Result<Arc<Template>> {
         sandbox.record().backend.check_saves("snapshot")?;
         if let Some(name) = &name {
             template::check_name(name)?;
-            self.store.check_vacant(name)?;
+            match self.store.get(name) {
+                // Only root can build one, so nobody else may lose one by a slip.
+                Ok(old) if replace && old.record.sandbox.is_none() => {
+                    return Err(Code::Conflict
+                        .error(format!("{name:?} is a built template; remove it, or choose another name")));
+                }
+                _ if replace => {}
+                _ => self.store.check_vacant(name)?,
+            }
         }
         let service = self.clone();
         detached(async move {
             let draft = service.capture(&sandbox, name.unwrap_or_default()).await?;
-            service.publish(draft, false).await
+            service.publish(draft, replace).await
         })
         .await
     }
@@ -148,6 +157,12 @@ impl Templates {
     }
 
     pub(super) async fn capture(&self, sandbox: &Handle, name: String) -> anyhow::Result<Draft> {
+        let draft = self.draft_of(sandbox, name).await?;
+        sandbox.snapshot(draft.clone()).await?;
+        Ok(draft)
+    }
+
+    pub(super) async fn draft_of(&self, sandbox: &Handle, name: String) -> anyhow::Result<Draft> {
         let source = sandbox.record();
         // A full disk is named before anything is written.
         self.registry.scheduler.hold_disk(0)?;
@@ -160,17 +175,15 @@ impl Templates {
             profile,
             root_key: None,
         };
-        let draft = self.draft(record).await?;
-        sandbox.snapshot(draft.clone()).await?;
-        Ok(draft)
+        Ok(self.draft(record).await?)
     }
 
-    async fn draft(&self, record: TemplateRecord) -> std::io::Result<Draft> {
+    pub(super) async fn draft(&self, record: TemplateRecord) -> std::io::Result<Draft> {
         let store = self.store.clone();
         blocking(move || store.draft(record)).await
     }
 
-    async fn publish(&self, draft: Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
+    pub(super) async fn publish(&self, draft: Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
         let templates = self.store.clone();
         blocking(move || templates.publish(draft, replace)).await
     }

@@ -161,7 +161,9 @@ impl Vmm {
         if self.is_cube() {
             return json!({ "version": "28.0.0" });
         }
-        json!({ "build_version": crate::vmm::STAND_IN, "version": "53.0.0", "pid": std::process::id(), "features": [] })
+        // A wrapper can set this, to stand for an upgrade.
+        let version = std::env::var("TORPOR_SIM_VERSION").unwrap_or("53.0.0".into());
+        json!({ "build_version": crate::vmm::STAND_IN, "version": version, "pid": std::process::id(), "features": [] })
     }
 
     fn info(&self) -> Result<Value, Failure> {

@@ -116,15 +116,7 @@ impl Vm {
             }
             ram
         };
-        let mut vm = Self::assemble(config, ram)?;
-        if let Some(disk) = &mut vm.disk {
-            let mut archive = tar::Archive::new(&*disk);
-            archive.set_preserve_permissions(true);
-            archive.set_preserve_ownerships(nix::unistd::geteuid().is_root());
-            archive.unpack(FILES)?;
-            vm.read_bytes = disk.stream_position()?;
-        }
-        Ok(vm)
+        Self::assemble(config, ram)
     }
 
     fn assemble(config: Config, ram: Ram) -> anyhow::Result<Self> {
@@ -141,11 +133,19 @@ impl Vm {
             durable::remove(Path::new(FILES))?;
             std::fs::create_dir(FILES)?;
         }
+        let mut read_bytes = 0;
+        if let Some(disk) = &mut writable {
+            let mut archive = tar::Archive::new(&*disk);
+            archive.set_preserve_permissions(true);
+            archive.set_preserve_ownerships(nix::unistd::geteuid().is_root());
+            archive.unpack(FILES)?;
+            read_bytes = disk.stream_position()?;
+        }
         let ram = Arc::new(ram);
         let [vsock, serial] =
             [&config.vsock, &config.serial].map(|device| device.as_ref()?.socket.as_deref());
         let guest = Guest::start(ram.clone(), vsock, serial).context("Error from device manager")?;
-        Ok(Self { config, ram, guest, disk: writable, read_bytes: 0, write_bytes: 0 })
+        Ok(Self { config, ram, guest, disk: writable, read_bytes, write_bytes: 0 })
     }
 
     pub fn state(&self) -> VmState {

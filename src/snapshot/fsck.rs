@@ -133,7 +133,7 @@ pub fn in_use(image: &Image, findings: &mut Findings) {
 pub fn survey(image: &Image, guests: &[PathBuf], findings: &mut Findings) {
     let draft = durable::draft_of(&image.manifest());
     findings.unfinished(&draft);
-    let outer = [&[image.root(), image.snapshot_dir()][..], &image.working_files()].concat();
+    let outer = [&[image.root(), image.boot(), image.snapshot_dir()][..], &image.working_files()].concat();
     findings.survey(image.dir(), |path| outer.contains(path) || guests.contains(path));
     let [config, state] = [CONFIG_FILE, STATE_FILE].map(|name| image.file(name));
     let inner = [config, state, image.base(), image.diff(), image.disk(), image.manifest(), draft];
@@ -164,6 +164,11 @@ impl Digests {
         let present = Manifest::stamped().into_iter().filter(|name| image.dir().join(name).exists());
         let files = present.map(|name| sparse::digest(&image.dir().join(&name)).map(|digest| (name, digest)));
         Ok(Self { files: files.collect::<io::Result<_>>()? })
+    }
+
+    /// The same for two images that hold the same.
+    pub fn key(&self) -> String {
+        Vec::from_iter(self.files.values().map(String::as_str)).join("-")
     }
 
     pub fn verify(&self, image: &Image, findings: &mut Findings) {

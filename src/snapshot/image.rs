@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! root.img           the read-only root file system, if any; a link shared by all clones
+//! boot.tar           what it was booted with, if it has an agent; a link too
 //! snapshot/
 //!   config.json      the VMM's own two files
 //!   state.json
@@ -62,6 +63,10 @@ impl Image {
 
     pub fn root(&self) -> PathBuf {
         self.dir.join("root.img")
+    }
+
+    pub fn boot(&self) -> PathBuf {
+        self.dir.join("boot.tar")
     }
 
     pub fn disk(&self) -> PathBuf {
@@ -144,10 +149,10 @@ impl Image {
     }
 
     /// Gives `copy` this image's root and disk.
-    pub(super) fn share_disks(&self, copy: &Self) -> io::Result<()> {
+    pub fn share_disks(&self, copy: &Self) -> io::Result<()> {
         copy.create_dirs()?;
-        if self.root().exists() {
-            fs::hard_link(self.root(), copy.root())?;
+        for file in [Self::root, Self::boot].into_iter().filter(|file| file(self).exists()) {
+            fs::hard_link(file(self), file(copy))?;
         }
         if self.disk().exists() {
             sparse::clone(&self.disk(), &copy.disk())?;
@@ -223,7 +228,7 @@ impl Image {
     /// Makes the rest durable, with the entry that holds the image. That is needed once in an image's life.
     pub fn sync_root_and_entry(&self) -> io::Result<()> {
         let paths: Vec<_> =
-            [self.root(), self.dir.clone()].into_iter().filter(|path| path.exists()).collect();
+            [self.root(), self.boot(), self.dir.clone()].into_iter().filter(|path| path.exists()).collect();
         durable::sync_all(&paths)?;
         entry::sync(self.dir.parent().unwrap_or(&self.dir))
     }

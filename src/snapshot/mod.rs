@@ -13,6 +13,7 @@
 //! Sharing is counted by the file system. Every user of a base or a layer holds a hard link to it for as
 //! long as it needs it, and only a link's holder makes more, so a count of one cannot race.
 
+pub mod archive;
 mod base;
 mod capture;
 mod changes;
@@ -36,7 +37,7 @@ pub use copy::Copy;
 pub use image::Image;
 pub use merge::{merge, merge_cost};
 pub use pack::{pack, pack_cost, trim};
-pub use prepare::{Prepared, prepare, verify};
+pub use prepare::{Prepared, prepare, saved_by, verify};
 pub use sizes::Sizes;
 
 use crate::vmm::Release;

@@ -2,14 +2,18 @@
 
 use super::{Image, ProvenVmm, layer::as_damage, manifest::Manifest, merge, pack, stack::Stack};
 use crate::{
-    host::{error::Code, ranges::Ranges, size::Size},
-    vmm::Overlay,
+    host::{durable, error::Code, ranges::Ranges, size::Size},
+    vmm::{Overlay, Release},
 };
 
 pub struct Prepared {
     /// What its guest may answer with.
     pub nonces: Vec<String>,
     pub overlay: Option<Overlay>,
+}
+
+pub fn saved_by(image: &Image) -> Result<Release, durable::LoadError> {
+    durable::load(&image.manifest()).map(|manifest: Manifest| manifest.vmm)
 }
 
 /// Checks that a snapshot is whole, down to each page of its layers.

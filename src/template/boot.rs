@@ -57,6 +57,9 @@ pub async fn boot(
     progress: &Progress,
 ) -> anyhow::Result<Booted> {
     let proven = launcher.proven().await?;
+    if payload.agent && !image.boot().exists() {
+        tokio::task::block_in_place(|| payload.keep(image))?;
+    }
     let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
     if network {

@@ -34,6 +34,11 @@ fn digests(entry: &Entry) -> PathBuf {
     entry.dir.join("digests.json")
 }
 
+/// Known only for a template that was built.
+pub(super) fn key(entry: &Entry) -> Option<String> {
+    durable::load::<Digests>(&digests(entry)).ok().map(|digests| digests.key())
+}
+
 /// Records what a finished template's large files hold. The entry's directory is not synced.
 pub(super) fn take_digests(entry: &Entry) -> io::Result<()> {
     durable::create(&digests(entry), &Digests::take(&image_of(entry))?)?.sync_data()

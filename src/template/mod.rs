@@ -4,6 +4,7 @@ mod boot;
 mod debian;
 pub mod fsck;
 mod initramfs;
+mod kernel;
 mod modules;
 pub mod pull;
 mod recipe;

@@ -19,10 +19,11 @@ use crate::{
     snapshot::Image,
 };
 
-/// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM. The last three make
-/// a freed page zeros again, as it is in the base, and keep a small write from touching 2 MiB.
-const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests init_on_free=1 init_on_alloc=0 \
-                       transparent_hugepage=madvise";
+/// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM. A pause is no lockup, and
+/// no fault of the clock. The last three make a freed page zeros again, as it is in the base, and keep a small write
+/// from touching 2 MiB.
+const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests nowatchdog tsc=nowatchdog \
+                       init_on_free=1 init_on_alloc=0 transparent_hugepage=madvise";
 
 const ENTRY_POINT_LOG: &str = "/tmp/entrypoint.log";
 

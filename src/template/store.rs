@@ -60,6 +60,11 @@ impl Template {
         image_of(&self.entry)
     }
 
+    /// Tells a built template from any other, on any host.
+    pub fn key(&self) -> Option<String> {
+        fsck::key(&self.entry)
+    }
+
     /// Holds all of its files.
     pub fn dir(&self) -> &std::path::Path {
         &self.entry.dir
@@ -123,6 +128,11 @@ impl Store {
             }
         }
         Ok(Self { dir, by_name: by_name.into(), nameless: nameless.into(), naming: Mutex::default() })
+    }
+
+    /// Whether every template's record could be read.
+    pub fn is_whole(&self) -> bool {
+        lock(&self.nameless).is_empty()
     }
 
     pub fn list(&self) -> Vec<Arc<Template>> {

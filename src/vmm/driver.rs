@@ -186,6 +186,10 @@ impl Vmm {
         tokio::net::UnixStream::connect(self.instance.path(CONSOLE_SOCKET)).await
     }
 
+    pub fn log(&self) -> String {
+        self.instance.log()
+    }
+
     /// Waits for the process to end, and says how it did, with its last words.
     pub async fn exited(&self) -> String {
         let exit = self.process().exited().await;

@@ -76,6 +76,34 @@ impl Release {
             && self.accelerator() == saved_by.accelerator()
     }
 
+    pub fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    /// Whether a later version may refuse its snapshots.
+    pub fn must_be_kept(&self) -> bool {
+        self.dialect != Dialect::Qemu
+    }
+
+    /// The optional instructions that its guests are offered on this host, by the names that it gives them.
+    pub fn cpu_features(&self) -> Vec<String> {
+        const FAMILIES: [&str; 16] = [
+            "abm", "adx", "aes", "amx", "avx", "bmi", "f16c", "fma", "gfni", "movbe", "pclmul", "rdrand",
+            "sha", "sse", "vaes", "xsave",
+        ];
+        if let Some(hardware) = &self.hardware {
+            return hardware
+                .cpu
+                .split(',')
+                .filter_map(|word| word.strip_prefix('+'))
+                .map(Into::into)
+                .collect();
+        }
+        let about = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let flags = about.lines().find(|line| line.starts_with("flags")).unwrap_or_default().split(' ');
+        flags.filter(|flag| FAMILIES.iter().any(|family| flag.starts_with(family))).map(Into::into).collect()
+    }
+
     /// Whether pages can be laid over the base before the guest runs. Cube starts its guest by itself.
     pub fn takes_overlays(&self) -> bool {
         self.dialect != Dialect::CubeHypervisor

@@ -20,6 +20,7 @@ use crate::{
 
 /// A VMM that this starts is killed when dropped. No call yields once it has made a process, so a
 /// cancelled caller cannot lose track of one.
+#[derive(Clone)]
 pub struct Starter {
     pub program: Program,
     pub qemu: QemuSettings,

@@ -12,6 +12,7 @@ mod fixture;
 
 mod admission;
 mod api;
+mod archives;
 mod cape;
 mod cli;
 mod confinement;
@@ -45,6 +46,7 @@ mod qemu;
 mod replay;
 mod scripts;
 mod snapshots;
+mod upkeep;
 mod usage;
 mod vmm;
 

@@ -228,7 +228,7 @@ async fn fork(
         return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
     }
     let mut forks = Vec::new();
-    for view in service.factory.fork(sandbox, count).await? {
+    for view in service.factory.fork(sandbox, count, Labels::new()).await? {
         let timed = async {
             let Some(Timeout(ttl)) = request.timeout else { return Ok(view) };
             service.sandboxes.get(view.id.as_str())?.set_idle(ttl, None).await

@@ -72,7 +72,10 @@ async fn create(
     Body(request): Body<Create>,
 ) -> Reply<(StatusCode, Json<Value>)> {
     request.others.refuse()?;
-    Ok((StatusCode::CREATED, Json(describe(&*service.templates.snapshot(sandbox, request.name).await?))))
+    Ok((
+        StatusCode::CREATED,
+        Json(describe(&*service.templates.snapshot(sandbox, request.name, false).await?)),
+    ))
 }
 
 async fn rollback(

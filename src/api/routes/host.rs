@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::{Json, extract::State, response::Response};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::OptionFuture};
 use utoipa_axum::routes;
 
 use super::{Router, Service, json_lines};
@@ -27,7 +27,9 @@ async fn health(State(service): Service) -> Json<Health> {
         .for_each(|handle| *sandboxes.entry(handle.info().state).or_default() += 1);
     let (report, caveat) = (service.launcher().proof().await, service.launcher().caveat());
     let proven = report.as_ref().ok().map(|report| &report.proven);
+    let old_vmms = OptionFuture::from(proven.map(|proven| service.old_vmms(&proven.vmm))).await;
     Json(Health {
+        old_vmms: old_vmms.unwrap_or_default(),
         status: if proven.is_some() { "ok" } else { "degraded" }.into(),
         version: env!("CARGO_PKG_VERSION").into(),
         vmm: proven.map(|proven| proven.vmm.to_string()),

@@ -1,5 +1,6 @@
 //! The routes. Their doc comments are the API's description.
 
+mod archives;
 mod exec;
 mod files;
 mod forward;
@@ -37,6 +38,7 @@ pub fn all() -> Router {
         files::routes(),
         forward::routes(),
         templates::routes(),
+        archives::routes(),
         observe::routes(),
     ];
     groups.into_iter().fold(Router::new(), Router::merge)

@@ -13,7 +13,7 @@ use crate::{
             Template,
         },
     },
-    backend::SnapshotSizes,
+    backend::{Logs, SnapshotSizes},
     host::error::Code,
     metrics::Metrics,
     sandbox::SandboxInfo,
@@ -28,6 +28,8 @@ pub fn routes() -> Router {
         .routes(routes!(set_idle))
         .routes(routes!(snapshot))
         .routes(routes!(rollback))
+        .routes(routes!(reboot))
+        .routes(routes!(logs))
         .routes(routes!(fork))
         .routes(routes!(sizes))
         .routes(routes!(metrics))
@@ -109,7 +111,17 @@ async fn snapshot(
     Sandbox(sandbox): Sandbox,
     Body(request): Body<SnapshotRequest>,
 ) -> Reply<(StatusCode, Json<Template>)> {
-    Ok((StatusCode::CREATED, Json(service.templates.snapshot(sandbox, request.name).await?.as_ref().into())))
+    Ok((
+        StatusCode::CREATED,
+        Json(
+            service
+                .templates
+                .snapshot(sandbox, request.name, request.replace == Some(true))
+                .await?
+                .as_ref()
+                .into(),
+        ),
+    ))
 }
 
 /// Replace a sandbox's memory and disk with a snapshot's.
@@ -126,6 +138,26 @@ async fn rollback(
     Ok(Json(sandbox.rollback(service.templates.store.get(&request.snapshot)?).await?))
 }
 
+/// Boot a sandbox afresh on its own disk. Its files are kept, and its memory and processes are lost.
+///
+/// After a failure it may be failed, with its disk as it was.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/reboot", params(("id" = String, Path)),
+    responses((status = 200, description = "It answers commands", body = SandboxInfo)))]
+async fn reboot(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    _: Body<wire::Nothing>,
+) -> Reply<Json<SandboxInfo>> {
+    Ok(Json(service.templates.reboot(sandbox).await?))
+}
+
+/// Give the last 64 KiB of the guest's console, and of the VMM's log. This wakes nothing.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/logs", params(("id" = String, Path)),
+    responses((status = 200, description = "Both", body = Logs)))]
+async fn logs(Sandbox(sandbox): Sandbox) -> Json<Logs> {
+    Json(sandbox.logs().await)
+}
+
 /// Make copies of a running or paused sandbox, leaving it as it was.
 ///
 /// They take its labels, environment and idle TTL. After a failure, or if the client leaves first, none exists.
@@ -140,7 +172,12 @@ async fn fork(
     if !(1..=MOST_FORKS).contains(&count) {
         return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
     }
-    Ok((StatusCode::CREATED, Json(service.factory.fork(sandbox, count).await?)))
+    let mut labels = sandbox.info().metadata;
+    labels.extend(request.metadata.unwrap_or_default());
+    Ok((
+        StatusCode::CREATED,
+        Json(service.factory.fork(sandbox, count, wire::check_labels(Some(labels))?).await?),
+    ))
 }
 
 /// Give the sizes that were recorded at the last pause, and again after any merge or packing.

@@ -102,6 +102,9 @@ pub struct IdleRequest {
 pub struct SnapshotRequest {
     /// The default is the snapshot's id.
     pub name: Option<String>,
+    /// Takes the place of a snapshot of that name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replace: Option<bool>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -116,6 +119,18 @@ pub struct RollbackRequest {
 pub struct ForkRequest {
     /// From 1, the default, to 1000.
     pub count: Option<usize>,
+    /// Labels to add to the parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub metadata: Option<Labels>,
+}
+
+/// What an archive held. One of `sandbox` and `template` is set.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ImportReply {
+    pub id: Id,
+    pub sandbox: Option<crate::sandbox::SandboxInfo>,
+    pub template: Option<Template>,
 }
 
 /// A template, or a named snapshot.
@@ -168,6 +183,9 @@ pub struct Health {
     pub sandboxes: BTreeMap<StateName, u64>,
     pub memory: Usage,
     pub confinement: Vec<Measure>,
+    /// Earlier versions of the VMM that are kept, and who needs each.
+    #[serde(default)]
+    pub old_vmms: Vec<crate::sandbox::OldVmm>,
 }
 
 impl Template {
@@ -285,23 +303,10 @@ impl TryFrom<CreateRequest> for Spec {
 
     fn try_from(request: CreateRequest) -> Result<Self, Coded> {
         let cape = request.order()?;
-        let metadata = request.metadata.unwrap_or_default();
-        let fits = |(key, value): (&String, &String)| {
-            key.len() <= LONGEST_LABEL_KEY && value.len() <= LONGEST_LABEL_VALUE
-        };
-        if metadata.len() > MOST_LABELS || !metadata.iter().all(fits) {
-            return Err(Code::TooLarge.with(format!(
-                "metadata may have {MOST_LABELS} labels, with keys of up to {LONGEST_LABEL_KEY} bytes and values of up \
-                 to {LONGEST_LABEL_VALUE}"
-            )));
-        }
-        if metadata.contains_key("") {
-            return Err(Code::BadRequest.with("a label's key may not be empty"));
-        }
         Ok(Self {
             template: request.template,
             backend: request.backend.unwrap_or_default(),
-            metadata,
+            metadata: check_labels(request.metadata)?,
             env: check_env(request.env)?,
             idle_ttl: request.idle_ttl_s.map(|ttl| seconds("idle_ttl_s", ttl)).transpose()?,
             idle_action: request.idle_action,
@@ -310,6 +315,23 @@ impl TryFrom<CreateRequest> for Spec {
             ports: Default::default(),
         })
     }
+}
+
+pub fn check_labels(labels: Option<Labels>) -> Result<Labels, Coded> {
+    let metadata = labels.unwrap_or_default();
+    let fits = |(key, value): (&String, &String)| {
+        key.len() <= LONGEST_LABEL_KEY && value.len() <= LONGEST_LABEL_VALUE
+    };
+    if metadata.len() > MOST_LABELS || !metadata.iter().all(fits) {
+        return Err(Code::TooLarge.with(format!(
+                "metadata may have {MOST_LABELS} labels, with keys of up to {LONGEST_LABEL_KEY} bytes and values of up \
+                 to {LONGEST_LABEL_VALUE}"
+            )));
+    }
+    if metadata.contains_key("") {
+        return Err(Code::BadRequest.with("a label's key may not be empty"));
+    }
+    Ok(metadata)
 }
 
 pub fn seconds(field: &str, value: f64) -> Result<Duration, Coded> {

@@ -53,5 +53,7 @@ pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Ident
         [&draft, &spare].into_iter().for_each(|path| findings.unfinished(path));
         fsck::survey(&image, &[path, draft], findings);
     }
-    (vec![image.dir().into(), spare], vmm)
+    let logs = dir.join(crate::backend::journal::FILE);
+    findings.unfinished(&durable::draft_of(&logs));
+    (vec![image.dir().into(), spare, durable::draft_of(&logs), logs], vmm)
 }

@@ -8,11 +8,12 @@ mod start;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use tokio::sync::watch;
+use futures_util::future::OptionFuture;
+use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 use self::record::{Claim, MachineRecord, RunRecord};
-use super::{Guest, Machine, SnapshotSizes, State, Status};
+use super::{Guest, Journal, Machine, SnapshotSizes, State, Status};
 use crate::{
     guest::{Endpoint, protocol::Abilities},
     host::{
@@ -30,7 +31,7 @@ use crate::{
     scheduler::{Amounts, Resource, Scheduler},
     snapshot::{self, Image, ProvenVmm, Unsynced},
     template::{Draft, Template, VmProfile},
-    vmm::Vmm,
+    vmm::{Release, Vmm},
 };
 
 /// What all microVMs on this host share.
@@ -57,6 +58,7 @@ pub struct MicroVm {
     run: Option<Run>,
     sizes: Option<SnapshotSizes>,
     meter: Arc<Meter>,
+    journal: Arc<Journal>,
     chore: Option<Chore>,
 }
 
@@ -68,6 +70,8 @@ struct Run {
     /// From its last greeting.
     abilities: Abilities,
     unsynced: Unsynced,
+    /// Reads its console.
+    listener: Option<JoinHandle<()>>,
 }
 
 /// Work that no reply waits for.
@@ -99,6 +103,7 @@ impl MicroVm {
             run: None,
             sizes: None,
             meter,
+            journal: Journal::in_dir(&entry.dir),
             chore: None,
         }
     }
@@ -147,6 +152,7 @@ impl MicroVm {
     /// Removes what a crash left beside the image. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
+        durable::remove(&durable::draft_of(&self.image.dir().with_file_name(super::journal::FILE)))?;
         durable::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
         if self.state == State::Paused { self.image.sweep() } else { self.image.sweep_drafts() }
     }
@@ -168,12 +174,14 @@ impl MicroVm {
     fn begin_run(&mut self, vmm: Arc<Vmm>, record: RunRecord) {
         vmm.outlive_the_daemon();
         self.meter.attach(&vmm);
+        self.journal.attach(&vmm);
         self.run = Some(Run {
             vmm,
             record,
             ended: watch::Sender::default(),
             abilities: Abilities::default(),
             unsynced: Unsynced::All,
+            listener: None,
         });
     }
 
@@ -189,6 +197,16 @@ impl MicroVm {
             run.vmm.stop().await;
         }
         self.run = None;
+    }
+}
+
+/// The VMM that the sandbox in `dir` runs on, or was saved by. A failed one has none.
+pub fn release_in(dir: &std::path::Path) -> Result<Option<Release>, LoadError> {
+    let image = Image::at(dir.join("vm"));
+    match MachineRecord::load(&image)?.claim {
+        Claim::Running(run) => Ok(Some(run.proven.vmm)),
+        Claim::Paused => snapshot::saved_by(&image).map(Some),
+        Claim::Failed(_) => Ok(None),
     }
 }
 
@@ -222,6 +240,7 @@ impl Machine for MicroVm {
             console_socket: self.run.as_ref().and_then(|run| run.vmm.console_socket()),
             sizes: self.sizes.clone(),
             meter: self.meter.clone(),
+            journal: self.journal.clone(),
             ..Status::default()
         }
     }
@@ -261,7 +280,13 @@ impl Machine for MicroVm {
     async fn fail(&mut self, reason: String) {
         // Without the record, the next daemon finds no VMM and comes to the same end.
         warn(self.store(Claim::Failed(reason.clone())).await, "cannot record a failure");
+        let last = self.run.as_mut().map(|run| (run.vmm.clone(), run.listener.take()));
         self.end_run(&format!("failed ({reason})")).await;
+        if let Some((_vmm, listener)) = last {
+            OptionFuture::from(listener).await;
+            let journal = self.journal.clone();
+            warn(blocking(move || journal.store()).await, "cannot keep a failed sandbox's logs");
+        }
         self.cell.vacate();
         (self.state, self.chore) = (State::Failed(reason), None);
     }
@@ -287,6 +312,10 @@ impl Machine for MicroVm {
 
     async fn rollback(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
         self.swap_image(snapshot).await.map_err(|error| classify(error, "roll the sandbox back"))
+    }
+
+    async fn halt(&mut self, draft: &Draft) -> anyhow::Result<()> {
+        self.give_up_disks(draft).await.map_err(|error| classify(error, "reboot the sandbox"))
     }
 
     fn packs_after(&self) -> Option<Duration> {

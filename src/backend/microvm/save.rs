@@ -10,8 +10,12 @@ use super::{
     record::{Claim, MachineRecord},
 };
 use crate::{
-    backend::{SnapshotSizes, State},
-    host::{blocking, durable, error::warn, fault},
+    backend::{Machine, SnapshotSizes, State},
+    host::{
+        blocking, durable,
+        error::{Code, warn},
+        fault,
+    },
     snapshot::{self, Image, ProvenVmm, Unsynced},
     template::{Draft, Template},
 };
@@ -110,7 +114,7 @@ impl MicroVm {
         let threshold = self.host.merge_threshold;
         self.take_unsynced();
         let Some(run) = &self.run else {
-            let proven = self.host.launcher.proven().await?;
+            let (_, proven) = self.host.launcher.for_image(&image).await?;
             let _held = (scheduler.hold_disk(image.copy_cost())?, scheduler.slot().await);
             return blocking(move || {
                 snapshot::verify(&image)?;
@@ -186,8 +190,24 @@ impl MicroVm {
         Ok(self.store(Claim::Paused).await?)
     }
 
+    pub(super) async fn give_up_disks(&mut self, draft: &Draft) -> anyhow::Result<()> {
+        let (image, copy) = (self.image.clone(), draft.0.image());
+        if !image.boot().exists() {
+            return Err(Code::NotSupported.error(format!(
+                "its template kept no kernel, as only those with a root do that were built by this release; what it \
+                 wrote is under upper/ in the ext4 image {}",
+                image.disk().display()
+            )));
+        }
+        let _held = (self.host.scheduler.hold_disk(image.copy_cost())?, self.host.scheduler.slot().await);
+        if !matches!(self.state, State::Failed(_)) {
+            self.fail("it was stopped for a reboot; reboot it again if that has not finished".into()).await;
+        }
+        Ok(blocking(move || image.share_disks(&copy)).await?)
+    }
+
     pub(super) async fn swap_image(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
-        let proven = self.host.launcher.proven().await?;
+        let (_, proven) = self.host.launcher.for_image(&snapshot.image()).await?;
         let threshold = self.host.merge_threshold;
         self.meter.update().await;
         let _held =

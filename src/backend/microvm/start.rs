@@ -46,7 +46,7 @@ impl MicroVm {
 
     /// Loads the snapshot into a new VMM, and records that it is used up.
     async fn restore(&mut self) -> anyhow::Result<()> {
-        let proven = self.host.launcher.proven().await?;
+        let (starter, proven) = self.host.launcher.for_image(&self.image).await?;
         let is_wired = self.network == Network::Outbound || self.image.needs_tap();
         if is_wired {
             self.cell.wire(self.network).await?;
@@ -55,8 +55,7 @@ impl MicroVm {
             let (image, proven, threshold) = (self.image.clone(), proven.clone(), self.host.merge_threshold);
             move || snapshot::prepare(&image, &proven, threshold)
         });
-        let (starter, site, source) =
-            (&self.host.launcher.starter, self.image.site(&self.cell), self.image.source(&proven));
+        let (site, source) = (self.image.site(&self.cell), self.image.source(&proven));
         let (vmm, prepared) = starter.to_restore(&site, &proven.vmm, &source, prepared).await?;
         let record =
             RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
@@ -80,6 +79,10 @@ impl MicroVm {
 
     /// Starts the vCPUs, and makes sure that the guest is the one that was saved.
     async fn wake(&mut self) -> anyhow::Result<()> {
+        // A bare kernel's console is its users'.
+        if let Some(run) = self.run.as_mut().filter(|run| self.agent && run.listener.is_none()) {
+            run.listener = self.journal.listen(&run.vmm).await;
+        }
         let run = self.run()?;
         run.vmm.resume().await?;
         fault::step("start.resumed")?;

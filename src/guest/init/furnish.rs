@@ -95,7 +95,7 @@ fn mount_cgroups() -> anyhow::Result<()> {
 fn offer_modules() -> anyhow::Result<()> {
     let (dir, stored) = (modprobe::dir()?, format!("image/{ALL_MODULES_DIR}"));
     if Path::new(&stored).exists() && !Path::new(&dir).join("modules.dep").exists() {
-        ["disk/modules", "disk/modules-work"].iter().try_for_each(fs::create_dir)?;
+        ["disk/modules", "disk/modules-work"].iter().try_for_each(fs::create_dir_all)?;
         let options = format!("lowerdir={stored},upperdir=disk/modules,workdir=disk/modules-work");
         mount("modules", &dir, "overlay", MsFlags::empty(), &options)?;
     }

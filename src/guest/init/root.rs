@@ -13,6 +13,7 @@ use nix::{
 };
 
 use super::{ALL_MODULES_DIR, mount};
+use crate::host::durable;
 
 /// Makes it the root, and says whether the image is mapped.
 pub fn enter() -> anyhow::Result<bool> {
@@ -29,7 +30,9 @@ pub fn enter() -> anyhow::Result<bool> {
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     // This is a whiteout.
-    mknod(&Path::new("/disk/upper").join(ALL_MODULES_DIR), SFlag::S_IFCHR, Mode::empty(), 0)?;
+    let hidden = Path::new("/disk/upper").join(ALL_MODULES_DIR);
+    durable::remove(&hidden)?;
+    mknod(&hidden, SFlag::S_IFCHR, Mode::empty(), 0)?;
     // With these the image's directories can be renamed, its hard links stay one file, and inode numbers hold.
     let options = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,index=on,xino=on";
     mount("overlay", "/root", "overlay", MsFlags::empty(), options)?;

@@ -57,7 +57,7 @@ const COLUMNS: [Column; 15] = [
     figure("VCPU%", 6, 10, None, |row| decimal(row.vcpu_percent, 1)),
     figure("RSS", 10, 3, Some(Sort::Rss), |row| Size(row.vmm.rss_bytes).to_string()),
     figure("PSS", 10, 9, Some(Sort::Pss), |row| or_none(row.vmm.pss_bytes.map(Size))),
-    figure("AGE", 4, 9, None, |row| or_none(row.vmm.memory_age_s.map(|age| format!("{age:.0}s")))),
+    figure("PSS AGE", 7, 9, None, |row| or_none(row.vmm.memory_age_s.map(|age| format!("{age:.0}s")))),
     figure("PRIVATE", 10, 7, Some(Sort::Private), |row| Size(row.vmm.private_bytes).to_string()),
     figure("SWAP", 10, 14, None, |row| or_none(row.vmm.swap_bytes.map(Size))),
     figure("FAULT/S", 8, 12, Some(Sort::Faults), |row| decimal(row.faults_per_s, 0)),

@@ -162,7 +162,7 @@ impl Owner {
             };
             let left = tokio::select! {
                 biased;
-                () = self.registry.stopping.cancelled() => Some(Leave::Stopping),
+                () = self.registry.stopping.cancelled() => Some(Box::pin(self.leave()).await),
                 reason = self.machine.stopped() => match self.handle.state() {
                     State::Remains(_) => Some(Leave::Die),
                     _ => {
@@ -180,6 +180,15 @@ impl Owner {
             }
             Box::pin(self.tidy()).await;
         }
+    }
+
+    async fn leave(&mut self) -> Leave {
+        let runs = matches!(self.handle.state(), State::Running | State::Unconfirmed);
+        if runs && self.handle.record().backend.saves() && self.registry.pauses_at_stop.load(Ordering::SeqCst)
+        {
+            warn(self.pause(Some("for a shutdown")).await, "a sandbox will be lost with the host");
+        }
+        Leave::Stopping
     }
 
     fn next_duty(&self) -> Option<(Duty, Instant)> {

@@ -34,6 +34,7 @@ impl Owner {
             }
             Command::Pause(reply) => drop(reply.send(self.pause(None).await.map(|()| self.info()))),
             Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
+            Command::Halt(draft, reply) => drop(reply.send(self.halt(draft).await)),
             Command::Rollback(snapshot, reply) => drop(reply.send(self.rollback(snapshot).await)),
             Command::SetIdle(ttl, action, reply) => {
                 drop(reply.send(self.set_idle(ttl, action).await.map(|()| self.info())))
@@ -57,7 +58,7 @@ impl Owner {
                 Verdict::Deny(reason) => {
                     let remedy = match state {
                         State::Failed(_) if self.handle.record().backend.saves() => {
-                            "; kill it, or roll it back to a snapshot"
+                            "; kill it, or roll it back to a snapshot, or keep its files with `torpor reboot`"
                         }
                         State::Failed(_) => "; kill it",
                         _ => "",
@@ -154,6 +155,13 @@ impl Owner {
         let start = Instant::now();
         let saved = self.machine.snapshot(&draft).await;
         self.report("snapshot", None, start, saved)
+    }
+
+    async fn halt(&mut self, draft: Draft) -> anyhow::Result<()> {
+        self.permits(Request::Rollback).await?;
+        let start = Instant::now();
+        let halted = self.machine.halt(&draft).await;
+        self.report("halt", None, start, halted)
     }
 
     async fn rollback(&mut self, snapshot: Arc<Template>) -> anyhow::Result<Woken<SandboxInfo>> {

@@ -126,8 +126,8 @@ impl Parts {
             "its layers are not those in its diff_ids"
         );
         for layer in &layers {
- fs::metadata(layout.resolve(layer)?)?;
- }
+            fs::metadata(layout.resolve(layer)?)?;
+        }
         let Process { env, user, working_dir, entrypoint, cmd } = config.unwrap_or_default();
         let [user, cwd] = [user, working_dir].map(|text| text.filter(|text| !text.is_empty()));
         let env = env.iter().flatten().filter_map(|pair| pair.split_once('='));

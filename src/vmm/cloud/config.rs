@@ -13,10 +13,11 @@ use crate::{
 pub const VSOCK_SOCKET: &str = "vsock.sock";
 
 pub fn to_boot(blueprint: &Blueprint, dialect: Dialect) -> Value {
+    // Where io_uring is off, AIO would slow each pause and resume, and fs.aio-max-nr would limit the host.
     let disks: Vec<_> = [("root", &blueprint.root, true), ("disk", &blueprint.disk, false)]
             .into_iter()
             .filter(|(_, path, _)| path.is_some())
-            .map(|(id, path, readonly)| json!({ "id": id, "path": path, "readonly": readonly, "image_type": "Raw" }))
+            .map(|(id, path, readonly)| json!({ "id": id, "path": path, "readonly": readonly, "image_type": "Raw", "disable_aio": true }))
             .collect();
     let mut config = json!({
         "cpus": { "boot_vcpus": blueprint.vcpus, "max_vcpus": blueprint.vcpus, "nested": false },

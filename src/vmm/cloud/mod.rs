@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::{
     client::{Client, Info},
-    config::has_network_device,
+    config::{VSOCK_SOCKET, has_network_device},
     options::{Overrides, SnapshotType},
     vsock::VSOCK_PORT,
 };

@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -15,7 +16,7 @@ use crate::{
     },
     mux, net,
     vmm::{
-        Accelerator, Blueprint,
+        Accelerator, Blueprint, Release,
         blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
         release::Hardware,
     },
@@ -60,6 +61,23 @@ impl Plausible for Config {
 
 pub fn has_network_device(config: &Value) -> bool {
     config["network"] == true
+}
+
+/// As [`crate::vmm::vet`].
+pub fn vet(config: &[u8], release: &Release, expected: &Blueprint) -> anyhow::Result<Vec<u8>> {
+    let config: Config = serde_json::from_slice(config)?;
+    let Hardware { machine, cpu, .. } = &config.hardware;
+    let is_plain =
+        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b",+-.".contains(&byte));
+    let is_pc = machine.starts_with("pc-") && is_plain(machine) && is_plain(cpu);
+    ensure!(is_pc && release.hardware.as_ref() == Some(&config.hardware), "its machine is not as stated");
+    let mapped_root = config.mapped_root.and(expected.mapped_root);
+    let own = Blueprint { network: config.network, mapped_root, ..expected.clone() };
+    ensure!(
+        config == Config::of(&own, config.hardware.clone()),
+        "its files or its shape are not the image's own"
+    );
+    Ok(crate::host::durable::encode(&config)?)
 }
 
 /// The arguments of `netdev_add` and of `device_add`.

@@ -23,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::config::{AGENT_SOCKET, API_SOCKET, Arguments, Config, FIRMWARE_LOG, LOW_MEMORY, NETWORK_ID};
 pub use self::{
-    config::{LAST_ARGUMENTS, has_network_device},
+    config::{LAST_ARGUMENTS, has_network_device, vet},
     hardware::Settings,
     qmp::Qmp,
 };

@@ -213,3 +213,19 @@ describe! {
         exclusive_bytes: u64,
     }
 }
+
+describe! {
+    struct OldVmm for crate::sandbox::OldVmm {
+        vmm: String,
+        sandboxes: Vec<Id>,
+        templates: Vec<String>,
+    }
+}
+
+describe! {
+    /// The ends of both, with control characters spelt out.
+    struct Logs for crate::backend::Logs {
+        console: String,
+        vmm: String,
+    }
+}

@@ -1,0 +1,69 @@
+//! Copies of the VMM's binary, for the snapshots that a later version cannot restore.
+//!
+//! Each is `vmms/NAME-VERSION/`, with the program and `release.json`. That is written last, and removed first.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use fs_err as fs;
+
+use crate::{
+    host::durable::{self, Plausible, Stored},
+    vmm::Release,
+};
+
+const RECORD: &str = "release.json";
+
+#[derive(Clone)]
+pub struct Kept {
+    pub release: Release,
+    dir: PathBuf,
+}
+
+impl Stored for Release {
+    const FORMAT: u32 = 1;
+}
+
+impl Plausible for Release {
+    /// The program is asked what it is before it is used.
+    fn check(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
+impl Kept {
+    /// Removes any that a crash left unfinished.
+    pub fn list(parent: &Path) -> Vec<Self> {
+        let dirs = fs::read_dir(parent).into_iter().flatten().flatten().map(|found| found.path());
+        let load = |dir: PathBuf| match durable::load(&dir.join(RECORD)) {
+            Err(durable::LoadError::Missing(..)) => durable::remove(&dir).ok().and(None),
+            loaded => Some(Self { release: loaded.ok()?, dir }),
+        };
+        dirs.filter_map(load).collect()
+    }
+
+    pub fn add(parent: &Path, release: Release, program: &Path) -> io::Result<Self> {
+        let name = release.to_string().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+        let kept = Self { release, dir: parent.join(name) };
+        let made = || {
+            durable::remove(&kept.dir)?;
+            fs::create_dir_all(&kept.dir)?;
+            fs::copy(program, kept.program())?;
+            durable::sync_all(&[kept.program(), kept.dir.clone(), parent.into()])?;
+            durable::sync_parent(parent)?;
+            durable::replace(&kept.dir.join(RECORD), &kept.release)
+        };
+        made().inspect_err(|_| drop(durable::remove(&kept.dir))).map(|()| kept)
+    }
+
+    /// Its name is the process's, by which others know a VMM.
+    pub fn program(&self) -> PathBuf {
+        self.dir.join(self.release.dialect().name())
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        durable::remove(&self.dir.join(RECORD)).and_then(|()| durable::remove(&self.dir))
+    }
+}

@@ -1,0 +1,54 @@
+//! Keeping what a VM was booted with, so that its disk can be booted again.
+
+use std::io::{self, Read};
+
+use anyhow::Context;
+use fs_err as fs;
+use serde::{Deserialize, Serialize};
+
+use super::{Defaults, Payload};
+use crate::{guest::protocol::Env, host::version::Version, snapshot::Image};
+
+const NAMES: [&str; 3] = ["boot.json", "kernel", "initramfs"];
+
+#[derive(Serialize, Deserialize)]
+struct Settings {
+    format: u32,
+    cmdline: String,
+    /// The image's, which the agent holds only in RAM.
+    env: Env,
+}
+
+impl Payload {
+    pub(super) fn keep(&self, image: &Image) -> io::Result<()> {
+        let settings = Settings { format: 1, cmdline: self.cmdline.clone(), env: self.defaults.env.clone() };
+        let parts =
+            [&serde_json::to_vec(&settings)?, &self.kernel, self.initramfs.as_deref().unwrap_or_default()];
+        let mut archive = tar::Builder::new(fs::File::create_new(image.boot())?);
+        for (name, bytes) in NAMES.into_iter().zip(parts) {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(bytes.len() as u64);
+            header.set_mode(0o644);
+            archive.append_data(&mut header, name, bytes)?;
+        }
+        Version::random().put_on(&archive.into_inner()?).map(drop)
+    }
+
+    /// It runs none of the set-up commands again.
+    pub fn kept_in(image: &Image) -> anyhow::Result<Self> {
+        let read = || {
+            let (mut archive, mut parts) =
+                (tar::Archive::new(fs::File::open(image.boot())?), NAMES.map(|_| Vec::new()));
+            for (entry, part) in archive.entries()?.raw(true).zip(&mut parts) {
+                entry?.read_to_end(part)?;
+            }
+            let [settings, kernel, initramfs] = parts;
+            let Settings { format, cmdline, env } = serde_json::from_slice(&settings)?;
+            anyhow::ensure!(format == 1, "it has format {format}; upgrade torpor");
+            let (initramfs, defaults) =
+                (Some(initramfs).filter(|bytes| !bytes.is_empty()), Defaults { env, ..Defaults::default() });
+            Ok(Self { kernel, initramfs, cmdline, agent: true, defaults, ..Self::default() })
+        };
+        read().context("cannot read the kernel that it was booted with")
+    }
+}

@@ -1,0 +1,169 @@
+//! Shutdowns, upgrades of the VMM, and what is left after a failure.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use nix::sys::signal::{SIGKILL, SIGUSR1};
+use serde_json::json;
+
+use crate::fixture::{Host, Mount, TORPOR, Tier, names, refused, request, signal, stdout};
+
+tiers!(stand_in, qemu, real: [a_shutdown_pauses_every_sandbox, a_reboot_keeps_the_files]);
+
+mod linux {
+    use super::*;
+
+    tiers!(qemu, real: [a_guest_that_panicked_shows_its_trace_and_gives_back_its_files]);
+}
+
+fn a_shutdown_pauses_every_sandbox(tier: Tier) {
+    let Some(host) = Host::on(tier, "admission.io_slots = 1") else { return };
+    let all = [(); 3].map(|()| host.create());
+    all.iter().for_each(|sandbox| drop(sandbox.run(&format!("echo {} >mark", sandbox.id))));
+    all[0].pause();
+    host.stop(SIGUSR1);
+    assert_eq!(host.processes(), [0; 0]);
+    host.start();
+    for sandbox in &all {
+        assert_eq!((sandbox.state(), sandbox.run("cat mark")), ("paused".into(), sandbox.id.clone()));
+    }
+}
+
+fn a_reboot_keeps_the_files(tier: Tier) {
+    let Some(host) = Host::on(tier, "") else { return };
+    let sandbox = host.create_with(json!({ "env": { "GIVEN": "yes" } }));
+    sandbox.exec(json!({ "command": "echo kept >mark; held=yes", "session": "s" }));
+    sandbox.pause();
+    stdout(host.cli(&["reboot", &sandbox.id]));
+    assert_eq!((sandbox.state(), sandbox.get("/sessions")), ("running".into(), json!([])));
+    assert_eq!(sandbox.fork(1)[0].run("cat mark; echo $GIVEN"), "kept\nyes");
+}
+
+fn a_guest_that_panicked_shows_its_trace_and_gives_back_its_files(tier: Tier) {
+    let Some(host) = Host::on(tier, "") else { return };
+    let sandbox = host.create();
+    sandbox.run(r"echo kept >mark; rm /usr/bin/git; sync; printf 'before\033[2J\n' >/dev/console");
+    sandbox.pause();
+    sandbox.post("/exec", json!({ "command": "echo c >/proc/sysrq-trigger" }));
+    sandbox.becomes("failed");
+    let logs = stdout(host.cli(&["logs", &sandbox.id]));
+    assert!(
+        [r"console: before\u{1b}[2J", "Kernel panic", "Call Trace"].iter().all(|words| logs.contains(words)),
+        "{logs}"
+    );
+    host.crash_and_restart();
+    assert_eq!((stdout(host.cli(&["logs", &sandbox.id])), sandbox.state()), (logs, "failed".into()));
+    assert!(sandbox.get("/metrics")["cpu_seconds"].as_f64().unwrap() > 0.0);
+    stdout(host.cli(&["reboot", &sandbox.id]));
+    assert_eq!(sandbox.run("cat mark; test ! -e /usr/bin/git && modprobe tun"), "kept");
+}
+
+#[test]
+fn a_reboot_that_is_cut_short_can_be_repeated() {
+    let host = Host::plain();
+    let failed = || {
+        let sandbox = host.create();
+        sandbox.run("echo kept >mark");
+        sandbox.pause();
+        sandbox.resume();
+        signal(sandbox.pid(), SIGKILL);
+        sandbox.becomes("failed");
+        host.steps();
+        sandbox
+    };
+    failed().post("/reboot", json!({})).expect(200);
+    for step in std::collections::BTreeSet::from_iter(host.steps()) {
+        for verb in ["crash", "fail"] {
+            let sandbox = failed();
+            host.inject(verb, &step);
+            if request(&host.socket, "POST", &sandbox.route("/reboot"), "").is_err() {
+                host.crash_and_restart();
+            }
+            sandbox.post("/reboot", json!({})).expect(200);
+            assert_eq!(sandbox.run("cat mark"), "kept", "{verb} at {step}");
+            sandbox.kill();
+            host.assert_no_leaks();
+        }
+    }
+}
+
+#[test]
+fn a_snapshot_resumes_on_the_vmm_that_saved_it_for_as_long_as_it_is_needed() {
+    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let (vmm, stand_in) = (host.path("vmm"), host.path("stand-in"));
+    fs::copy(TORPOR, &stand_in).unwrap();
+    // A script is read with its VMM's rights, where a program is not.
+    fs::create_dir(&host.state).unwrap();
+    let install = |version: &str| {
+        fs::write(&vmm, format!("#!/bin/sh\nTORPOR_SIM_VERSION={version} exec {stand_in:?} sim \"$@\"\n"))
+            .unwrap();
+        fs::set_permissions(&vmm, PermissionsExt::from_mode(0o755)).unwrap();
+    };
+    install("53.0.0");
+    host.tier.vmm = vmm.clone();
+    host.start();
+    host.build_probe("64M");
+    let (sandbox, pages) = (host.create(), 4096..4160);
+    sandbox.probe().write(pages.clone(), 5);
+    let hash = sandbox.probe().hash(pages.clone());
+    sandbox.pause();
+
+    install("54.0.0");
+    host.crash_and_restart();
+    let snapshot = sandbox.snapshot();
+    sandbox.rollback(&snapshot);
+    sandbox.resume();
+    assert_eq!(sandbox.fork(1)[0].probe().hash(pages), hash);
+    host.create();
+    let listed = String::from_utf8(host.cli(&["ls"]).stderr).unwrap();
+    assert!(
+        listed.contains("cloud-hypervisor 53.0.0 is kept for") && listed.contains(&sandbox.id),
+        "{listed}"
+    );
+
+    host.sandboxes().iter().for_each(|sandbox| sandbox.kill());
+    stdout(host.cli(&["template", "rm", "default", &snapshot]));
+    host.crash_and_restart();
+    assert_eq!(host.get("/v1/health")["old_vmms"], json!([]));
+    assert_eq!(names(&host.state.join("vmms")), ["cloud-hypervisor-54.0.0"]);
+}
+
+#[test]
+fn a_state_directory_in_ram_is_named() {
+    let Some(mount) = Mount::tmpfs("512M") else { return };
+    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
+    host.state = mount.path().join("state");
+    host.start();
+    let report = host.cli(&[
+        "doctor",
+        "--config",
+        "/dev/null",
+        "--vmm",
+        "sim",
+        "--state-dir",
+        host.state.to_str().unwrap(),
+    ]);
+    assert!(host.log().contains("on tmpfs") && String::from_utf8_lossy(&report.stdout).contains("on tmpfs"));
+}
+
+#[test]
+fn many_sandboxes_are_made_and_picked_at_once() {
+    let host = Host::plain();
+    let cli = |line: &str| stdout(host.cli(&Vec::from_iter(line.split(' '))));
+    let made = cli("create --count 3 --label job=1");
+    let [first, second, third] = made.lines().collect::<Vec<_>>()[..] else { panic!("{made}") };
+    let fork = cli(&format!("fork {first} --label try=2"));
+    let row = cli("ls --label try=2 --label job=1");
+    assert!(row.contains("PARENT") && row.contains(first) && row.contains(fork.trim()), "{row}");
+
+    cli(&format!("snapshot {first} kept"));
+    let replaced = cli(&format!("snapshot {second} kept --replace"));
+    assert_eq!(host.get("/v1/templates/kept")["id"], replaced.trim());
+    refused(&host.cli(&["snapshot", first, "default", "--replace"]), 1, "built template");
+
+    let failed = host.sandbox(&json!({ "id": third }));
+    signal(failed.pid(), SIGKILL);
+    failed.becomes("failed");
+    cli("pause --all");
+    cli("kill --state failed");
+    assert_eq!((host.sandboxes().len(), cli("ls -q --state paused").lines().count()), (3, 3));
+}
