@@ -6,23 +6,20 @@
 use std::{future::ready, io, num::NonZeroU16, sync::Arc};
 
 use axum::{
+    Extension, Json,
     body::Body,
     extract::{Request, State},
     http::{HeaderMap, StatusCode, header},
-    response::Response,
+    response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, TryStreamExt};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::{
-    Service,
-    caller::{self, Target},
-    code,
-    errors::Verbatim,
-};
+use super::{Service, caller, code, errors::Verbatim};
 use crate::{
     api::{check_forwards, error::Reply, listen::Seat},
     guest::{Flow, protocol::DATA_BYTES},
@@ -30,11 +27,13 @@ use crate::{
     sandbox::Lease,
 };
 
-pub async fn reach(
-    State(service): Service,
-    Target(sandbox): Target,
-    mut request: Request,
-) -> Reply<Response> {
+pub async fn reach(State(service): Service, mut request: Request) -> Reply<Response> {
+    let (_, id) = caller::destination(request.headers()).unwrap_or_default();
+    let Ok(sandbox) = service.sandboxes.get(id) else {
+        // Clients compare these very words.
+        let gone = json!({ "code": 502, "message": "The sandbox was not found", "sandboxId": id });
+        return Ok((StatusCode::BAD_GATEWAY, Extension(Verbatim), Json(gone)).into_response());
+    };
     let port = caller::guest_port(request.headers()).and_then(|port| port.parse::<NonZeroU16>().ok());
     let port = port.ok_or_else(|| Code::BadRequest.with("a port is a number from 1 to 65535"))?.get();
     check_forwards(sandbox.info().backend)?;
