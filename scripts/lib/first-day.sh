@@ -8,9 +8,22 @@ field() { torpor inspect "$1" | jq -r ".$2"; }
 as() { setpriv --reuid 4242 --regid 4242 "$@"; }
 fails() { ! "$@"; }
 
+PATH=/usr/local/bin:/usr/sbin:/usr/bin
+
+if [[ -e /root/survivor ]]; then
+    step "after the reboot"
+    read -r id process </root/survivor
+    [[ $(field "$id" state) == paused ]]
+    echo alive | torpor process input --close "$id" "$process"
+    [[ $(torpor process attach "$id" "$process" </dev/null) == alive ]]
+    torpor kill --all
+    fails compgen -G '/sys/fs/cgroup/system.slice/torpor-vmms.service/vmm-*'
+    step "passed"
+    exit
+fi
+
 step "install"
 [[ $(</proc/1/comm) == systemd ]]
-PATH=/usr/local/bin:/usr/sbin:/usr/bin
 install "$CLOUD_HYPERVISOR" /usr/local/bin/cloud-hypervisor
 dpkg -i "$deb"
 systemd-analyze verify /lib/systemd/system/torpor{.service,.socket,-vmms.service}
@@ -68,6 +81,9 @@ dpkg -r torpor
 fails pgrep cloud-hyperviso
 dpkg -i "$deb"
 torpor exec "$running" 'test -e test_sum.py && head -c0 </dev/tcp/203.0.113.2/8000'
-torpor kill --all
-fails compgen -G '/sys/fs/cgroup/system.slice/torpor-vmms.service/vmm-*'
-step "passed"
+
+step "the host reboots under a live process"
+process=$(torpor exec --detach --interactive "$running" cat)
+echo "$running $process" >/root/survivor
+systemctl reboot
+sleep infinity

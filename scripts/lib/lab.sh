@@ -72,12 +72,13 @@ SCRATCH
 # Sets the array `qemu` to a command that runs the job in $1 on the emulated host, which sees the
 # checkout read-only at the same path. With `systemd` for $2, that is PID 1 and the job is lab.service.
 host_command() {
-    local job=$1 init=init=/sbin/lab-init shares=() index=0 dir
+    local job=$1 init=init=/sbin/lab-init shares=() reboots=(-no-reboot) index=0 dir
     for dir in "$PWD" "$target" "$lab" "${guest_root%/*}"; do
         shares+=(-virtfs "local,path=${dir//,/,,},mount_tag=share$index,security_model=none,readonly=on")
         echo "mkdir -p ${dir@Q} && mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose share$((index++)) ${dir@Q}"
     done >"$job/mounts"
     if [[ ${2:-} == systemd ]]; then
+        reboots=() # The job runs again at each boot.
         # The boot would not finish while systemd.run's own unit lasted, so that one only starts another.
         init='systemd.run="systemd-run --unit=lab /sbin/lab-init" systemd.run_success_action=none'
         init+=' systemd.unit=multi-user.target systemd.wants=kernel-command-line.service systemd.firstboot=off'
@@ -85,7 +86,7 @@ host_command() {
         echo 'systemctl is-system-running --wait --quiet || systemctl --failed --no-pager' >>"$job/mounts"
     fi
     # shellcheck disable=SC2054 # The commas are QEMU's.
-    qemu=(qemu-system-x86_64 -accel tcg -cpu max -smp "${TORPOR_LAB_CPUS:-1}" -m 6G -nodefaults -no-reboot -display none
+    qemu=(qemu-system-x86_64 -accel tcg -cpu max -smp "${TORPOR_LAB_CPUS:-1}" -m 6G -nodefaults "${reboots[@]}" -display none
         -kernel "$lab/host/vmlinuz" -initrd "$lab/host/initrd"
         -append "root=/dev/vda rw $init console=ttyS0 quiet mitigations=off cryptomgr.notests panic=-1"
         -drive "file=${lab//,/,,}/host/disk,format=raw,if=virtio,snapshot=on"

@@ -21,6 +21,8 @@ const USUAL_LENGTH: u64 = 1 << 20;
 pub trait Stored: Serialize + DeserializeOwned + Plausible {
     /// Raised whenever an older torpor could misread the file.
     const FORMAT: u32;
+    /// Whether it is written with a checksum, in the key `checksum`. One that has none is taken as it is.
+    const IS_RECORD: bool = false;
 }
 
 /// Damage can leave a file that still parses.
@@ -53,6 +55,7 @@ pub fn load<T: Stored>(path: &Path) -> Result<T, LoadError> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
+        checksum: Option<String>,
     }
     let damaged = |cause| LoadError::Damaged(path.to_owned(), cause);
     let unread = |cause: io::Error| match cause.raw_os_error() {
@@ -73,9 +76,12 @@ pub fn load<T: Stored>(path: &Path) -> Result<T, LoadError> {
     file.read_to_end(&mut bytes).map_err(unread)?;
     // An editor may have added this to a record that was mended by hand.
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
+    let Header { format, checksum } = serde_json::from_slice(bytes).map_err(damaged)?;
     if format > T::FORMAT {
         return Err(LoadError::Newer { path: path.to_owned(), found: format, known: T::FORMAT });
+    }
+    if checksum.is_some() && checksum != Some(checksum_of(bytes).map_err(damaged)?) {
+        return Err(damaged(Error::custom("its checksum is wrong; once it is mended, delete that key")));
     }
     let value: T = serde_json::from_slice(bytes).map_err(damaged)?;
     value.check().map_err(|flaw| damaged(Error::custom(flaw)))?;
@@ -87,10 +93,21 @@ pub fn encode<T: Stored>(value: &T) -> io::Result<Vec<u8>> {
     #[derive(Serialize)]
     struct Versioned<'a, T> {
         format: u32,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        checksum: Option<String>,
         #[serde(flatten)]
         value: &'a T,
     }
-    Ok(serde_json::to_vec(&Versioned { format: T::FORMAT, value })?)
+    let with = |checksum| serde_json::to_vec(&Versioned { format: T::FORMAT, checksum, value });
+    Ok(if T::IS_RECORD { with(Some(checksum_of(&with(None)?)?)) } else { with(None) }?)
+}
+
+/// Of what it says, however that is laid out.
+fn checksum_of(json: &[u8]) -> serde_json::Result<String> {
+    let mut value: serde_json::Value = serde_json::from_slice(json)?;
+    value.as_object_mut().map(|fields| fields.remove("checksum"));
+    value.sort_all_objects();
+    Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(value.to_string().as_bytes())))
 }
 
 /// Writes a file that does not exist yet. It is not durable until it and its directory are synced.

@@ -38,12 +38,28 @@ pub struct Settings {
     first_uid: u32,
     pub cgroup: Option<PathBuf>,
     vmm_memory: Size,
+    core_scheduling: CoreScheduling,
+}
+
+/// Who may run on the other threads of a vCPU's core. It is written as Cloud Hypervisor's API has it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all(deserialize = "snake_case"))]
+pub enum CoreScheduling {
+    #[default]
+    Vm,
+    Vcpu,
+    Off,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         // systemd's plan of user ids leaves the range from here unused.
-        Self { first_uid: 0x7000_0000, cgroup: None, vmm_memory: Size::mib(256) }
+        Self {
+            first_uid: 0x7000_0000,
+            cgroup: None,
+            vmm_memory: Size::mib(256),
+            core_scheduling: CoreScheduling::Vm,
+        }
     }
 }
 
@@ -90,6 +106,10 @@ impl Jail {
         let cgroups = cgroups.and_then(|parent| cgroup::claim(&parent).map(|()| parent));
         let cgroups = cgroups.map_err(|cause| format!("VMMs have no memory, CPU or pid limits: {cause:#}"));
         Arc::new(Self { view, cgroups, settings, network })
+    }
+
+    pub fn core_scheduling(&self) -> CoreScheduling {
+        self.settings.core_scheduling
     }
 
     pub fn measures(&self) -> Vec<Measure> {

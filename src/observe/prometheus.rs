@@ -1,5 +1,6 @@
 //! The text of `/metrics`. What is not known has no series, rather than a zero.
 
+use std::collections::BTreeMap;
 use std::{fmt, net::SocketAddr, time::Duration};
 
 use anyhow::Context;
@@ -129,7 +130,56 @@ impl Page {
         });
     }
 
+    /// A sandbox has a new VMM after each pause, and these series stay the same.
+    fn guests(&mut self, vmms: &[Reading]) {
+        let by_id = BTreeMap::from_iter(vmms.iter().filter_map(|vmm| Some((vmm.sandbox_id.clone()?, vmm))));
+        let each = |value: fn(&Reading) -> Option<u64>| {
+            by_id
+                .iter()
+                .filter_map(move |(id, vmm)| Some((vec![("sandbox_id", id.clone())], value(vmm)? as f64)))
+        };
+        self.add(
+            "guest_rss_bytes",
+            "Its VMM's resident memory, shared pages included.",
+            each(|vmm| Some(vmm.rss_bytes)),
+        );
+        self.add(
+            "guest_private_bytes",
+            "Its VMM's resident anonymous memory.",
+            each(|vmm| Some(vmm.private_bytes)),
+        );
+        self.add(
+            "guest_pss_bytes",
+            "Its VMM's resident memory, with shared pages divided.",
+            each(|vmm| vmm.pss_bytes),
+        );
+        for (name, help, unit) in [
+            ("guest_device_bytes_total", "Moved by each device since the last resume.", "_bytes"),
+            ("guest_device_operations_total", "Requests to each disk since the last resume.", "_ops"),
+            ("guest_device_frames_total", "Moved by each network device since the last resume.", "_frames"),
+        ] {
+            let devices = by_id
+                .iter()
+                .flat_map(|(id, vmm)| vmm.devices.iter().flatten().map(move |device| (id, device)));
+            let series = devices.flat_map(|(id, (device, counters))| {
+                counters.iter().filter_map(move |(counter, count)| {
+                    let direction = counter.strip_suffix(unit)?.into();
+                    Some((
+                        vec![
+                            ("sandbox_id", id.clone()),
+                            ("device", device.clone()),
+                            ("direction", direction),
+                        ],
+                        *count as f64,
+                    ))
+                })
+            });
+            self.add(name, help, series);
+        }
+    }
+
     fn vmms(&mut self, vmms: &[Reading]) {
+        self.guests(vmms);
         self.add(
             "vmms",
             "VMM processes on the host, whoever started them.",

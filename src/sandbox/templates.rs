@@ -79,7 +79,10 @@ impl Templates {
             });
         });
         let (launcher, shape) = (&self.microvms.launcher, profile.shape);
-        let vmm = launcher.proven().await?.vmm.name;
+        let release = launcher.proven().await?.vmm;
+        // The stand-in runs no guest.
+        let features = if launcher.caveat().is_none() { release.cpu_features() } else { Vec::new() };
+        let (profile, vmm) = (VmProfile { cpu_features: features.join(" ").into(), ..profile }, release.name);
         let request = Request {
             need: Amounts::of_vm(shape.memory),
             arrival: Instant::now(),

@@ -21,7 +21,7 @@ use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Image, manifest::Manifest, merge};
+use super::{Image, manifest::Manifest, merge, sum::Sum};
 use crate::{
     host::{
         durable,
@@ -210,6 +210,9 @@ impl Contents {
         }
         fs::write(image.file(CONFIG_FILE), self.config)?;
         fs::write(image.file(STATE_FILE), self.state)?;
+        if parent.is_none() {
+            Sum::store(None, &image.base())?;
+        }
         if diff.is_empty() {
             durable::remove(&image.diff())?;
         }

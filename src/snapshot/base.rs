@@ -2,7 +2,7 @@
 
 use fs_err as fs;
 
-use super::{Captured, Image, changes::Changes};
+use super::{Captured, Image, changes::Changes, sum::Sum};
 use crate::{
     host::{blocking, durable, ranges::Ranges, sparse},
     vmm::{Ram, Vmm},
@@ -24,6 +24,7 @@ pub async fn capture_base(vmm: &Vmm, image: &Image) -> anyhow::Result<Captured> 
         }
         sparse::compact(&ram, &image.base())?;
         fs::remove_file(ram)?;
+        Sum::store(None, &image.base())?;
         durable::remove(&image.run_dir())?;
         Ok(Captured { image, vmm: saved.release, diff: Ranges::default(), changes: Changes::default() })
     })

@@ -12,6 +12,7 @@ use super::{
     Image,
     layer::{self, BATCH, Content, Layer, PAGE, Provisional, Writer, ZEROS},
     stack::Stack,
+    sum::Sum,
 };
 use crate::{
     host::{durable, error::HostFault, fault, ranges::Ranges, sparse},
@@ -113,7 +114,7 @@ fn store(memory: &GuestMemory, entries: &[(u32, Content)], writer: &mut Writer) 
 
 /// The guest sees only its own copies of these pages, so its VMM is not harmed.
 fn into_base(memory: &GuestMemory, pages: &[u32], image: &Image) -> io::Result<Changes> {
-    let (base, mut written) = (Base::open(image, true)?, 0);
+    let (base, mut written, mut sum) = (Base::open(image, true)?, 0, Sum::stored(&image.base()));
     let (mut ram, mut old) = (vec![0; BATCH * PAGE], vec![0; BATCH * PAGE]);
     let (first, second) = pages.split_at(pages.len() / 2);
     for (half, step) in [(first, "capture.base_half_written"), (second, "capture.base_written")] {
@@ -121,14 +122,17 @@ fn into_base(memory: &GuestMemory, pages: &[u32], image: &Image) -> io::Result<C
             memory.read_parts(runs(batch), &mut ram)?;
             base.read(batch, &mut old)?;
             let pairs = batch.iter().zip(ram.chunks(PAGE).zip(old.chunks(PAGE)));
-            let news = Vec::from_iter(
-                pairs.filter(|(_, (new, old))| new != old).map(|(page, (new, _))| (*page, new)),
-            );
+            let news =
+                Vec::from_iter(pairs.filter(|(_, (new, old))| new != old).map(|(page, (new, old))| {
+                    sum.iter_mut().for_each(|sum| sum.replace(*page, old, new));
+                    (*page, new)
+                }));
             written += write_pages(&base.file, &news)?;
             durable::start_writeback(&base.file);
         }
         fault::step(step)?;
     }
+    Sum::store(sum, &image.base())?;
     Ok(Changes { written, ..Changes::default() })
 }
 

@@ -1,15 +1,16 @@
 //! What a check of the store can find, and checking an image. Nothing here changes a file.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::{Image, layer, manifest::Manifest};
+use super::{Image, layer, manifest::Manifest, sum::Sum};
 use crate::{
     host::{
         durable::{self, LoadError, Plausible, Stored},
@@ -120,6 +121,18 @@ pub fn at_rest(image: &Image, findings: &mut Findings) {
         found.iter().filter(|path| !listed.contains(path)).for_each(|path| findings.unfinished(path));
     }
     image.working_files().iter().for_each(|path| findings.unfinished(path));
+}
+
+/// Reads through a base. One that is sound is `seen`, so that its other links need not be.
+pub fn memory(image: &Image, seen: &mut HashSet<u64>, findings: &mut Findings) {
+    let base = image.base();
+    let Ok(inode) = fs::metadata(&base).map(|found| found.ino()) else { return };
+    if !seen.contains(&inode) && !findings.0.iter().any(|found| found.path == base) {
+        match Sum::verify(&base) {
+            Ok(()) => drop(seen.insert(inode)),
+            Err(flaw) => findings.damaged(&base, flaw),
+        }
+    }
 }
 
 /// Checks an image that a VM runs from, which has no snapshot. Its next pause needs the base.

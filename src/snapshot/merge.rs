@@ -9,7 +9,7 @@ use fs_err as fs;
 
 use super::{
     Image, ProvenVmm, changes::write_pages, extents::copy_cost, layer::as_damage, manifest::Manifest,
-    stack::Stack,
+    stack::Stack, sum::Sum,
 };
 use crate::host::{durable, fault, ranges::Ranges, size::Size, sparse, version::Version};
 
@@ -94,6 +94,7 @@ pub(super) fn replace_base(
         durable::remove(&draft)?;
         let base = make(&draft)?;
         version.put_on(&base)?;
+        Sum::store(None, &draft)?;
         base.sync_all()?;
         fault::step("merge.drafted")?;
         fs::rename(&draft, image.base())?;

@@ -28,6 +28,7 @@ mod pack;
 mod prepare;
 mod sizes;
 mod stack;
+mod sum;
 
 use serde::{Deserialize, Serialize};
 

@@ -57,6 +57,12 @@ pub async fn boot(
     progress: &Progress,
 ) -> anyhow::Result<Booted> {
     let proven = launcher.proven().await?;
+    if image.disk().exists() && !proven.vmm.drains_disks() {
+        return Err(Code::VmmUnavailable.error(format!(
+            "{} may lose a write to a disk at a pause; a template with a root needs v53 or later",
+            proven.vmm
+        )));
+    }
     if payload.agent && !image.boot().exists() {
         tokio::task::block_in_place(|| payload.keep(image))?;
     }
@@ -79,6 +85,7 @@ pub async fn boot(
         disk: image.disk().exists().then(|| inside.disk()),
         agent: payload.agent,
         network,
+        core_scheduling: launcher.starter.jail.core_scheduling(),
         ..Blueprint::default()
     };
     progress("booting");

@@ -58,6 +58,9 @@ pub struct VmProfile {
     pub defaults: Defaults,
     #[serde(default)]
     pub network: Network,
+    /// The optional instructions that its guest was offered as it booted.
+    #[serde(default)]
+    pub cpu_features: std::sync::Arc<str>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,6 +80,7 @@ pub struct TemplateRecord {
 
 impl Stored for TemplateRecord {
     const FORMAT: u32 = 1;
+    const IS_RECORD: bool = true;
 }
 
 /// Names are safe in a URL, a table and a shell.

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use bytes::Bytes;
 
-use crate::host::size::Size;
+use crate::{host::size::Size, jail::CoreScheduling};
 
 /// Where a booting VMM finds these, in its working directory.
 pub(super) const KERNEL: &str = "kernel";
@@ -31,6 +31,7 @@ pub struct Blueprint {
     /// Whether the guest runs an agent, and so needs a channel to the host.
     pub agent: bool,
     pub network: bool,
+    pub core_scheduling: CoreScheduling,
 }
 
 /// A snapshot's directory.

@@ -80,6 +80,17 @@ impl Release {
         self.dialect
     }
 
+    /// Whether a pause waits for the disks' requests in flight.
+    pub fn drains_disks(&self) -> bool {
+        self.dialect != Dialect::CloudHypervisor || self.series() >= [53, 0]
+    }
+
+    /// The first of the instructions that a guest was `offered` that it could not have here.
+    pub fn lacking<'a>(&self, offered: &'a str) -> Option<&'a str> {
+        let own = self.cpu_features();
+        offered.split_whitespace().find(|feature| !own.iter().any(|own| own == feature))
+    }
+
     /// Whether a later version may refuse its snapshots.
     pub fn must_be_kept(&self) -> bool {
         self.dialect != Dialect::Qemu

@@ -325,8 +325,8 @@ fn a_reused_pid_is_never_signalled() {
     let mut bystander = Command::new("sleep").arg("1000").spawn().unwrap();
     let record = fs::read_to_string(&path).unwrap();
     assert!(record.contains(&format!("\"pid\":{pid},")));
-    fs::write(&path, record.replace(&format!("\"pid\":{pid},"), &format!("\"pid\":{},", bystander.id())))
-        .unwrap();
+    let record = record.replace(&format!("\"pid\":{pid},"), &format!("\"pid\":{},", bystander.id()));
+    fs::write(&path, record.replace("checksum", "ignored")).unwrap();
     host.start();
     sandbox.becomes("failed");
     sandbox.kill();

@@ -200,6 +200,41 @@ fn a_template_that_rots_is_noticed_but_one_whose_holes_are_filled_is_whole() {
 }
 
 #[test]
+fn a_sandboxs_own_memory_that_rots_is_noticed_after_any_number_of_pauses() {
+    let host = Host::configured("snapshots.merge_threshold = 0");
+    let sandbox = host.create();
+    if xattr::get(&host.state, "user.any").is_err() {
+        return crate::fixture::skip("this file system has no extended attributes").unwrap_or_default();
+    }
+    for seed in [1, 2, 0, 3] {
+        sandbox.probe().write(4096..4100 + seed, seed);
+        sandbox.pause_and_settle();
+        assert_eq!(host.fsck(&[]), (0, vec![]));
+    }
+    let base = sandbox.dir().join("vm/snapshot/base.mem");
+    rot(&base, 4097 * 4096, b"rotten");
+    assert_eq!(host.fsck(&[]), (4, vec![host.finding("damaged", &base)]));
+}
+
+#[test]
+fn a_record_that_still_parses_is_held_to_its_checksum_until_it_is_mended() {
+    let host = Host::plain();
+    let sandbox = host.create_with(json!({ "metadata": { "job": "1" } }));
+    sandbox.pause_and_settle();
+    let path = sandbox.dir().join("record.json");
+    let mut record: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let check = |record: &serde_json::Value| {
+        fs::write(&path, format!("\u{feff}{record:#}\r\n")).unwrap();
+        host.fsck(&[]).1
+    };
+    assert_eq!(check(&record), [""; 0]);
+    record["metadata"]["job"] = "3".into();
+    assert_eq!(check(&record), [host.finding("damaged", &path)]);
+    record.as_object_mut().unwrap().remove("checksum");
+    assert_eq!(check(&record), [""; 0]);
+}
+
+#[test]
 fn unknown_files_are_reported_and_kept() {
     let host = Host::plain();
     let sandbox = host.create();

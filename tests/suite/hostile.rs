@@ -238,6 +238,7 @@ fn an_agent_is_asked_only_for_what_it_lists_and_the_rest_needs_a_rebuild() {
     assert_eq!(host.get("/v1/templates/default")["rebuild_brings"], json!([]));
     let mut record = read(path.clone());
     record["traits"]["abilities"] = abilities.clone();
+    record["checksum"].take();
     fs::write(path, record.to_string()).unwrap();
 
     let guest = Guest::take_over(&sandbox);

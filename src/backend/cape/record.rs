@@ -36,6 +36,7 @@ pub struct RequestRecord {
 
 impl Stored for RequestRecord {
     const FORMAT: u32 = 1;
+    const IS_RECORD: bool = true;
 }
 
 impl Plausible for RequestRecord {

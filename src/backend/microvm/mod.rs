@@ -51,6 +51,7 @@ pub struct MicroVm {
     memory: Size,
     agent: bool,
     network: Network,
+    cpu_features: Arc<str>,
     cell: Cell,
     /// Until the first start.
     template: Option<Arc<Template>>,
@@ -98,6 +99,7 @@ impl MicroVm {
             memory: profile.shape.memory,
             agent: profile.agent,
             network: profile.network,
+            cpu_features: profile.cpu_features.clone(),
             template: None,
             state: State::Creating,
             run: None,

@@ -46,6 +46,7 @@ pub struct RunRecord {
 
 impl Stored for MachineRecord {
     const FORMAT: u32 = 1;
+    const IS_RECORD: bool = true;
 }
 
 impl MachineRecord {

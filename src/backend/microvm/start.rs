@@ -11,13 +11,13 @@ use crate::{
     guest::Endpoint,
     host::{
         blocking,
-        error::{Code, HostFault, warn},
+        error::{Code, Coded, HostFault, warn},
         fault,
         id::Id,
     },
     net::Network,
-    snapshot,
-    vmm::VmState,
+    snapshot::{self, ProvenVmm},
+    vmm::{Starter, VmState},
 };
 
 const AMNESIA: &str =
@@ -47,6 +47,18 @@ impl MicroVm {
     /// Loads the snapshot into a new VMM, and records that it is used up.
     async fn restore(&mut self) -> anyhow::Result<()> {
         let (starter, proven) = self.host.launcher.for_image(&self.image).await?;
+        let release = proven.vmm.clone();
+        // A VMM that refuses the CPU gives only the numbers of some registers.
+        self.restore_on(&starter, proven).await.map_err(|error| match release.lacking(&self.cpu_features) {
+            Some(feature) if matches!(Coded::from(&error).code, Code::Internal | Code::VmmFailed | Code::VmmUnavailable) => {
+                let why = format!("the guest booted on a CPU with {feature:.40}, which this host lacks; reboot the sandbox, or rebuild the template");
+                error.context(Code::SnapshotIncompatible.with(why))
+            }
+            _ => error,
+        })
+    }
+
+    async fn restore_on(&mut self, starter: &Starter, proven: ProvenVmm) -> anyhow::Result<()> {
         let is_wired = self.network == Network::Outbound || self.image.needs_tap();
         if is_wired {
             self.cell.wire(self.network).await?;

@@ -20,7 +20,7 @@ pub fn to_boot(blueprint: &Blueprint, dialect: Dialect) -> Value {
             .map(|(id, path, readonly)| json!({ "id": id, "path": path, "readonly": readonly, "image_type": "Raw", "disable_aio": true }))
             .collect();
     let mut config = json!({
-        "cpus": { "boot_vcpus": blueprint.vcpus, "max_vcpus": blueprint.vcpus, "nested": false },
+        "cpus": { "boot_vcpus": blueprint.vcpus, "max_vcpus": blueprint.vcpus, "nested": false, "core_scheduling": blueprint.core_scheduling },
         "payload": { "kernel": KERNEL, "initramfs": blueprint.initramfs.as_ref().map(|_| INITRAMFS), "cmdline": blueprint.cmdline },
         "disks": (!disks.is_empty()).then_some(disks),
         // The VMM maps it privately, so what a guest writes there is its own, and counts against its cgroup.

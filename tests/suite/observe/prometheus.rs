@@ -59,6 +59,8 @@ fn operations_vmms_and_the_host_are_exported_in_a_form_that_promtool_passes() {
         format!(r#"vmm_info{{{labels},version="53.0.0",state="running",stand_in="true"}}"#),
         format!(r#"vmm_device_total{{{labels},device="disk",counter="read_bytes"}}"#),
         format!("vmm_pss_bytes{{{labels}}}"),
+        format!(r#"guest_pss_bytes{{sandbox_id="{}"}}"#, sandbox.id),
+        format!(r#"guest_device_bytes_total{{sandbox_id="{}",device="disk",direction="read"}}"#, sandbox.id),
         r#"sandboxes{state="running"}"#.into(),
         "host_memory_available_bytes".into(),
     ] {
