@@ -1,8 +1,10 @@
+import asyncio
+import contextlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from torpor import ApiError, Client, TransportError
+from torpor import ApiError, AsyncClient, Client, NotFoundError, TransportError
 
 
 def test_a_sandbox_keeps_its_files_through_a_pause(daemon):
@@ -78,3 +80,69 @@ def test_sessions_and_processes(daemon):
     client.signal(id, terminal.id, "TERM")
     assert client.wait(id, terminal.id).exit_code == 143
     assert [process.pid for process in client.processes(id)] == [terminal.pid]
+
+
+def test_files_copies_and_archives(stand_in):
+    client, name = stand_in.client, "a b/é?&+%2E"
+    with client.sandbox() as sandbox:
+        id = sandbox.id
+        assert client.write_file(id, name, [b"\0", b"\xff"], mode=0o600).mode == 0o600
+        snapshot = client.snapshot(id, "kept")
+        assert client.template("kept") == client.templates()[1]
+        client.rename(id, name, client.make_dir(id, "d").path + "/moved")
+        client.symlink(id, "d/link", "moved")
+        assert sorted(entry.kind for entry in client.list_dir(id, "d")) == ["file", "symlink"]
+        client.remove_file(id, "d")
+        with pytest.raises(NotFoundError):
+            client.stat(id, "d")
+        client.rollback(id, snapshot.id)
+        (fork,) = client.fork(id, metadata={"try": "2"})
+        assert (fork.parent, client.set_idle(fork.id, 99, "kill").idle_ttl_s) == (id, 99)
+        moved = client.import_archive(client.export(fork.id, thin=True))
+        assert client.read_file(client.reboot(moved).id, name) == b"\0\xff"
+        assert client.metrics(moved).rss_bytes > 0 == len(client.logs(moved).console)
+        client.import_archive(client.export_template("kept"), name="again")
+        client.remove_template("kept")
+        assert [holder["name"] for holder in client.usage()["snapshots"]["each"]] == ["again"]
+    assert id not in stand_in.states()
+
+
+def test_the_asynchronous_client_runs_calls_at_once_and_cancels_them(daemon):
+    async def use(client):
+        async with client.sandbox() as sandbox:
+            id = sandbox.id
+            meet = "touch {0}; until [ -e {1} ]; do sleep 0.05; done; echo {0}"
+            results = await asyncio.gather(*(client.exec(id, meet.format(*pair)) for pair in ("ab", "ba")))
+            assert [result.stdout for result in results] == ["a\n", "b\n"]
+
+            slow = asyncio.create_task(client.exec(id, "touch begun; sleep 1000", session="s"))
+            await client.exec(id, "until [ -e begun ]; do sleep 0.05; done")
+            slow.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await slow
+            assert (await client.exec(id, "echo free", session="s")).stdout == "free\n"
+
+            await client.write_file(id, "note", iter([b"a", b"b"]))
+            process = await client.start(id, "cat note")
+            assert [piece.data async for piece in client.output(id, process.id, follow=True)] == [b"ab"]
+            with pytest.raises(NotFoundError):
+                await client.inspect("..")
+        assert await client.list() == []
+        with pytest.raises(TransportError, match="start `torpor serve`"):
+            await AsyncClient(daemon.dir / "none").health()
+
+    asyncio.run(use(AsyncClient(daemon.socket)))
+
+
+def test_events_are_followed(stand_in):
+    client = stand_in.client
+    with client.sandbox() as sandbox, ThreadPoolExecutor() as pool:
+        first = pool.submit(next, client.events())
+        while not first.done():
+            client.pause(client.resume(sandbox.id).id)
+        assert first.result().id == sandbox.id
+
+
+def test_both_clients_have_the_same_methods():
+    sync, other = ([name for name in dir(kind) if not name.startswith("_")] for kind in (Client, AsyncClient))
+    assert sync == other

@@ -1,27 +1,45 @@
-"""A client for the torpor daemon. The bench's provider is in `torpor.bench`."""
+"""Clients for the torpor daemon. The bench's provider is in `torpor.bench`."""
 
-from .client import (
+from .aio import AsyncClient
+from .client import Client
+from .errors import (
     ApiError,
-    Client,
+    BadRequestError,
+    BusyError,
+    ConflictError,
     Error,
-    ExecResult,
-    Exit,
-    Output,
-    Process,
-    Sandbox,
-    Session,
+    NoRoomError,
+    NotFoundError,
+    NotSupportedError,
+    SandboxFailedError,
+    SnapshotError,
     TransportError,
 )
+from .models import Event, ExecResult, Exit, File, Logs, Metrics, Output, Process, Sandbox, Session, Template
 
 __all__ = [
     "ApiError",
+    "AsyncClient",
+    "BadRequestError",
+    "BusyError",
     "Client",
+    "ConflictError",
     "Error",
+    "Event",
     "ExecResult",
     "Exit",
+    "File",
+    "Logs",
+    "Metrics",
+    "NoRoomError",
+    "NotFoundError",
+    "NotSupportedError",
     "Output",
     "Process",
     "Sandbox",
+    "SandboxFailedError",
     "Session",
+    "SnapshotError",
+    "Template",
     "TransportError",
 ]

@@ -1,0 +1,364 @@
+"""The API's routes. Each function here becomes a method of both clients."""
+
+from __future__ import annotations
+
+import base64
+import builtins
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from ._exchange import Call, Contents, Request, Stream, T, by_line, encode, parse
+from .errors import refusal
+from .models import Event, ExecResult, Exit, File, Logs, Metrics, Output, Process, Sandbox, Session, Template
+
+_PIECE = 1 << 20
+Body = Mapping[str, object]
+Env = Mapping[str, str]
+
+
+def health() -> Call[dict[str, Any]]:
+    """Say how the daemon and its VMM are."""
+    return _json(dict, "GET", "/v1/health")
+
+
+def usage() -> Call[dict[str, Any]]:
+    """Say where the state directory's space goes."""
+    return _json(dict, "GET", "/v1/usage")
+
+
+def events() -> Stream[Event]:
+    """Follow what happens from the first step of the iteration on, until the daemon stops."""
+    return Stream(Request("GET", "/v1/events", wait=None), by_line(_one(Event)))
+
+
+def request(method: str, path: str, body: Body | None = None) -> Call[Any]:
+    """Call any route that takes and gives JSON. Fields of `body` that are None are left out."""
+    return replace(_json(lambda reply: reply, method, path, body), through=None)
+
+
+def create(template: str | None = None, **options: object) -> Call[Sandbox]:
+    """Create a sandbox that answers commands.
+
+    `options` are the request's other fields, such as `metadata`, `env`, `idle_ttl_s` and `backend`.
+    """
+    return _json(_one(Sandbox), "POST", "/v1/sandboxes", {"template": template, **options})
+
+
+def list() -> Call[builtins.list[Sandbox]]:
+    """List the sandboxes in every state, oldest first."""
+    return _json(_each(_one(Sandbox)), "GET", "/v1/sandboxes")
+
+
+def inspect(id: str) -> Call[Sandbox]:
+    """Describe a sandbox, without waking it."""
+    return _json(_one(Sandbox), "GET", _route(id))
+
+
+def pause(id: str) -> Call[Sandbox]:
+    """Return once the snapshot is durable and the VMM is gone. Repeating it is harmless."""
+    return _json(_one(Sandbox), "POST", _route(id, "pause"))
+
+
+def resume(id: str) -> Call[Sandbox]:
+    """Return once the guest has answered. Repeating it is harmless."""
+    return _json(_one(Sandbox), "POST", _route(id, "resume"))
+
+
+def reboot(id: str) -> Call[Sandbox]:
+    """Boot a sandbox afresh on its own disk."""
+    return _json(_one(Sandbox), "POST", _route(id, "reboot"))
+
+
+def kill(id: str) -> Call[None]:
+    """End a sandbox in any state, and delete its files. An unknown id is no error."""
+    return _done("DELETE", _route(id))
+
+
+def set_idle(id: str, ttl: float, action: str | None = None) -> Call[Sandbox]:
+    """Pause or kill it after `ttl` seconds without use. 0 is never."""
+    return _json(_one(Sandbox), "PUT", _route(id, "idle"), {"idle_ttl_s": ttl, "idle_action": action})
+
+
+def snapshot(id: str, name: str | None = None, *, replace: bool = False) -> Call[Template]:
+    """Save its memory and disk, as a template."""
+    return _json(_one(Template), "POST", _route(id, "snapshots"), {"name": name, "replace": replace or None})
+
+
+def rollback(id: str, snapshot: str) -> Call[Sandbox]:
+    """Put it back as a snapshot has it."""
+    return _json(_one(Sandbox), "POST", _route(id, "rollback"), {"snapshot": snapshot})
+
+
+def fork(id: str, count: int = 1, *, metadata: Env | None = None) -> Call[builtins.list[Sandbox]]:
+    """Make copies of it, or none."""
+    return _json(_each(_one(Sandbox)), "POST", _route(id, "fork"), {"count": count, "metadata": metadata})
+
+
+def snapshot_sizes(id: str) -> Call[dict[str, Any] | None]:
+    """Give the sizes that were recorded at the last pause, or None before the first."""
+    return _json(lambda sizes: sizes, "GET", _route(id, "snapshot-sizes"))
+
+
+def metrics(id: str) -> Call[Metrics]:
+    """Measure it, without waking it."""
+    return _json(_one(Metrics), "GET", _route(id, "metrics"))
+
+
+def logs(id: str) -> Call[Logs]:
+    """Give the ends of its console and of its VMM's log."""
+    return _json(_one(Logs), "GET", _route(id, "logs"))
+
+
+def exec(
+    id: str,
+    command: str,
+    *,
+    timeout: float | None = None,
+    cwd: str | None = None,
+    env: Env | None = None,
+    user: str | None = None,
+    session: str | None = None,
+) -> Call[ExecResult]:
+    """Run shell text, waking the sandbox if it is paused. With no `timeout` it may run for ever.
+
+    With `session`, it runs in the shell of that name, which keeps its directory, variables and jobs.
+    """
+    body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session)
+    return _json(_one(ExecResult), "POST", _route(id, "exec"), body, _beyond(timeout))
+
+
+def sessions(id: str) -> Call[builtins.list[Session]]:
+    """List the shells that are open."""
+    return _json(_each(_one(Session)), "GET", _route(id, "sessions"))
+
+
+def end_session(id: str, name: str) -> Call[None]:
+    """End a session's shell, with its jobs."""
+    return _done("DELETE", _route(id, "sessions", name))
+
+
+def start(
+    id: str,
+    command: str,
+    *,
+    timeout: float | None = None,
+    cwd: str | None = None,
+    env: Env | None = None,
+    user: str | None = None,
+    session: str | None = None,
+    stdin: bool = False,
+    terminal: tuple[int, int] | None = None,
+) -> Call[Process]:
+    """Start a process that outlives this call, any pause, and the daemon.
+
+    `stdin` keeps its input open for `send`. `terminal` gives it one, of so many rows and columns.
+    """
+    body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session, stdin=stdin)
+    size = terminal and {"rows": terminal[0], "cols": terminal[1]}
+    return _json(_process, "POST", _route(id, "processes"), {**body, "terminal": size})
+
+
+def processes(id: str) -> Call[builtins.list[Process]]:
+    """List the processes that are running, and the last that ended."""
+    return _json(_each(_process), "GET", _route(id, "processes"))
+
+
+def process(id: str, process: str) -> Call[Process]:
+    """Describe a process."""
+    return _json(_process, "GET", _route(id, "processes", process))
+
+
+def output(id: str, process: str, *, offset: int = 0, follow: bool = False) -> Stream[Output]:
+    """Read a process's output from `offset`. With `follow`, go on through any pause until it exits.
+
+    After a `TransportError` or a `BusyError`, call again with the last `next_offset`.
+    """
+    path = _route(id, "processes", process, "output", offset=offset, follow=follow)
+    return Stream(Request("GET", path, wait=None if follow else 0), by_line(_output))
+
+
+def send(id: str, process: str, data: bytes | str = b"", *, close: bool = False) -> Call[None]:
+    """Write to a process's input, and with `close`, end it."""
+    whole = data.encode() if isinstance(data, str) else data
+    starts = range(0, len(whole) or 1, _PIECE)
+    paths = [_route(id, "processes", process, "input", close=close and at == starts[-1]) for at in starts]
+    return Call(
+        [Request("POST", path, whole[at : at + _PIECE]) for path, at in zip(paths, starts, strict=True)],
+        _ignore,
+    )
+
+
+def signal(id: str, process: str, signal: int | str) -> Call[None]:
+    """Signal a process's group, by number or by a name such as `TERM`."""
+    name = signal if isinstance(signal, str) else f"{signal:d}"
+    return _done("POST", _route(id, "processes", process, "signal"), {"signal": name})
+
+
+def resize(id: str, process: str, rows: int, cols: int) -> Call[None]:
+    """Change the size of a process's terminal."""
+    return _done("POST", _route(id, "processes", process, "resize"), {"rows": rows, "cols": cols})
+
+
+def wait(id: str, process: str, *, timeout: float | None = None) -> Call[Exit | None]:
+    """Wait for a process to exit. Gives None if it is still running after `timeout`."""
+    path = _route(id, "processes", process, "wait")
+    return _json(lambda reply: _process(reply).exit, "POST", path, {"timeout_s": timeout}, _beyond(timeout))
+
+
+def remove(id: str, process: str) -> Call[None]:
+    """Kill a process with all that it started, and forget it."""
+    return _done("DELETE", _route(id, "processes", process))
+
+
+def read_file(id: str, path: str, *, user: str | None = None) -> Call[bytes]:
+    """Give a file's contents."""
+    return Call([Request("GET", _route(id, "files", path=path, user=user))], bytes)
+
+
+def write_file(
+    id: str, path: str, contents: Contents | str, *, mode: int | None = None, user: str | None = None
+) -> Call[File]:
+    """Replace a file's contents, once all of them have arrived."""
+    route = _route(id, "files", path=path, user=user, mode=None if mode is None else f"{mode:o}")
+    return Call(
+        [Request("PUT", route, contents.encode() if isinstance(contents, str) else contents)],
+        lambda text: _one(File)(parse(text)),
+    )
+
+
+def stat(id: str, path: str, *, user: str | None = None) -> Call[File]:
+    """Describe a file, without following a symlink."""
+    return _json(_one(File), "GET", _route(id, "files", "stat", path=path, user=user))
+
+
+def list_dir(id: str, path: str, *, user: str | None = None) -> Call[builtins.list[File]]:
+    """List a directory, in no order."""
+    return _json(_each(_one(File)), "GET", _route(id, "files", "list", path=path, user=user))
+
+
+def make_dir(id: str, path: str, *, user: str | None = None) -> Call[File]:
+    """Make a directory and its parents, if they are missing."""
+    return _json(_one(File), "POST", _route(id, "files", "mkdir", path=path, user=user))
+
+
+def symlink(id: str, path: str, target: str, *, user: str | None = None) -> Call[File]:
+    """Make `path` a link to `target`."""
+    return _json(_one(File), "POST", _route(id, "files", "symlink", path=path, to=target, user=user))
+
+
+def rename(id: str, path: str, to: str, *, user: str | None = None) -> Call[File]:
+    """Rename a file or a directory."""
+    return _json(_one(File), "POST", _route(id, "files", "rename", path=path, to=to, user=user))
+
+
+def remove_file(id: str, path: str, *, user: str | None = None) -> Call[None]:
+    """Remove a file or a whole directory, if it is there."""
+    return _done("DELETE", _route(id, "files", path=path, user=user))
+
+
+def templates() -> Call[builtins.list[Template]]:
+    """List the templates and snapshots, by name."""
+    return _json(_each(_one(Template)), "GET", "/v1/templates")
+
+
+def template(name: str) -> Call[Template]:
+    """Describe a template or a snapshot."""
+    return _json(_one(Template), "GET", _path("templates", name))
+
+
+def build_template(name: str, kernel: str | os.PathLike[str], **options: object) -> Call[Template]:
+    """Build one from absolute paths on the daemon's host. `options` are fields such as `root` and `setup`."""
+    return _json(
+        _one(Template), "POST", "/v1/templates", {"name": name, "kernel": os.fspath(kernel), **options}, None
+    )
+
+
+def remove_template(name: str) -> Call[None]:
+    """Remove a template or a snapshot. Its sandboxes are not affected."""
+    return _done("DELETE", _path("templates", name))
+
+
+def export(id: str, *, thin: bool = False) -> Stream[bytes]:
+    """Give an archive of a sandbox, in pieces. A `thin` one leaves out the template."""
+    return Stream(Request("GET", _route(id, "export", thin=thin)), lambda piece: [piece])
+
+
+def export_template(name: str, *, thin: bool = False) -> Stream[bytes]:
+    """The same, of a template or a snapshot."""
+    return Stream(Request("GET", _path("templates", name, "export", thin=thin)), lambda piece: [piece])
+
+
+def import_archive(archive: Contents, *, name: str | None = None) -> Call[str]:
+    """Bring in what an export gave, and give the new id."""
+    return Call([Request("POST", _path("import", name=name), archive)], lambda text: str(parse(text)["id"]))
+
+
+def _route(id: str, /, *rest: str, **query: str | int | None) -> str:
+    if not id:
+        raise ValueError("the sandbox's id is empty")
+    return _path("sandboxes", id, *rest, **query)
+
+
+def _path(*parts: str, **query: str | int | None) -> str:
+    given = {
+        name: os.fsencode(value) if isinstance(value, str) else json.dumps(value)
+        for name, value in query.items()
+        if value is not None
+    }
+    # A library would take a name of dots for a step up the path.
+    path = "/v1/" + "/".join(quote(part, safe="").replace(".", "%2E") for part in parts)
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+def _beyond(timeout: float | None) -> float | None:
+    return max(timeout, 0) if timeout else None
+
+
+def _json(
+    read: Callable[[Any], T], method: str, path: str, body: Body | None = None, wait: float | None = 0
+) -> Call[T]:
+    through = (lambda request: read(request(method, path, body))) if wait == 0 else None
+    return Call(
+        [Request(method, path, encode(body), wait)], lambda text: read(parse(text) if text else None), through
+    )
+
+
+def _done(method: str, path: str, body: Body | None = None) -> Call[None]:
+    return _json(_ignore, method, path, body)
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+def _one(kind: type[T]) -> Callable[[Any], T]:
+    """Replies may gain fields, so take only the known ones."""
+    model: Any = kind
+    return lambda reply: kind(
+        **{field.name: reply[field.name] for field in fields(model) if field.name in reply}
+    )
+
+
+def _each(read: Callable[[Any], T]) -> Callable[[Any], builtins.list[T]]:
+    return lambda replies: [read(reply) for reply in replies]
+
+
+def _process(reply: Any) -> Process:
+    return _one(Process)({**reply, "exit": reply["exit"] and _one(Exit)(reply["exit"])})
+
+
+def _output(line: Any) -> Output | None:
+    ((kind, body),) = line.items()
+    if kind == "error":
+        raise refusal(200, body["code"], body["message"])
+    if kind == "dropped":
+        return Output("stdout", b"", body["next_offset"], body["bytes"])
+    return (
+        Output(kind, base64.b64decode(body["base64"]), body["next_offset"])
+        if kind in ("stdout", "stderr")
+        else None
+    )
