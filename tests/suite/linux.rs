@@ -135,6 +135,6 @@ fn a_root_with_another_libc_works_and_a_bad_build_says_why(tier: Tier) {
     sandbox.pause();
     assert_eq!(
         sandbox.run("ls /lib* 2>/dev/null; grep -c ^processor /proc/cpuinfo; cat /sys/block/vdb/size"),
-        "2\n131072"
+        "modules\n2\n131072"
     );
 }

@@ -233,6 +233,11 @@ fn every_file_that_torpor_writes_has_a_format() {
             name if name.starts_with("pages-") => {
                 assert_eq!(fs::read(&path).unwrap().rchunks(4).nth(2), Some(&[1, 0, 0, 0][..]))
             }
+            "boot.tar" => {
+                let mut archive = tar::Archive::new(fs::File::open(&path).unwrap());
+                let first = archive.entries().unwrap().next().unwrap().unwrap();
+                assert_eq!(serde_json::from_reader::<_, serde_json::Value>(first).unwrap()["format"], 1);
+            }
             name => assert_eq!(read(&path)["format"], if name == "manifest.json" { 2 } else { 1 }),
         }
         checked += 1;
