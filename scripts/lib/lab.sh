@@ -85,8 +85,10 @@ host_command() {
         init+=' systemd.mask=serial-getty@ttyS0.service'
         echo 'systemctl is-system-running --wait --quiet || systemctl --failed --no-pager' >>"$job/mounts"
     fi
+    # A nested guest cannot turn XSAVE on here, so a program that took AVX on trust would die of SIGILL.
+    local cpu=max,-avx,-avx2,-fma,-f16c,-vaes
     # shellcheck disable=SC2054 # The commas are QEMU's.
-    qemu=(qemu-system-x86_64 -accel tcg -cpu max -smp "${TORPOR_LAB_CPUS:-1}" -m 6G -nodefaults "${reboots[@]}" -display none
+    qemu=(qemu-system-x86_64 -accel tcg -cpu "$cpu" -smp "${TORPOR_LAB_CPUS:-1}" -m 6G -nodefaults "${reboots[@]}" -display none
         -kernel "$lab/host/vmlinuz" -initrd "$lab/host/initrd"
         -append "root=/dev/vda rw $init console=ttyS0 quiet mitigations=off cryptomgr.notests panic=-1"
         -drive "file=${lab//,/,,}/host/disk,format=raw,if=virtio,snapshot=on"

@@ -51,7 +51,10 @@ fn a_vmm_started_by_hand_is_described_and_measured(tier: Tier) {
     for (key, kib) in [("rss_bytes", status.vmrss), ("private_bytes", status.rssanon)] {
         assert!((figure(key) / 1024.0 - kib.unwrap() as f64).abs() < 1024.0, "{key}: {paused} {status:?}");
     }
-    assert!(0.0 < figure("pss_bytes") && figure("pss_bytes") < figure("rss_bytes"), "{paused}");
+    // Before Linux 6.2 that count of resident pages may be megabytes behind, and only a walk is exact.
+    let walked = procfs::process::Process::new(vmm.pid()).unwrap().smaps_rollup().unwrap();
+    let resident = walked.memory_map_rollup.0[0].extension.map["Rss"] as f64;
+    assert!(0.0 < figure("pss_bytes") && figure("pss_bytes") < resident, "{paused}");
     assert!(figure("minor_faults") > 0.0 && figure("memory_age_s") >= 0.0);
 }
 
