@@ -93,8 +93,13 @@ impl TryFrom<ExecRequest> for Start {
         let timeout = timeout.filter(|timeout| !timeout.is_zero());
         let exec = Exec { command, user, cwd, env: check_env(env)?, timeout, stdin: false };
         session.as_deref().map_or(Ok(()), check_session)?;
-        let Exec { user, cwd, env, .. } = exec.clone();
-        Ok(Self { exec, session: session.map(|name| InSession { name, user, cwd, env }), ..Self::default() })
+        let session = session.map(|name| InSession {
+            name,
+            user: exec.user.clone(),
+            cwd: exec.cwd.clone(),
+            env: exec.env.clone(),
+        });
+        Ok(Self { exec, session, ..Self::default() })
     }
 }
 
