@@ -65,8 +65,12 @@ pub struct Contents {
 }
 
 impl Part {
+    fn file(self) -> fn(&Image) -> PathBuf {
+        [Image::base, Image::disk, Image::root, Image::boot][self as usize]
+    }
+
     fn of(self, image: &Image) -> PathBuf {
-        [Image::base, Image::disk, Image::root, Image::boot][self as usize](image)
+        self.file()(image)
     }
 
     fn open(self, image: Option<&Image>) -> io::Result<Option<fs::File>> {
@@ -100,14 +104,11 @@ impl Contents {
         let (mut files, mut shared, mut data_bytes) = (BTreeMap::new(), Vec::new(), 0);
         for part in [Part::Memory, Part::Disk, Part::Root, Part::Boot] {
             let Some(file) = part.open(Some(image))? else { continue };
-            let theirs = part.open(parent)?;
-            if part > Part::Disk
-                && theirs.as_ref().map(|file| file.metadata().map(|found| found.ino())).transpose()?
-                    == Some(file.metadata()?.ino())
-            {
+            if part > Part::Disk && parent.is_some_and(|parent| is_shared(part.file(), image, parent)) {
                 shared.push(part);
             } else {
-                data_bytes += extent(&file, theirs.as_ref().filter(|_| part <= Part::Disk))?.bytes();
+                let theirs = part.open(parent.filter(|_| part <= Part::Disk))?;
+                data_bytes += extent(&file, theirs.as_ref())?.bytes();
                 files.insert(part, file.metadata()?.len());
             }
         }
