@@ -1,6 +1,7 @@
 //! What every layer needs: durable files, processes, a terminal, and the types that name things.
 
 pub mod allowance;
+pub mod arch;
 pub mod durable;
 pub mod entry;
 pub mod error;
@@ -31,6 +32,12 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Resul
 pub fn find_tool(name: &str, package: &str) -> anyhow::Result<std::path::PathBuf> {
     let found = which::which(name).or_else(|_| which::which(format!("/sbin/{name}")));
     found.map_err(|_| anyhow::anyhow!("cannot find {name}; install {package}"))
+}
+
+/// Reads a leading `~` as a shell would, for a path from a file or a variable.
+pub fn from_home(path: impl AsRef<std::path::Path>) -> std::path::PathBuf {
+    let path = path.as_ref();
+    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
 }
 
 /// Raises this process's limit on open files as far as it may go.

@@ -45,9 +45,12 @@ pub fn open_for_reading(child: Pid, path: &Path) -> nix::Result<()> {
 /// Says whether this was the call.
 fn rewrite(child: Pid, wanted: &[u8]) -> nix::Result<bool> {
     let mut registers = ptrace::getregs(child)?;
-    let [call, path, flags] = [registers.orig_rax, registers.rsi, registers.rdx];
+    #[cfg(target_arch = "x86_64")]
+    let (call, path, flags) = (registers.orig_rax, registers.rsi, &mut registers.rdx);
+    #[cfg(target_arch = "aarch64")]
+    let (call, path, flags) = (registers.regs[8], registers.regs[1], &mut registers.regs[2]);
     let for_writing = u64::from(libc::O_RDWR.cast_unsigned());
-    if call != libc::SYS_openat.cast_unsigned() || flags & for_writing == 0 {
+    if call != libc::SYS_openat.cast_unsigned() || *flags & for_writing == 0 {
         return Ok(false);
     }
     let (mut found, remote) =
@@ -55,6 +58,6 @@ fn rewrite(child: Pid, wanted: &[u8]) -> nix::Result<bool> {
     if process_vm_readv(child, &mut [IoSliceMut::new(&mut found)], &[remote]).is_err() || found != wanted {
         return Ok(false);
     }
-    registers.rdx = flags & !for_writing;
+    *flags &= !for_writing;
     ptrace::setregs(child, registers).map(|()| true)
 }

@@ -1,6 +1,7 @@
 //! The VMM binary that the daemon serves with, and what has been proved about it.
 
 mod base;
+mod halting;
 mod kept;
 mod proof;
 

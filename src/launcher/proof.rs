@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use anyhow::{Context, ensure};
 use fs_err as fs;
 
-use super::start_for_base;
+use super::{halting, start_for_base};
 use crate::{
     host::{
         error::{Code, Coded},
@@ -60,7 +60,7 @@ struct Bench<'a> {
 impl Bench<'_> {
     async fn make_template(&self, proven: &ProvenVmm) -> anyhow::Result<()> {
         let mut blueprint =
-            Blueprint { vcpus: 1, memory: MEMORY, kernel: halting_kernel().into(), ..Blueprint::default() };
+            Blueprint { vcpus: 1, memory: MEMORY, kernel: halting::kernel().into(), ..Blueprint::default() };
         let vmm = start_for_base(self.starter, &self.cell, &proven.vmm, &self.image, &mut blueprint).await?;
         vmm.boot(&blueprint).await?;
         let mut captured = capture_base(&vmm, &self.image).await?;
@@ -110,25 +110,4 @@ impl Bench<'_> {
 
 fn pages(fills: &[u8]) -> Vec<u8> {
     fills.iter().flat_map(|fill| std::iter::repeat_n(*fill, page_size())).collect()
-}
-
-/// An x86-64 ELF file with a PVH entry point, whose whole program is `hlt` in a loop.
-fn halting_kernel() -> Vec<u8> {
-    const ADDRESS: u32 = 1 << 20;
-    let words = |values: &[u64]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-    let note = [4, 4, 18, u32::from_le_bytes(*b"Xen\0"), ADDRESS].map(u32::to_le_bytes).concat();
-    let code = [0xf4, 0xeb, 0xfd];
-    let (address, note_at, note_len, code_len) =
-        (ADDRESS.into(), 64 + 2 * 56, note.len() as u64, code.len() as u64);
-    [
-        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec(),
-        // An executable for x86-64; its entry; program headers at 64; two of them, of 56 bytes.
-        words(&[2 | 62 << 16 | 1 << 32, address, 64, 0, 64 << 32 | 56 << 48, 2]),
-        // Type and flags, file offset, virtual and physical address, two sizes, alignment.
-        words(&[1 | 5 << 32, note_at + note_len, address, address, code_len, code_len, 1]),
-        words(&[4, note_at, 0, 0, note_len, note_len, 4]),
-        note,
-        code.to_vec(),
-    ]
-    .concat()
 }

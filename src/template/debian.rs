@@ -21,7 +21,7 @@ const PACKAGES: &str = "ca-certificates,curl,e2fsprogs,git,kmod,mount,procps,pyt
 /// The kernel is unpacked beside the root, and not installed in it.
 const HOOKS: [&str; 3] = [
     r#"chroot "$1" sh -ec 'mkdir /kernel && cd /kernel && chown _apt .
-        apt-get download -qq $(apt-cache depends linux-image-cloud-amd64 | sed -n "s/.*Depends: //p")
+        apt-get download -qq $(apt-cache depends linux-image-cloud-$(dpkg --print-architecture) | sed -n "s/.*Depends: //p")
         dpkg -x *.deb . && rm *.deb && chown 0 . && depmod -b . $(ls lib/modules)'"#,
     "copy-out /kernel .",
     r#"rm -r "$1/kernel" && : >"$1/etc/resolv.conf" && echo sandbox >"$1/etc/hostname""#,

@@ -14,7 +14,7 @@ use super::{
     root::{Made, Maker, Source, ext4},
 };
 use crate::{
-    host::{error::Code, size::Size},
+    host::{arch::IS_ARM, error::Code, size::Size},
     net::Network,
     snapshot::Image,
 };
@@ -22,8 +22,9 @@ use crate::{
 /// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM. A pause is no lockup, and
 /// no fault of the clock. The last three make a freed page zeros again, as it is in the base, and keep a small write
 /// from touching 2 MiB.
-const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=k cryptomgr.notests nowatchdog tsc=nowatchdog \
-                       init_on_free=1 init_on_alloc=0 transparent_hugepage=madvise";
+const CMDLINE: &str =
+    "quiet panic=-1 cryptomgr.notests nowatchdog init_on_free=1 init_on_alloc=0 transparent_hugepage=madvise";
+const FOR_THIS_CPU: &str = if IS_ARM { "console=ttyAMA0" } else { "console=ttyS0 reboot=k tsc=nowatchdog" };
 
 const ENTRY_POINT_LOG: &str = "/tmp/entrypoint.log";
 
@@ -137,7 +138,7 @@ impl Recipe {
         }
         setup.extend(self.setup.clone());
         Ok(Payload {
-            cmdline: format!("{CMDLINE} {extra}"),
+            cmdline: format!("{FOR_THIS_CPU} {CMDLINE} {extra}"),
             agent: true,
             indexes_modules: modules.is_some_and(|modules| !modules.are_indexed()),
             defaults,

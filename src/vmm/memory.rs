@@ -23,7 +23,7 @@ use crate::host::{
 
 nix::ioctl_readwrite!(pagemap_scan, b'f', 16, pm_scan_arg);
 
-/// One mapping of the base. x86 has a second for RAM above 3 GiB.
+/// One mapping of the base. There is a second for RAM above about 3 GiB.
 struct Mapping {
     address: u64,
     offsets: Range<u64>,

@@ -8,11 +8,13 @@ use std::{
 };
 
 use super::Dialect;
-use crate::host::error::Code;
+use crate::host::{arch::IS_ARM, error::Code};
 
 /// What the stand-in is called, in either dialect.
 pub const STAND_IN: &str = "stand-in";
 const QEMU: &str = "qemu-system-x86_64";
+pub(super) const ON_ARM: &str = "on arm64 torpor does not drive QEMU, so install Cloud Hypervisor, name it with \
+    --vmm PATH, or try torpor on its stand-in with --vmm sim";
 
 /// How to start a VMM.
 #[derive(Clone, Debug)]
@@ -45,6 +47,7 @@ impl Program {
 
     pub fn locate(&self) -> anyhow::Result<PathBuf> {
         let remedy = match self.path == Path::new(QEMU) {
+            _ if IS_ARM => ON_ARM,
             true => "install the package qemu-system-x86, or name the program with --vmm PATH",
             false => {
                 "install Cloud Hypervisor, name it with --vmm PATH, use QEMU with --vmm qemu, or try torpor on \

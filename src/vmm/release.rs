@@ -111,8 +111,14 @@ impl Release {
                 .collect();
         }
         let about = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let flags = about.lines().find(|line| line.starts_with("flags")).unwrap_or_default().split(' ');
-        flags.filter(|flag| FAMILIES.iter().any(|family| flag.starts_with(family))).map(Into::into).collect()
+        let listed = |heading| {
+            let line = about.lines().find(|line| line.starts_with(heading)).unwrap_or_default();
+            line.split_once(':').unwrap_or_default().1.split_whitespace()
+        };
+        let x86 = listed("flags").filter(|flag| FAMILIES.iter().any(|family| flag.starts_with(family)));
+        // These two are the kernel's doing, and not the CPU's.
+        let arm = listed("Features").filter(|flag| !["evtstrm", "cpuid"].contains(flag));
+        x86.chain(arm).map(Into::into).collect()
     }
 
     /// Whether pages can be laid over the base before the guest runs. Cube starts its guest by itself.

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     host::{
+        arch::IS_ARM,
         error::{Code, Coded},
         process::Process,
     },
@@ -32,6 +33,7 @@ impl Starter {
     /// Runs the program for a moment, to find out what it is.
     pub async fn identify(&self, site: &Site<'_>) -> anyhow::Result<Release> {
         let release = match self.program.alias.is_none() && self.program.is_qemu(self.deadlines.call).await? {
+            true if IS_ARM => return Err(Code::VmmUnavailable.error(super::program::ON_ARM)),
             true => qemu::identify(self, site).await?,
             false => cloud::identify(self, site).await?,
         };

@@ -21,7 +21,7 @@ pub struct TemplateRequest {
     #[arg(default_value_t = name())]
     #[serde(default = "name")]
     pub name: String,
-    /// A Linux bzImage or vmlinux, or any other kernel that the VMM boots. The command line has a
+    /// A Linux bzImage, vmlinux or arm64 Image, or any other kernel that the VMM boots. The command line has a
     /// default: Debian's cloud kernel, with a small Debian for the root unless one is named
     #[arg(long, value_name = "FILE", value_parser = absolute)]
     #[serde(deserialize_with = "Option::deserialize")]

@@ -12,7 +12,7 @@ use libc::{__c_anonymous_ifr_ifru as Value, SIOCADDRT, SIOCSIFADDR, SIOCSIFFLAGS
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 
 use crate::{
-    host::durable,
+    host::{arch::IS_ARM, durable},
     net::{GATEWAY, GUEST, NETMASK},
 };
 
@@ -25,6 +25,10 @@ pub fn raise(interface: &str) -> anyhow::Result<()> {
 
 /// Waits for the device, which may be on its way by hot plug, and routes everything through it.
 pub fn connect() -> anyhow::Result<()> {
+    // There a guest boots without ACPI, so nothing tells it of a new device.
+    if IS_ARM {
+        fs_err::write("/sys/bus/pci/rescan", "1")?;
+    }
     let start = Instant::now();
     while nix::net::if_::if_nametoindex(DEVICE).is_err() {
         ensure!(
@@ -54,7 +58,7 @@ pub fn connect() -> anyhow::Result<()> {
 
 fn set(interface: &str, request: libc::c_ulong, value: Value) -> anyhow::Result<()> {
     let mut name = [0; libc::IFNAMSIZ];
-    name.iter_mut().zip(interface.bytes()).for_each(|(to, byte)| *to = byte.cast_signed());
+    name.iter_mut().zip(interface.bytes()).for_each(|(to, byte)| *to = libc::c_char::from_ne_bytes([byte]));
     // SAFETY: each request that this is given reads an `ifreq`.
     unsafe { control(request, &libc::ifreq { ifr_name: name, ifr_ifru: value }) }
         .with_context(|| format!("cannot set up {interface}"))

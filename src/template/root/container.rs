@@ -13,9 +13,11 @@ use super::{
     archive::sha256,
     tree::{Role, Tree},
 };
-use crate::template::{Defaults, Progress};
+use crate::{
+    host::arch::NAME as ARCHITECTURE,
+    template::{Defaults, Progress},
+};
 
-const ARCHITECTURE: &str = "amd64";
 /// Registries take no larger manifest.
 const LARGEST_JSON: u64 = 4 << 20;
 const DEEPEST_INDEX: usize = 4;

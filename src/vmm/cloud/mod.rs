@@ -1,5 +1,6 @@
 //! Cloud Hypervisor and its fork cube-hypervisor, over their HTTP API.
 
+mod arm;
 mod client;
 mod config;
 mod inbox;
@@ -29,7 +30,7 @@ use super::{
     instance::{Command, Instance},
     outbox::Outbox,
 };
-use crate::host::{blocking, error::Code, lock};
+use crate::host::{arch::IS_ARM, blocking, error::Code, lock};
 
 const API_SOCKET: &str = "api.sock";
 /// Cube logs under /data/log unless told otherwise. Both VMMs have seccomp on unless told otherwise.
@@ -73,8 +74,11 @@ pub async fn to_boot(
     blueprint: &Blueprint,
 ) -> anyhow::Result<Vmm> {
     let mut kernel = blueprint.kernel.clone();
-    // Cube boots only an ELF kernel, by its PVH entry point.
-    if release.dialect == Dialect::CubeHypervisor {
+    if IS_ARM && release.name != super::STAND_IN {
+        let refusal = Code::BadRequest.with("cannot unpack the kernel");
+        kernel = blocking(move || arm::unpack(&kernel)).await.context(refusal)?.into();
+    } else if release.dialect == Dialect::CubeHypervisor {
+        // Cube boots only an ELF kernel, by its PVH entry point.
         let refusal = format!("{release} boots only a vmlinux, and none can be had from this kernel");
         kernel =
             blocking(|| vmlinux::unpack(kernel.into())).await.context(Code::BadRequest.with(refusal))?.into();
@@ -185,11 +189,11 @@ impl Driver for Cloud {
         let has_memory = ram == Ram::All || ram == Ram::AsBooted && self.is_cube();
         let release = self.release.clone();
         blocking(move || {
-            let config = outbox.read_json(CONFIG_FILE)?;
+            let (config, state) = (outbox.read_json(CONFIG_FILE)?, outbox.read_json(STATE_FILE)?);
             Ok(Saved {
                 release,
                 config: if ram == Ram::AsBooted { config::for_clones(&config)? } else { config },
-                state: outbox.read_json(STATE_FILE)?,
+                state: if IS_ARM { arm::park_unused_queues(&state) } else { state },
                 memory: has_memory.then(|| outbox.memory(&[MEMORY_FILE])),
             })
         })

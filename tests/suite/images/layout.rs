@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::EntryType;
 
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+pub const OURS: &str = if IS_ARM { "arm64" } else { "amd64" };
+pub const FOREIGN: &str = if IS_ARM { "amd64" } else { "arm64" };
 const OCI: &str = "application/vnd.oci.image";
 
 /// Each entry is a path and `dir`, `-> TARGET`, `=> TARGET` for a hard link, or a file's contents.

@@ -8,7 +8,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path, process::Command};
 use serde_json::{Value, json};
 
 use self::layout::{
-    configuration, digest, layer, unzipped, write_blob, write_image, write_index, write_layout,
+    FOREIGN, OURS, configuration, digest, layer, unzipped, write_blob, write_image, write_index, write_layout,
 };
 use crate::fixture::{Host, Reply, Tier, names, stdout};
 
@@ -57,7 +57,7 @@ fn layers_whiteouts_and_links_are_applied_inside_the_root() {
         ("absolute/a", "contained"),
         ("climbing/b", "contained"),
     ]);
-    write_layout(&host.path("layout"), "amd64", &[lower, upper]);
+    write_layout(&host.path("layout"), OURS, &[lower, upper]);
     stdout(
         Command::new("tar")
             .args(["-czf", "layout.tgz", "-C", "layout", "."])
@@ -96,14 +96,14 @@ fn a_bad_image_says_why_and_leaves_nothing() {
     let host = Host::plain();
     let good = || layer(&[("bin", "dir")]);
     for (architecture, upper, more, words) in [
-        ("amd64", layer(&[("../escape", "x")]), json!({}), "leads outside the root"),
-        ("amd64", layer(&[("stolen", "=> /etc/hostname")]), json!({}), "stolen"),
-        ("amd64", layer(&[("loop", "-> loop"), ("loop/x", "x")]), json!({}), "loop of symlinks"),
-        ("amd64", layer(&[(".wh...", "")]), json!({}), "whiteout of nothing"),
-        ("arm64", good(), json!({}), "arm64"),
-        ("amd64", good(), json!({ "tag": "v9" }), "no image tagged \"v9\""),
-        ("amd64", good(), json!({ "image": host.path("faults") }), "takes --root"),
-        ("amd64", good(), json!({ "setup": ["echo sorry >&2; exit 4"] }), "status 4: sorry"),
+        (OURS, layer(&[("../escape", "x")]), json!({}), "leads outside the root"),
+        (OURS, layer(&[("stolen", "=> /etc/hostname")]), json!({}), "stolen"),
+        (OURS, layer(&[("loop", "-> loop"), ("loop/x", "x")]), json!({}), "loop of symlinks"),
+        (OURS, layer(&[(".wh...", "")]), json!({}), "whiteout of nothing"),
+        (FOREIGN, good(), json!({}), FOREIGN),
+        (OURS, good(), json!({ "tag": "v9" }), "no image tagged \"v9\""),
+        (OURS, good(), json!({ "image": host.path("faults") }), "takes --root"),
+        (OURS, good(), json!({ "setup": ["echo sorry >&2; exit 4"] }), "status 4: sorry"),
     ] {
         write_layout(&host.path("layout"), architecture, &[good(), upper]);
         build(&host, more).refused(400, "bad_request", words);
@@ -124,8 +124,7 @@ fn an_index_gives_its_first_image_that_is_present_and_runs_here() {
         entry
     };
     let absent = host.path("elsewhere");
-    let entries =
-        [(&absent, "arm64", "v8"), (&absent, "amd64", "v4"), (&dir, "amd64", "v2"), (&dir, "amd64", "v1")];
+    let entries = [(&absent, FOREIGN, "v8"), (&absent, OURS, "v4"), (&dir, OURS, "v2"), (&dir, OURS, "v1")];
     let index =
         json!({ "manifests": entries.map(|(dir, architecture, variant)| entry(dir, architecture, variant)) });
     write_index(&dir, &write_blob(&dir, "index.v1+json", index.to_string().as_bytes()));
@@ -137,7 +136,7 @@ fn an_older_docker_save_is_held_to_its_diff_ids() {
     let host = Host::plain();
     let (dir, good) = (host.path("layout"), layer(&[("bin/file", "good")]));
     fs::create_dir_all(dir.join("one")).unwrap();
-    fs::write(dir.join("config.json"), configuration("amd64", std::slice::from_ref(&good))).unwrap();
+    fs::write(dir.join("config.json"), configuration(OURS, std::slice::from_ref(&good))).unwrap();
     let manifest = json!([{ "Config": "config.json", "Layers": ["one/layer.tar"] }]);
     fs::write(dir.join("manifest.json"), manifest.to_string()).unwrap();
     fs::write(dir.join("one/layer.tar"), unzipped(&layer(&[("bin/file", "evil")]))).unwrap();
@@ -150,7 +149,7 @@ fn an_older_docker_save_is_held_to_its_diff_ids() {
 fn templates_from_one_image_share_its_root() {
     let host = Host::plain();
     let built = |name, contents| {
-        write_layout(&host.path("layout"), "amd64", &[layer(&[("bin/file", contents)])]);
+        write_layout(&host.path("layout"), OURS, &[layer(&[("bin/file", contents)])]);
         build(&host, json!({ "name": name })).expect(201)
     };
     let templates = [built("one", "same"), built("two", "same"), built("three", "other")];

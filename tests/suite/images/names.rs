@@ -9,7 +9,7 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 
-use super::layout::{digest, layer, write_layout};
+use super::layout::{OURS, digest, layer, write_layout};
 use crate::fixture::{Host, eventually, refused, skip, stdout};
 
 const LOGIN: &str = "user:sesame";
@@ -40,7 +40,7 @@ fn registry(host: &Host, layer: Vec<u8>) -> Option<(Registry, String)> {
         let log = fs::read_to_string(host.path("served")).unwrap();
         Some(format!("{}/team/app", log.split_once("listening on ")?.1.split_once('"')?.0))
     });
-    write_layout(&host.path("layout"), "amd64", &[layer]);
+    write_layout(&host.path("layout"), OURS, &[layer]);
     let push = [
         "copy",
         "--dest-tls-verify=false",
@@ -101,7 +101,7 @@ fn a_registrys_image_is_pulled_with_credentials_checked_and_cached() {
 #[test]
 fn a_name_in_a_local_store_is_saved_from_there() {
     let host = Host::plain();
-    write_layout(&host.path("layout"), "amd64", &[layer(&[("bin", "dir")])]);
+    write_layout(&host.path("layout"), OURS, &[layer(&[("bin", "dir")])]);
     for engine in ["docker", "podman"] {
         refused(&build(&host, "local:v1", engine), 0, &format!("from {engine}'s store"));
     }
