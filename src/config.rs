@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    host::size::Size,
+    host::{from_home, size::Size},
     jail::{self, Jail},
     net,
     snapshot::Method,
@@ -134,7 +134,12 @@ impl Config {
         };
         let read = || {
             let text = String::from_utf8(std::fs::read(file)?).context("it is not UTF-8 text")?;
-            let config: Self = toml::from_str(&text)?;
+            let mut config: Self = toml::from_str(&text)?;
+            let Self { state_dir, socket, vmm, guest_agent, e2b, .. } = &mut config;
+            for path in [state_dir, socket].into_iter().chain(vmm).chain(guest_agent).chain(&mut e2b.key_file)
+            {
+                *path = from_home(&path);
+            }
             config.check()?;
             anyhow::Ok(config)
         };

@@ -62,10 +62,10 @@ pub struct Create {
     /// How many GPUs [default: 0]
     #[arg(long, value_name = "COUNT", help_heading = CAPE)]
     gpus: Option<u32>,
-    /// Cores, rounded up [default: the pool's]
+    /// Cores, rounded up [default: cape.cpu, or the pool's]
     #[arg(long, alias = "cpus", value_name = "CORES", value_parser = cores, help_heading = CAPE)]
     cpu: Option<f64>,
-    /// Memory such as 16G, rounded up to whole GiB [default: the pool's]
+    /// Memory such as 16G, rounded up to whole GiB [default: cape.memory, or the pool's]
     #[arg(long, value_name = "SIZE", help_heading = CAPE)]
     memory: Option<Size>,
     /// Run this Agentix bundle, a directory on the nodes, in place of the guest agent

@@ -82,7 +82,8 @@ impl Factory {
     }
 
     async fn create_on_cape(&self, spec: Spec) -> anyhow::Result<SandboxInfo> {
-        let (order, idle_action) = (spec.cape, spec.idle_action.unwrap_or(self.idle.action));
+        let (order, idle_action) =
+            (self.cape.complete(spec.cape), spec.idle_action.unwrap_or(self.idle.action));
         let shape = Shape {
             vcpus: order.cpu_cores.map_or(0, |cores| cores.try_into().unwrap_or(u8::MAX)),
             memory: Size::gib(order.memory_gib.unwrap_or_default()),
@@ -107,7 +108,7 @@ impl Factory {
         Ok(self.start_all(vec![(entry, machine)], record).await?.remove(0))
     }
 
-    /// Gives `count` copies of a sandbox as it is now, or none.
+    /// Gives `count` copies of a sandbox as it is now, with `labels` in place of its own, or none.
     pub async fn fork(
         &self,
         parent: Arc<Handle>,
@@ -115,12 +116,12 @@ impl Factory {
         labels: Labels,
     ) -> anyhow::Result<Vec<SandboxInfo>> {
         parent.record().backend.check_saves("fork")?;
-        let mut record = SandboxRecord {
+        let record = SandboxRecord {
             parent: Some(parent.id.clone()),
+            metadata: labels,
             created_at: timestamp(),
             ..(*parent.record()).clone()
         };
-        record.metadata.extend(labels);
         let templates = self.templates.clone();
         let image = detached(async move { templates.capture(&parent, String::new()).await }).await?.0;
         let forks = self.create_all(image.clone(), record, count).await;

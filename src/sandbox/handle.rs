@@ -15,7 +15,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Event, IdleAction, Lease, Ports, SandboxInfo, StateName, events::Events, info::Published,
+    Event, IdleAction, Labels, Lease, Ports, SandboxInfo, StateName, events::Events, info::Published,
     record::SandboxRecord,
 };
 use crate::{
@@ -52,8 +52,11 @@ pub enum Command {
     Snapshot(Draft, Reply<()>),
     Halt(Draft, Reply<()>),
     Rollback(Arc<Template>, Reply<Woken<SandboxInfo>>),
-    SetIdle(Option<Duration>, Option<IdleAction>, Reply<SandboxInfo>),
+    /// Changes its record.
+    Amend(Box<Amendment>, Reply<SandboxInfo>),
 }
+
+pub(super) type Amendment = dyn Fn(&mut SandboxRecord) + Send;
 
 pub struct Handle {
     pub id: Id,
@@ -93,7 +96,7 @@ impl Handle {
         self.published.borrow().status.state.clone()
     }
 
-    pub(super) fn recorded_sizes(&self) -> Option<SnapshotSizes> {
+    pub fn recorded_sizes(&self) -> Option<SnapshotSizes> {
         self.published.borrow().status.sizes.clone()
     }
 
@@ -212,7 +215,21 @@ impl Handle {
         ttl: Option<Duration>,
         action: Option<IdleAction>,
     ) -> anyhow::Result<SandboxInfo> {
-        self.ask(|reply| Command::SetIdle(ttl, action, reply)).await
+        self.amend(move |record| {
+            (record.idle_ttl, record.idle_action) = (ttl, action.unwrap_or(record.idle_action));
+        })
+        .await
+    }
+
+    pub async fn set_labels(&self, labels: Labels) -> anyhow::Result<SandboxInfo> {
+        self.amend(move |record| record.metadata.clone_from(&labels)).await
+    }
+
+    async fn amend(
+        &self,
+        change: impl Fn(&mut SandboxRecord) + Send + 'static,
+    ) -> anyhow::Result<SandboxInfo> {
+        self.ask(|reply| Command::Amend(Box::new(change), reply)).await
     }
 
     /// Begins at once. It completes when the process and the files are gone, or when the sandbox is

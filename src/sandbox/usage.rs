@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Handle, Services};
 use crate::{
     backend::SnapshotSizes,
-    host::{blocking, id::Id},
+    host::{blocking, free_space, id::Id},
     observe::Space,
     snapshot::Sizes,
     template::Template,
@@ -21,6 +21,8 @@ pub struct StoreUsage {
     pub snapshots: Holders,
     pub templates: Holders,
     pub shared_bytes: u64,
+    #[serde(default)]
+    pub free_bytes: u64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -63,7 +65,8 @@ impl Services {
             }
             let own = usage.sandboxes.bytes + usage.snapshots.bytes + usage.templates.bytes;
             let total_bytes = Space::under(&service.config.state_dir).total_bytes.max(own);
-            StoreUsage { total_bytes, shared_bytes: total_bytes - own, ..usage }
+            let free_bytes = free_space(&service.config.state_dir).unwrap_or_default().0;
+            StoreUsage { total_bytes, shared_bytes: total_bytes - own, free_bytes, ..usage }
         })
         .await
     }

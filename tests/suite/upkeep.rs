@@ -167,3 +167,21 @@ fn many_sandboxes_are_made_and_picked_at_once() {
     cli("kill --state failed");
     assert_eq!((host.sandboxes().len(), cli("ls -q --state paused").lines().count()), (3, 3));
 }
+
+#[test]
+fn labels_are_replaced_for_good_without_a_resume() {
+    let host = Host::plain();
+    let sandbox = host.create_with(json!({ "metadata": { "old": "1" }, "idle_ttl_s": 900 }));
+    let sizes = sandbox.post("/pause", json!({})).expect(200)["snapshot_sizes"].take();
+    assert!(sizes["pause_seq"] == 1 && sizes["disk_bytes"].as_u64() > Some(0), "{sizes}");
+    let relabel =
+        |labels| host.send("PUT", &sandbox.route("/metadata"), json!({ "metadata": labels }).to_string());
+    relabel(json!({ "": "x" })).refused(400, "bad_request", "empty");
+    relabel(json!({ "new": "2" })).expect(200);
+    host.crash_and_restart();
+    let view = sandbox.get("");
+    assert_eq!(
+        json!([view["metadata"], view["state"], view["idle_ttl_s"]]),
+        json!([{ "new": "2" }, "paused", 900.0])
+    );
+}

@@ -125,6 +125,15 @@ async fn create(
             .with("maskRequestHost must be a host, with a port or ${PORT} if any")
             .into());
     }
+    // Cube takes this label for an order. Kept as a mere label, it would let writes go astray unnoticed.
+    if request
+        .metadata
+        .as_ref()
+        .and_then(|labels| labels.get("host-mount"))
+        .is_some_and(|mounts| mounts != "[]")
+    {
+        return Err(not_supported("mounting the host's directories").into());
+    }
     if headers.contains_key("idempotency-key") {
         return Err(not_supported("an idempotency key").into());
     }
@@ -228,7 +237,7 @@ async fn fork(
         return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
     }
     let mut forks = Vec::new();
-    for view in service.factory.fork(sandbox, count, Labels::new()).await? {
+    for view in service.factory.fork(sandbox.clone(), count, sandbox.info().metadata).await? {
         let timed = async {
             let Some(Timeout(ttl)) = request.timeout else { return Ok(view) };
             service.sandboxes.get(view.id.as_str())?.set_idle(ttl, None).await

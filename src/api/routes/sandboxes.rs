@@ -9,8 +9,8 @@ use crate::{
         error::Reply,
         extract::{Body, Sandbox, Segment},
         wire::{
-            self, CreateRequest, ForkRequest, IdleRequest, MOST_FORKS, RollbackRequest, SnapshotRequest,
-            Template,
+            self, CreateRequest, ForkRequest, IdleRequest, LabelsRequest, MOST_FORKS, PauseReply,
+            RollbackRequest, SnapshotRequest, Template,
         },
     },
     backend::{Logs, SnapshotSizes},
@@ -26,6 +26,7 @@ pub fn routes() -> Router {
         .routes(routes!(pause))
         .routes(routes!(resume))
         .routes(routes!(set_idle))
+        .routes(routes!(set_labels))
         .routes(routes!(snapshot))
         .routes(routes!(rollback))
         .routes(routes!(reboot))
@@ -78,9 +79,9 @@ async fn kill(State(service): Service, Segment(id): Segment) -> Reply<StatusCode
 ///
 /// Commands in flight end with the error `interrupted`. After a failure the sandbox is still running.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
-    responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = SandboxInfo)))]
-async fn pause(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<SandboxInfo>> {
-    Ok(Json(sandbox.pause().await?))
+    responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = PauseReply)))]
+async fn pause(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<PauseReply>> {
+    Ok(Json(PauseReply { sandbox: sandbox.pause().await?, snapshot_sizes: sandbox.recorded_sizes() }))
 }
 
 /// Resume a sandbox.
@@ -98,6 +99,16 @@ async fn resume(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json
 async fn set_idle(Sandbox(sandbox): Sandbox, Body(request): Body<IdleRequest>) -> Reply<Json<SandboxInfo>> {
     let ttl = Some(wire::seconds("idle_ttl_s", request.idle_ttl_s)?).filter(|ttl| !ttl.is_zero());
     Ok(Json(sandbox.set_idle(ttl, request.idle_action).await?))
+}
+
+/// Replace a sandbox's labels. This does not wake it.
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/metadata", params(("id" = String, Path)), request_body = LabelsRequest,
+    responses((status = 200, description = "They are durable", body = SandboxInfo)))]
+async fn set_labels(
+    Sandbox(sandbox): Sandbox,
+    Body(request): Body<LabelsRequest>,
+) -> Reply<Json<SandboxInfo>> {
+    Ok(Json(sandbox.set_labels(wire::check_labels(Some(request.metadata))?).await?))
 }
 
 /// Save a running or paused sandbox's memory and disk, leaving it as it was.

@@ -17,7 +17,10 @@ pub use self::{
     process::{InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
 };
 use crate::{
-    backend::{Backend, cape},
+    backend::{
+        Backend,
+        cape::{self, MOST_MEMORY, MOST_UNITS},
+    },
     guest::protocol::Env,
     host::{
         LONGEST_WAIT,
@@ -38,9 +41,6 @@ pub const LARGEST_JSON: usize = 1 << 20;
 const MOST_LABELS: usize = 64;
 const LONGEST_LABEL_KEY: usize = 256;
 const LONGEST_LABEL_VALUE: usize = 4096;
-/// Of GPUs and of cores, in one CAPE request.
-const MOST_UNITS: u32 = 4096;
-const MOST_MEMORY: Size = Size::gib(1 << 20);
 const LONGEST_NAME: usize = 4096;
 const SAVINGS: &str = "the root by DAX, and pauses that leave out freed memory";
 pub const MOST_FORKS: usize = 1000;
@@ -78,9 +78,9 @@ pub struct CreateRequest {
     pub image: Option<String>,
     /// For `cape`. The default is 0.
     pub gpus: Option<u32>,
-    /// For `cape`: cores, rounded up. The default is the pool's.
+    /// For `cape`: cores, rounded up. The default is `cape.cpu`, or else the pool's.
     pub cpu: Option<f64>,
-    /// For `cape`: bytes, or text such as `16G`, rounded up to whole GiB. The default is the pool's.
+    /// For `cape`: bytes, or text such as `16G`, rounded up to whole GiB. The default is `cape.memory`, or else the pool's.
     pub memory: Option<Size>,
     /// For `cape`: an Agentix bundle's directory on the nodes, to run in place of the guest agent.
     pub bundle: Option<String>,
@@ -95,6 +95,22 @@ pub struct IdleRequest {
     pub idle_ttl_s: f64,
     /// The default is to leave it as it is.
     pub idle_action: Option<IdleAction>,
+}
+
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LabelsRequest {
+    /// All the labels that it is to have.
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub metadata: Labels,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct PauseReply {
+    #[serde(flatten)]
+    pub sandbox: crate::sandbox::SandboxInfo,
+    /// As they were recorded, so without `exclusive_bytes`.
+    pub snapshot_sizes: Option<crate::backend::SnapshotSizes>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -38,7 +38,7 @@ use tokio_util::{
 
 pub use self::{
     check::check,
-    order::Order,
+    order::{MOST_MEMORY, MOST_UNITS, Order},
     record::RequestRecord,
     request::Standing,
     settings::{Settings, check_bindable},
@@ -95,6 +95,16 @@ impl Pool {
     ) -> Arc<Self> {
         let ports = Ports::new(settings.ports.clone());
         Arc::new(Self { settings, guest_agent, guest_patience, ports, stopping, tasks, announce })
+    }
+
+    /// Fills in what an order leaves to the settings.
+    pub fn complete(&self, order: Order) -> Order {
+        let (cpu_cores, memory_gib) = (self.settings.cpu, self.settings.memory_gib);
+        Order {
+            cpu_cores: order.cpu_cores.or(cpu_cores),
+            memory_gib: order.memory_gib.or(memory_gib),
+            ..order
+        }
     }
 }
 

@@ -2,6 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::host::size::Size;
+
+/// Of GPUs and of cores.
+pub const MOST_UNITS: u32 = 4096;
+pub const MOST_MEMORY: Size = Size::gib(1 << 20);
+
 /// Whatever is unset is the pool's to choose.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Order {

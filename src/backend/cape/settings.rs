@@ -11,7 +11,8 @@ use anyhow::{Context, ensure};
 use hyper::Uri;
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::host::{LONGEST_WAIT, error::Code};
+use super::{MOST_MEMORY, MOST_UNITS};
+use crate::host::{LONGEST_WAIT, error::Code, from_home, size::Size};
 
 pub(super) const TOKEN_VARIABLE: &str = "CAPE_TOKEN";
 
@@ -25,6 +26,10 @@ pub struct Settings {
     user: Option<String>,
     /// Has the same path here and on the nodes.
     meta_root: Option<String>,
+    #[serde(deserialize_with = "cores")]
+    pub(super) cpu: Option<u32>,
+    #[serde(rename = "memory", deserialize_with = "whole_gib")]
+    pub(super) memory_gib: Option<u64>,
     /// As the nodes see it.
     pub(super) workspace_root: String,
     pub(super) isolation_policy: String,
@@ -65,6 +70,8 @@ impl Default for Settings {
             pool: None,
             user: None,
             meta_root: None,
+            cpu: None,
+            memory_gib: None,
             workspace_root: "/workspace".into(),
             isolation_policy: "default".into(),
             runtime_adapter: None,
@@ -91,7 +98,7 @@ impl Settings {
 
     pub(super) fn binary(&self) -> anyhow::Result<PathBuf> {
         let name = self.binary.clone().or(variable("CAPE_BINARY").map(Into::into)).unwrap_or("cape".into());
-        which::which(&name).map_err(|_| {
+        which::which(from_home(&name)).map_err(|_| {
             Code::CapeUnavailable.error(format!(
                 "{} is not an executable, or is not on PATH; install cape, or set cape.binary or CAPE_BINARY",
                 name.display()
@@ -100,7 +107,7 @@ impl Settings {
     }
 
     pub(super) fn token_file(&self) -> Option<PathBuf> {
-        self.token_file.clone().or(variable("CAPE_TOKEN_FILE").map(Into::into))
+        self.token_file.clone().or(variable("CAPE_TOKEN_FILE").map(Into::into)).map(from_home)
     }
 
     /// Names everything that is missing at once.
@@ -116,7 +123,7 @@ impl Settings {
             controller_url: need("cape.controller_url (or CAPE_CONTROLLER_URL)", controller_url),
             pool: need("cape.pool", self.pool.clone()),
             user: need("cape.user", self.user.clone()),
-            meta_root: need("cape.meta_root", self.meta_root.clone()).into(),
+            meta_root: from_home(need("cape.meta_root", self.meta_root.clone())),
         };
         if self.token_file().is_none() && variable(TOKEN_VARIABLE).is_none() {
             missing.push("cape.token_file (or CAPE_TOKEN_FILE or CAPE_TOKEN)");
@@ -124,7 +131,10 @@ impl Settings {
         let usable = || {
             ensure!(missing.is_empty(), "set {} for the daemon, and restart it", missing.join(", "));
             check_bindable(&account.meta_root.to_string_lossy()).context("cape.meta_root")?;
-            ensure!(self.workspace_root.starts_with('/'), "cape.workspace_root must be an absolute path");
+            ensure!(
+                self.workspace_root.starts_with('/'),
+                "cape.workspace_root must be an absolute path, since the nodes' homes are not known here"
+            );
             ensure!(
                 self.runtime_adapter.as_deref() != Some("podman"),
                 "a workload under podman cannot be reached; set cape.runtime_adapter to apptainer or bubblewrap"
@@ -182,6 +192,22 @@ fn wait<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error
     let wait: Duration = humantime_serde::deserialize(deserializer)?;
     let fits = !wait.is_zero() && wait <= LONGEST_WAIT;
     fits.then_some(wait).ok_or_else(|| D::Error::custom("it must be more than zero, and at most a year"))
+}
+
+fn cores<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    let cores = Some(u32::deserialize(deserializer)?).filter(|cores| (1..=MOST_UNITS).contains(cores));
+    cores.map(Some).ok_or_else(|| D::Error::custom(format!("it must be from 1 to {MOST_UNITS} cores")))
+}
+
+/// A bare number is bytes, as it is everywhere, so `32` would quietly become 1 GiB.
+fn whole_gib<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let memory = Size::deserialize(deserializer)?;
+    if !(Size::mib(1)..=MOST_MEMORY).contains(&memory) {
+        return Err(D::Error::custom(format!(
+            "it must be from 1M to {MOST_MEMORY}, with a unit, as in \"32G\""
+        )));
+    }
+    Ok(Some(memory.0.div_ceil(Size::gib(1).0)))
 }
 
 fn port_range<'de, D: Deserializer<'de>>(deserializer: D) -> Result<RangeInclusive<u16>, D::Error> {

@@ -1,6 +1,6 @@
 //! What an owner does for each request.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Context;
 use tokio::time::Instant;
@@ -10,8 +10,8 @@ use crate::{
     backend::{Request, State, Verdict},
     host::{blocking, error::Code, fault},
     sandbox::{
-        IdleAction, SandboxInfo,
-        handle::{Command, Reply, Woken},
+        SandboxInfo,
+        handle::{Amendment, Command, Reply, Woken},
         record::SandboxRecord,
     },
     scheduler::Grant,
@@ -36,9 +36,7 @@ impl Owner {
             Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
             Command::Halt(draft, reply) => drop(reply.send(self.halt(draft).await)),
             Command::Rollback(snapshot, reply) => drop(reply.send(self.rollback(snapshot).await)),
-            Command::SetIdle(ttl, action, reply) => {
-                drop(reply.send(self.set_idle(ttl, action).await.map(|()| self.info())))
-            }
+            Command::Amend(change, reply) => drop(reply.send(self.amend(change).await.map(|()| self.info()))),
         }
         Ok(())
     }
@@ -182,26 +180,22 @@ impl Owner {
     }
 
     /// Changes the record as it is on disk. One that is damaged there is left for its operator to mend.
-    async fn set_idle(
-        &mut self,
-        idle_ttl: Option<Duration>,
-        action: Option<IdleAction>,
-    ) -> anyhow::Result<()> {
+    async fn amend(&mut self, change: Box<Amendment>) -> anyhow::Result<()> {
         if let State::Remains(_) = self.handle.state() {
             return Err(Code::Conflict.error("the sandbox has been killed"));
         }
-        let (entry, old) = (self.entry.clone(), self.handle.record());
-        let idle_action = action.unwrap_or(old.idle_action);
-        let record = SandboxRecord { idle_ttl, idle_action, ..(*old).clone() };
+        let (entry, mut record) = (self.entry.clone(), (*self.handle.record()).clone());
+        change(&mut record);
         record.check_idle()?;
         blocking(move || {
-            let stored = match entry.load() {
+            let mut stored: SandboxRecord = match entry.load() {
                 Err(error) if error.is_damage() => {
                     Err(error).context(Code::Conflict.with("mend the sandbox's record first, or kill it"))
                 }
                 loaded => Ok(loaded?),
-            };
-            anyhow::Ok(entry.rewrite(&SandboxRecord { idle_ttl, idle_action, ..stored? })?)
+            }?;
+            change(&mut stored);
+            anyhow::Ok(entry.rewrite(&stored)?)
         })
         .await?;
         self.handle.published.send_modify(|published| published.record = record.into());

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use nix::sys::signal::SIGTERM;
 use serde_json::{Value, json};
 
-use super::pool::{CONTROLLER, Pool, TOKEN};
+use super::pool::{CONTROLLER, Pool, TOKEN, values};
 use crate::fixture::refused;
 
 /// An empty variable counts as unset, which keeps those of whoever runs the tests out.
@@ -28,6 +28,22 @@ fn with_no_settings_the_first_create_names_what_is_missing() {
 }
 
 #[test]
+fn paths_may_start_at_home_and_sizes_have_defaults() {
+    let mut pool = Pool::stopped("");
+    let [home, meta_root] = [pool.path(""), pool.meta_root.clone()].map(|dir| dir.display().to_string());
+    pool.host.env = variables(&[("HOME", &home), ("CAPE_BINARY", "~/pool/cape command")]);
+    let meta_root = json!(meta_root.replace(&home, "~/"));
+    let settings = format!("token_file = '~/the token'\nmeta_root = {meta_root}\ncpu = 8\nmemory = '1500M'");
+    pool.settle(&settings, &["binary"]);
+    pool.start();
+    assert_eq!(pool.lease(json!({})).get("")["vcpus"], 8);
+    pool.lease(json!({ "cpu": 2, "memory": "5G" }));
+    let calls = pool.calls("run");
+    let asked = calls.iter().map(|argv| [values(argv, "--cpu-cores"), values(argv, "--memory-gb")].concat());
+    assert_eq!(Vec::from_iter(asked), [["8", "2"], ["2", "5"]]);
+}
+
+#[test]
 fn settings_that_cannot_work_are_named() {
     let pool = Pool::stopped("");
     for (settings, words) in [
@@ -36,6 +52,8 @@ fn settings_that_cannot_work_are_named() {
         ("poll_interval = '0s'", "more than zero"),
         ("url_template = 'https://{host}:{port}'", "plain HTTP"),
         ("url_template = 'http://{node}:{port}'", "plain HTTP"),
+        ("cpu = 0", "from 1 to 4096 cores"),
+        ("memory = 32", "with a unit"),
         ("gpu_mode = 'x'", "unknown field"),
     ] {
         pool.settle(settings, &[]);

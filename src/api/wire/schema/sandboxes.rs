@@ -193,6 +193,8 @@ describe! {
         templates: Holders,
         /// What several of them hold, each byte once, and the daemon's own directories.
         shared_bytes: u64,
+        /// What is left on its file system, which is no part of the total.
+        free_bytes: u64,
     }
 }
 
