@@ -3,12 +3,12 @@
 
 use std::collections::BTreeSet;
 
-use nix::sys::signal::SIGKILL;
+use nix::sys::signal::{SIGKILL, SIGUSR1};
 use serde_json::{Value, json};
 
-use crate::fixture::{Host, Sandbox, Tier, request, setting, until};
+use crate::fixture::{Host, Sandbox, Tier, request, setting, signal, until};
 
-tiers!([create, pause, pause_into_its_own_base, resume, snapshot, fork, rollback, kill]);
+tiers!([create, pause, pause_into_its_own_base, resume, snapshot, fork, rollback, kill, shutdown]);
 
 mod layered {
     use super::*;
@@ -45,13 +45,7 @@ impl Trial {
         for state in self.from {
             let steps = self.once(&host, state, None);
             assert!(!steps.is_empty() && (!self.owns_base || steps.contains("capture.base_half_written")));
-            let mut faults: Vec<_> =
-                steps.iter().flat_map(|step| [("crash", &**step), ("fail", step)]).collect();
-            if host.tier.is_qemu {
-                fastrand::Rng::with_seed(setting("TORPOR_CRASH_SEED", 1)).shuffle(&mut faults);
-                faults.truncate(setting("TORPOR_CRASH_TRIALS", 6).try_into().unwrap());
-            }
-            for (verb, step) in faults {
+            for (verb, step) in faults(&host, &steps) {
                 eprintln!("{verb} at {step}, from {state}");
                 self.once(&host, state, Some((verb, step)));
             }
@@ -136,6 +130,15 @@ impl Trial {
     }
 }
 
+fn faults<'a>(host: &Host, steps: &'a BTreeSet<String>) -> Vec<(&'static str, &'a str)> {
+    let mut faults: Vec<_> = steps.iter().flat_map(|step| [("crash", &**step), ("fail", step)]).collect();
+    if host.tier.is_qemu {
+        fastrand::Rng::with_seed(setting("TORPOR_CRASH_SEED", 1)).shuffle(&mut faults);
+        faults.truncate(setting("TORPOR_CRASH_TRIALS", 6).try_into().unwrap());
+    }
+    faults
+}
+
 /// A crash may leave orphans, and nothing worse.
 fn restart_undamaged(host: &Host) {
     host.stop(SIGKILL);
@@ -191,6 +194,35 @@ fn rollback(tier: Tier) {
 
 fn kill(tier: Tier) {
     Trial { method: "DELETE", ..Trial::post("@", EITHER) }.run(tier);
+}
+
+/// An I/O error may cost one sandbox its pause, and a crash any. None may cost a sandbox its state.
+fn shutdown(tier: Tier) {
+    let Some(host) = Host::on(tier, "") else { return };
+    let both = [(); 2].map(|()| host.create());
+    let once = |fault: Option<(&str, &str)>| {
+        let mark = format!("{fault:?}");
+        both.iter().for_each(|sandbox| drop(sandbox.run(&format!("echo '{mark}' >mark"))));
+        host.steps();
+        let order = fault.map(|(verb, step)| host.inject(verb, step));
+        signal(host.pid().cast_signed(), SIGUSR1);
+        let (status, steps) = (host.exit_status(), BTreeSet::from_iter(host.steps()));
+        assert!(order.is_none_or(|order| !order.exists()), "{fault:?} was not reached");
+        restart_undamaged(&host);
+        both.iter().for_each(|sandbox| until("it is adopted", || sandbox.state() != "resuming"));
+        host.assert_no_leaks();
+        let paused = both.iter().filter(|sandbox| sandbox.state() == "paused").count();
+        match fault {
+            None => assert!(status.success() && paused == 2),
+            Some(("fail", _)) => assert!(status.success() && paused >= 1, "{fault:?}"),
+            Some(_) => assert!(!status.success()),
+        }
+        both.iter().for_each(|sandbox| assert_eq!(sandbox.run("cat mark"), mark));
+        steps
+    };
+    let steps = &once(None) & &once(None);
+    assert!(steps.iter().any(|step| step.starts_with("pause.")), "{steps:?}");
+    faults(&host, &steps).into_iter().for_each(|fault| drop(once(Some(fault))));
 }
 
 #[test]
