@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use crate::{
     api::wire,
-    replay::{Mode, Replay},
+    replay::{Mode, Replay, Sessions},
 };
 
 #[derive(clap::Args)]
@@ -33,7 +33,16 @@ pub struct Arguments {
     /// The sandboxes' template
     #[arg(short, long, value_name = "NAME", default_value = "default")]
     template: String,
-    /// The directory that commands run in [default: the template's]
+    /// A JSON object that gives each file's template, by its path from DIR; other files are left out
+    #[arg(long, value_name = "FILE", conflicts_with = "template")]
+    manifest: Option<PathBuf>,
+    /// Whether a trajectory's steps share one shell
+    #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
+    sessions: Sessions,
+    /// The think time before a step that was recorded with none
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = time)]
+    think: Duration,
+    /// The directory that commands run in [default: the recorded shell's, or the template's]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<String>,
     /// Kill a command after this long; 0 is never
@@ -57,6 +66,9 @@ impl From<Arguments> for Replay {
             delay_scale,
             rounds,
             template,
+            manifest,
+            sessions,
+            think,
             workdir,
             timeout,
             out,
@@ -70,6 +82,9 @@ impl From<Arguments> for Replay {
             delay_scale,
             rounds,
             template,
+            manifest,
+            sessions,
+            think,
             workdir,
             timeout,
             out,

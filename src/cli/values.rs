@@ -7,7 +7,7 @@ use crate::{
     config::IdleAction,
     net::Network,
     observe::top::Sort,
-    replay::Mode,
+    replay::{Mode, Sessions},
     sandbox::StateName,
     vmm::{Dialect, SnapshotType},
 };
@@ -37,6 +37,11 @@ values!(Mode {
     ExecEphemeral => "exec_ephemeral" | "exec-ephemeral": "Create a sandbox for each trajectory, and never pause it",
     Trajectory => "trajectory":
         "Create a sandbox for each trajectory, pause it after each command, and hold one slot throughout",
+});
+values!(Sessions {
+    Auto => "auto": "If the recording notes its shell's state, as SWE-agent's do",
+    Always => "always": "Whatever the recording says",
+    Never => "never": "Each step starts afresh, as in the bench",
 });
 values!(Network {
     None => "none": "Loopback only",

@@ -2,7 +2,11 @@
 //!
 //! A request that the daemon fails is counted, and ends its trajectory. An `Err` from here ends the run.
 
-use std::{cell::Cell, sync::Once, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+    time::Duration,
+};
 
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
@@ -11,9 +15,10 @@ use serde_json::json;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
-    Mode, Replay,
+    Mode, Replay, action,
+    deal::Deal,
     series::{Operation, Pass, Series, Slice, Span, took},
-    trajectory::{EDITOR, Step, Trajectory},
+    trajectory::Trajectory,
 };
 use crate::{
     api::{
@@ -21,7 +26,11 @@ use crate::{
         wire::{CreateRequest, ExecReply, ExecRequest},
     },
     backend::SnapshotSizes,
-    host::{id::Id, output},
+    host::{
+        error::{Code, Coded},
+        id::Id,
+        output,
+    },
     sandbox::SandboxInfo,
 };
 
@@ -30,6 +39,7 @@ pub const LABEL: &str = "torpor.replay";
 /// Creates or kills in flight, while the whole fleet is made or removed.
 const AT_ONCE: usize = 16;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+const SESSION: &str = "replay";
 const COMMAND_NOT_FOUND: i32 = 127;
 
 pub struct Fleet<'a> {
@@ -40,12 +50,13 @@ pub struct Fleet<'a> {
     pub series: Series,
     pub progress: ProgressBar,
     client: &'a Client,
-    pool: &'a [Trajectory],
+    deal: Deal<'a>,
     /// First come, first served, as the bench's slots are.
     free_slots: Semaphore,
     waiting: Cell<usize>,
     leases: Cell<u64>,
-    missing_editor: Once,
+    /// The programs that have been reported as missing.
+    missing: RefCell<BTreeSet<String>>,
 }
 
 struct Sandbox {
@@ -64,10 +75,10 @@ impl<'a> Fleet<'a> {
     pub fn new(
         options: &'a Replay,
         client: &'a Client,
-        pool: &'a [Trajectory],
+        deal: Deal<'a>,
         series: Series,
     ) -> anyhow::Result<Self> {
-        let size = options.fleet.map_or(pool.len(), usize::from);
+        let size = deal.size();
         let slots = options.slots.filter(|_| options.mode.pauses()).map_or(size, usize::from).min(size);
         let style = ProgressStyle::with_template("{elapsed:>3} {wide_bar} {pos}/{len} steps  {msg}")?;
         Ok(Self {
@@ -78,17 +89,18 @@ impl<'a> Fleet<'a> {
             series,
             progress: ProgressBar::no_length().with_style(style),
             client,
-            pool,
+            deal,
             free_slots: Semaphore::new(slots),
             waiting: Cell::new(0),
             leases: Cell::new(0),
-            missing_editor: Once::new(),
+            missing: RefCell::default(),
         })
     }
 
     pub async fn replay(&self) -> anyhow::Result<()> {
         let indices = 1..=self.size;
-        let steps = indices.clone().flat_map(|index| self.share(index)).map(|each| each.steps.len() as u64);
+        let steps =
+            indices.clone().flat_map(|index| self.deal.hand(index)).map(|each| each.steps.len() as u64);
         self.progress.set_length(steps.sum());
         let prepared = stream::iter(indices.clone()).map(|index| self.prepare(index));
         let sandboxes: Vec<_> = prepared.buffered(self.slots.min(AT_ONCE)).try_collect().await?;
@@ -110,24 +122,13 @@ impl<'a> Fleet<'a> {
         Ok(())
     }
 
-    /// What one sandbox replays: the bench's rotation if rounds were asked for, and otherwise a hand
-    /// dealt so that no trajectory is left out and no sandbox is idle.
-    fn share(&self, index: usize) -> impl Iterator<Item = &'a Trajectory> {
-        let (first, pool) = (index - 1, self.pool);
-        let turns = match self.options.rounds {
-            Some(rounds) => (first..first + usize::from(rounds)).step_by(1),
-            None => (first..pool.len().max(self.size)).step_by(self.size),
-        };
-        turns.map(move |turn| &pool[turn % pool.len()])
-    }
-
     /// Makes a long-lived sandbox. Pausing it at once keeps even the start of the run within the slots.
     async fn prepare(&self, index: usize) -> anyhow::Result<Option<Sandbox>> {
-        if self.options.mode.is_ephemeral() {
+        let Some(first) = self.deal.hand(index).next().filter(|_| !self.options.mode.is_ephemeral()) else {
             return Ok(None);
-        }
+        };
         let which = || format!("cannot prepare sandbox {index} of {}", self.size);
-        let (id, _) = self.create(None).await.with_context(which)?;
+        let (id, _) = self.create(&first.template, None).await.with_context(which)?;
         if self.options.mode.pauses() {
             let pause = self.series.time(Operation::InitialPause, self.post(&id, "pause"));
             self.series.initial_pause(index, pause.await.with_context(which)?.1)?;
@@ -137,24 +138,24 @@ impl<'a> Fleet<'a> {
     }
 
     async fn work(&self, sandbox_index: usize, mut sandbox: Option<Sandbox>) -> anyhow::Result<()> {
-        for (round_id, trajectory) in self.share(sandbox_index).enumerate() {
+        for (round_id, trajectory) in self.deal.hand(sandbox_index).enumerate() {
             let pass = Pass { sandbox_index, trajectory_id: &trajectory.id, round_id };
             let finished = match &mut sandbox {
-                Some(sandbox) => self.steps(pass, sandbox, &trajectory.steps).await?,
-                None => self.in_new_sandbox(pass, &trajectory.steps).await?,
+                Some(sandbox) => self.steps(pass, sandbox, trajectory).await?,
+                None => self.in_new_sandbox(pass, trajectory).await?,
             };
             self.series.counts().trajectories += u32::from(finished);
         }
         Ok(())
     }
 
-    async fn in_new_sandbox(&self, pass: Pass<'_>, steps: &[Step]) -> anyhow::Result<bool> {
+    async fn in_new_sandbox(&self, pass: Pass<'_>, trajectory: &Trajectory) -> anyhow::Result<bool> {
         let slot = self.acquire(Mode::Trajectory, pass, "trajectory", 0.0).await?;
-        let created = self.create(Some(pass.trajectory_id)).await;
+        let created = self.create(&trajectory.template, Some(pass.trajectory_id)).await;
         self.series.milestone("create", pass, &created)?;
         let (mut finished, mut kill_sec) = (false, 0.0);
         if let Some((id, _)) = self.tolerate(pass, "create", &created) {
-            finished = self.steps(pass, &mut Sandbox { id: id.clone(), pauses: 0 }, steps).await?;
+            finished = self.steps(pass, &mut Sandbox { id: id.clone(), pauses: 0 }, trajectory).await?;
             let killed = self.series.time(Operation::Kill, self.kill(id)).await;
             self.series.milestone("kill", pass, &killed)?;
             self.tolerate(pass, "kill", &killed);
@@ -169,14 +170,19 @@ impl<'a> Fleet<'a> {
     }
 
     /// Says whether every step ran.
-    async fn steps(&self, pass: Pass<'_>, sandbox: &mut Sandbox, steps: &[Step]) -> anyhow::Result<bool> {
-        for (index, step) in steps.iter().enumerate() {
+    async fn steps(
+        &self,
+        pass: Pass<'_>,
+        sandbox: &mut Sandbox,
+        trajectory: &Trajectory,
+    ) -> anyhow::Result<bool> {
+        for (index, step) in trajectory.steps.iter().enumerate() {
             if !step.delay.is_zero() {
                 tokio::time::sleep(step.delay).await;
             }
             let thought = step.delay.as_secs_f64();
             let slot = self.acquire(Mode::Lifecycle, pass, &format!("step{index}"), thought).await?;
-            let mut outcome = self.slice(&sandbox.id, step).await;
+            let mut outcome = self.slice(&sandbox.id, trajectory, index).await;
             match (&mut outcome, &slot) {
                 (Ok((slice, _)), Some(Slot { wait, .. })) => {
                     (slice.queued, slice.slot_held) = (wait.seconds(), self.series.now() - wait.end);
@@ -206,23 +212,48 @@ impl<'a> Fleet<'a> {
         Ok(true)
     }
 
-    async fn slice(&self, id: &Id, step: &Step) -> anyhow::Result<(Slice, ExecReply)> {
-        let (series, Replay { mode, workdir, timeout, .. }) = (&self.series, self.options);
+    async fn slice(
+        &self,
+        id: &Id,
+        trajectory: &Trajectory,
+        index: usize,
+    ) -> anyhow::Result<(Slice, ExecReply)> {
+        let (series, Replay { mode, timeout, .. }, step) =
+            (&self.series, self.options, &trajectory.steps[index]);
+        series.begin_step();
         let instant = |at| Span { start: at, end: at };
         let (mut resume, mut probe) = (instant(series.now()), None);
         if mode.pauses() {
             resume = series.time(Operation::Resume, self.post(id, "resume")).await?.1;
-            probe = Some(series.time(Operation::Probe, self.exec(id, "true", None, PROBE_TIMEOUT)).await?.1);
+            probe = Some(
+                series.time(Operation::Probe, self.exec(id, request("true".into(), PROBE_TIMEOUT))).await?.1,
+            );
         }
-        let command = self.exec(id, &step.action, workdir.clone(), *timeout);
-        let (reply, exec) = series.time(Operation::Exec, command).await?;
+        let Trajectory { in_session, workdir, .. } = trajectory;
+        // An earlier trajectory's shell is not this one's.
+        if *in_session
+            && index == 0
+            && let Err(error) = self.client.delete(&format!("/v1/sandboxes/{id}/sessions/{SESSION}")).await
+            && Coded::from(&error).code != Code::ProcessNotFound
+        {
+            return Err(error);
+        }
+        let command = ExecRequest {
+            session: in_session.then(|| SESSION.into()),
+            cwd: workdir.clone().filter(|_| !in_session || index == 0),
+            ..request(action::to_shell(&step.action), *timeout)
+        };
+        let (reply, exec) = series.time(Operation::Exec, self.exec(id, command)).await?;
         let mut pause = instant(exec.end);
         if mode.pauses() {
             pause = series.time(Operation::Pause, self.post(id, "pause")).await?.1;
         }
-        if step.kind() == EDITOR && reply.exit.exit_code == COMMAND_NOT_FOUND {
-            let advice = "is not in the template, so the steps that call it do no work";
-            self.missing_editor.call_once(|| self.note(format!("{EDITOR} {advice}")));
+        let program = action::program(&step.action);
+        if reply.exit.exit_code == COMMAND_NOT_FOUND && self.missing.borrow_mut().insert(program.into()) {
+            let (template, said) = (&trajectory.template, reply.stderr.lines().last().unwrap_or_default());
+            self.note(format!(
+                "the template {template} lacks something that {program:.60?} needs: {said:.200?}"
+            ));
         }
         let (thought, probe) = (step.delay.as_secs_f64(), probe.unwrap_or(resume));
         Ok((Slice { thought, resume, probe, exec, pause, ..Slice::default() }, reply))
@@ -279,10 +310,10 @@ impl<'a> Fleet<'a> {
         self.progress.suspend(|| output::note(text));
     }
 
-    async fn create(&self, trajectory_id: Option<&str>) -> anyhow::Result<(Id, Span)> {
+    async fn create(&self, template: &str, trajectory_id: Option<&str>) -> anyhow::Result<(Id, Span)> {
         let labels = trajectory_id.map(|id| ("trajectory_id".into(), format!("{id:.256}")));
         let request = CreateRequest {
-            template: Some(self.options.template.clone()),
+            template: Some(template.into()),
             metadata: Some(labels.into_iter().chain([(LABEL.into(), self.id.to_string())]).collect()),
             // The daemon's idle TTL would pause or kill a sandbox during a long think.
             idle_ttl_s: Some(0.0),
@@ -296,15 +327,7 @@ impl<'a> Fleet<'a> {
         self.client.post(&format!("/v1/sandboxes/{id}/{verb}"), &json!({})).await
     }
 
-    async fn exec(
-        &self,
-        id: &Id,
-        command: &str,
-        cwd: Option<String>,
-        timeout: Duration,
-    ) -> anyhow::Result<ExecReply> {
-        let timeout_s = Some(timeout.as_secs_f64());
-        let request = ExecRequest { command: command.into(), cwd, timeout_s, ..ExecRequest::default() };
+    async fn exec(&self, id: &Id, request: ExecRequest) -> anyhow::Result<ExecReply> {
         self.client.post(&format!("/v1/sandboxes/{id}/exec"), &request).await
     }
 
@@ -318,4 +341,8 @@ impl<'a> Fleet<'a> {
     async fn kill(&self, id: &Id) -> anyhow::Result<()> {
         self.client.delete(&format!("/v1/sandboxes/{id}")).await
     }
+}
+
+fn request(command: String, timeout: Duration) -> ExecRequest {
+    ExecRequest { command, timeout_s: Some(timeout.as_secs_f64()), ..ExecRequest::default() }
 }

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use procfs::process::Process;
+use procfs::{Current, CurrentSI, KernelStats, Meminfo, process::Process};
 use serde::Serialize;
 
 use super::fleet::Fleet;
@@ -11,7 +11,7 @@ use crate::sandbox::StateName;
 #[derive(Default, Serialize)]
 pub struct Reading {
     /// Seconds into the run.
-    at: f64,
+    pub at: f64,
     /// Also those that are being created, resumed or paused, since they hold memory.
     running: u32,
     paused: u32,
@@ -21,6 +21,12 @@ pub struct Reading {
     private_bytes: u64,
     /// What the paused sandboxes' snapshots take on disk.
     snapshot_bytes: u64,
+    /// The host's RAM that the kernel could not give out, whoever has it.
+    host_used_bytes: u64,
+    host_cache_bytes: u64,
+    /// For which the host's cores have been busy since it booted.
+    #[serde(skip)]
+    pub host_cpu_seconds: f64,
 }
 
 pub async fn watch(fleet: &Fleet<'_>, readings: &mut Vec<Reading>) -> Infallible {
@@ -36,7 +42,15 @@ pub async fn watch(fleet: &Fleet<'_>, readings: &mut Vec<Reading>) -> Infallible
 /// Gives nothing if the daemon does not answer, which the steps will report.
 pub async fn read(fleet: &Fleet<'_>) -> Option<Reading> {
     let views = tokio::time::timeout(Duration::from_secs(5), fleet.list()).await.ok()?.ok()?;
-    let mut reading = Reading { at: fleet.series.elapsed(), ..Reading::default() };
+    let (memory, cpu) = (Meminfo::current().ok()?, KernelStats::current().ok()?.total);
+    let busy = cpu.user + cpu.nice + cpu.system + cpu.irq.unwrap_or(0) + cpu.softirq.unwrap_or(0);
+    let mut reading = Reading {
+        at: fleet.series.elapsed(),
+        host_used_bytes: memory.mem_total.saturating_sub(memory.mem_available?),
+        host_cache_bytes: memory.cached,
+        host_cpu_seconds: busy as f64 / procfs::ticks_per_second() as f64,
+        ..Reading::default()
+    };
     for view in views {
         match view.state {
             StateName::Failed => {}

@@ -3,27 +3,39 @@
 //! [`fleet`] drives the sandboxes and writes the [`series`], while [`gauges`] watches them. The
 //! [`summary`] and the [`page`] are made from what the two have measured.
 
+mod action;
+mod capacity;
+mod deal;
 mod fleet;
 mod gauges;
+mod json;
 mod page;
 mod series;
 mod summary;
 mod trajectory;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
 use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use self::{fleet::Fleet, series::Series, summary::Summary};
+use self::{
+    capacity::{Capacity, Room},
+    deal::Deal,
+    fleet::Fleet,
+    series::Series,
+    summary::Summary,
+    trajectory::Trajectory,
+};
 use crate::{
     api::{
         Client,
         wire::{self, Health},
     },
     host::output,
+    sandbox::StoreUsage,
     template::check_name,
 };
 
@@ -40,6 +52,9 @@ pub struct Replay {
     pub delay_scale: f64,
     pub rounds: Option<u16>,
     pub template: String,
+    pub manifest: Option<PathBuf>,
+    pub sessions: Sessions,
+    pub think: Duration,
     pub workdir: Option<String>,
     pub timeout: Duration,
     pub out: Option<PathBuf>,
@@ -55,6 +70,14 @@ pub enum Mode {
     Trajectory,
 }
 
+/// Which trajectories' steps share a shell.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sessions {
+    Auto,
+    Always,
+    Never,
+}
+
 impl Mode {
     fn pauses(self) -> bool {
         matches!(self, Self::Lifecycle | Self::Trajectory)
@@ -67,15 +90,22 @@ impl Mode {
 
 impl Replay {
     pub async fn run(self, client: Client, json: bool) -> anyhow::Result<ExitCode> {
-        let pool = trajectory::load(&self.paths, self.delay_scale)?;
+        let pool = trajectory::load(&self)?;
+        let deal = Deal::new(&self, &pool)?;
         let health = self.check_daemon(&client).await?;
+        let guest_bytes = check_templates(&client, &pool).await?;
+        let room = Room {
+            memory_budget_bytes: health.memory.budget_bytes,
+            free_disk_bytes: client.get::<StoreUsage>("/v1/usage").await?.free_bytes,
+            cores: std::thread::available_parallelism()?.get(),
+        };
         let mut signals = Signals::catch()?;
         let out = self.make_out()?;
         // Each command in flight holds a connection.
         crate::host::allow_many_files()?;
 
-        let fleet = Fleet::new(&self, &client, &pool, Series::create(&out.join(SERIES))?)?;
-        let mut readings = Vec::new();
+        let fleet = Fleet::new(&self, &client, deal, Series::create(&out.join(SERIES))?)?;
+        let mut readings = Vec::from_iter(gauges::read(&fleet).await);
         let (outcome, stopped_by) = tokio::select! {
             outcome = fleet.replay() => (outcome, None),
             never = gauges::watch(&fleet, &mut readings) => match never {},
@@ -83,7 +113,8 @@ impl Replay {
         };
         fleet.progress.finish_and_clear();
         readings.extend(gauges::read(&fleet).await);
-        let summary = Summary::new(&fleet, health, outcome.is_ok() && stopped_by.is_none());
+        let capacity = Capacity::of(room, guest_bytes, &fleet.series.measured(), &readings);
+        let summary = Summary::new(&fleet, &pool, health, capacity, outcome.is_ok() && stopped_by.is_none());
         let cleaned = tokio::select! {
             cleaned = fleet.clean_up() => cleaned,
             _ = signals.next() => Err(anyhow::anyhow!("interrupted")),
@@ -113,9 +144,6 @@ impl Replay {
              isolation; if you trust them, add --allow-stand-in"
         );
         health.warning.iter().for_each(output::note);
-        check_name(&self.template)?;
-        let template: wire::Template = client.get(&format!("/v1/templates/{}", self.template)).await?;
-        ensure!(template.guest_agent, "the template {} has no guest agent to run commands", template.name);
         if self.slots.is_some() && !self.mode.pauses() {
             output::note("--slots has no effect in a mode that never pauses");
         }
@@ -137,6 +165,30 @@ impl Replay {
         fs::create_dir_all(&out)?;
         Ok(out)
     }
+}
+
+/// Names every one that cannot be used, and otherwise gives the RAM of the largest.
+async fn check_templates(client: &Client, pool: &[Trajectory]) -> anyhow::Result<u64> {
+    let (mut largest, mut faults) = (0, Vec::new());
+    for name in BTreeSet::from_iter(pool.iter().map(|trajectory| &trajectory.template)) {
+        let found = async {
+            check_name(name)?;
+            let template: wire::Template = client.get(&format!("/v1/templates/{name}")).await?;
+            ensure!(template.guest_agent, "the template {name} has no guest agent to run commands");
+            Ok(template.memory_bytes)
+        };
+        match found.await {
+            Ok(memory) => largest = largest.max(memory),
+            Err(error) => faults.push(format!("{error:#}")),
+        }
+    }
+    ensure!(faults.is_empty(), faults.join("\n"));
+    Ok(largest)
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "each was a count of bytes")]
+fn whole(bytes: f64) -> u64 {
+    bytes as u64
 }
 
 struct Signals {

@@ -99,6 +99,22 @@ pub struct Measured {
     pub bytes: BTreeMap<&'static str, Vec<Point>>,
     /// Of each sandbox's latest snapshot.
     pub disk_bytes: BTreeMap<Id, u64>,
+    /// Seconds into the run.
+    pub first_step: Option<f64>,
+    /// The seconds of thinking before all the steps that ran.
+    pub thought: f64,
+}
+
+impl Measured {
+    /// What all of these took together.
+    pub fn seconds(&self, operations: &[Operation]) -> f64 {
+        let points = operations.iter().filter_map(|operation| self.milliseconds.get(operation));
+        points.flatten().map(|(_, milliseconds)| milliseconds / 1e3).sum()
+    }
+
+    pub fn overhead_seconds(&self) -> f64 {
+        self.seconds(&[Operation::Resume, Operation::Probe, Operation::Pause])
+    }
 }
 
 pub struct Series {
@@ -128,6 +144,10 @@ impl Series {
 
     pub fn counts(&self) -> RefMut<'_, Counts> {
         RefMut::map(self.measured.borrow_mut(), |measured| &mut measured.counts)
+    }
+
+    pub fn begin_step(&self) {
+        self.measured.borrow_mut().first_step.get_or_insert(self.elapsed());
     }
 
     /// Only work that succeeds counts towards the percentiles.
@@ -165,6 +185,7 @@ impl Series {
     ) -> anyhow::Result<()> {
         let (slice, result) = match outcome {
             Ok((slice, ExecReply { exit, stdout, stderr, .. })) => {
+                self.measured.borrow_mut().thought += slice.thought;
                 let mut counts = self.counts();
                 counts.steps += 1;
                 counts.nonzero_exits += u32::from(exit.exit_code != 0);

@@ -1,13 +1,18 @@
 //! A run's totals and percentiles.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use serde::Serialize;
 
 use super::{
     Mode,
+    capacity::{Bounds, Capacity},
     fleet::Fleet,
     series::{Counts, Operation, Point},
+    trajectory::Trajectory,
 };
 use crate::{
     api::wire::Health,
@@ -34,6 +39,9 @@ pub struct Summary {
     lifecycle_overhead_pct: f64,
     latency_ms: BTreeMap<Operation, Spread>,
     snapshot_bytes: BTreeMap<&'static str, Spread>,
+    /// The guest RAM that all the steps' pauses wrote.
+    written_bytes: u64,
+    capacity: Option<Capacity>,
 }
 
 /// Percentiles by nearest rank, so each is a value that was measured.
@@ -62,20 +70,23 @@ impl Spread {
 }
 
 impl Summary {
-    pub fn new(fleet: &Fleet, health: Health, complete: bool) -> Self {
+    pub fn new(
+        fleet: &Fleet,
+        pool: &[Trajectory],
+        health: Health,
+        capacity: Option<Capacity>,
+        complete: bool,
+    ) -> Self {
         let (measured, wall_sec) = (fleet.series.measured(), fleet.series.elapsed());
-        let spent = |operations: &[Operation]| -> f64 {
-            let points = operations.iter().filter_map(|operation| measured.milliseconds.get(operation));
-            points.flatten().map(|(_, milliseconds)| milliseconds).sum()
-        };
-        let overhead = spent(&[Operation::Resume, Operation::Probe, Operation::Pause]);
-        let whole = overhead + spent(&[Operation::Exec]);
+        let overhead = measured.overhead_seconds();
+        let whole = overhead + measured.seconds(&[Operation::Exec]);
+        let templates = BTreeSet::from_iter(pool.iter().map(|trajectory| trajectory.template.as_str()));
         Self {
             format: 1,
             mode: fleet.options.mode,
             vmm: health.vmm,
             stand_in: health.stand_in,
-            template: fleet.options.template.clone(),
+            template: Vec::from_iter(templates).join(", "),
             fleet: fleet.size,
             slots: fleet.slots,
             delay_scale: fleet.options.delay_scale,
@@ -86,6 +97,14 @@ impl Summary {
             lifecycle_overhead_pct: if overhead > 0.0 { 100.0 * overhead / whole } else { 0.0 },
             latency_ms: measured.milliseconds.iter().map(|(name, all)| (*name, Spread::of(all))).collect(),
             snapshot_bytes: measured.bytes.iter().map(|(name, all)| (*name, Spread::of(all))).collect(),
+            written_bytes: measured
+                .bytes
+                .get("written_bytes")
+                .into_iter()
+                .flatten()
+                .map(|(_, bytes)| super::whole(*bytes))
+                .sum(),
+            capacity,
         }
     }
 
@@ -108,15 +127,20 @@ impl Summary {
             self.steps_per_sec,
             self.lifecycle_overhead_pct,
         ))?;
-        #[expect(
-            clippy::cast_possible_truncation,
-            clippy::cast_sign_loss,
-            reason = "each was a count of bytes"
-        )]
-        let size = |bytes: f64| Size(bytes as u64).to_string();
+        let size = |bytes| Size(super::whole(bytes)).to_string();
         let latencies = self.latency_ms.iter().map(|(name, all)| all.row(name, |ms| format!("{ms:.1} ms")));
         let sizes = self.snapshot_bytes.iter().map(|(name, all)| all.row(name, size));
-        output::table(["MEASURE", "COUNT", "P50", "P95", "P99", "MAX"], latencies.chain(sizes))
+        output::table(["MEASURE", "COUNT", "P50", "P95", "P99", "MAX"], latencies.chain(sizes))?;
+        let Some(Capacity { pausing, never_pausing, .. }) = &self.capacity else { return Ok(()) };
+        let row = |name: &str, Bounds { by_memory, by_disk, by_cpu, agents }: &Bounds| {
+            let [agents, memory, disk, cpu] =
+                [agents, by_memory, by_disk, by_cpu].map(|count| output::or_none(*count));
+            [name.into(), agents, memory, disk, cpu]
+        };
+        output::line("")?;
+        let rows =
+            pausing.iter().map(|bounds| row("pausing", bounds)).chain([row("never pausing", never_pausing)]);
+        output::table(["THIS HOST HOLDS", "AGENTS", "BY MEMORY", "BY DISK", "BY CPU"], rows)
     }
 }
 

@@ -1,5 +1,7 @@
 //! `torpor replay`.
 
+mod recordings;
+
 use std::{
     fs,
     process::{Child, Output, Stdio},
@@ -110,6 +112,15 @@ fn a_lifecycle_replay_of_the_samples_reports_every_step(tier: Tier) {
     assert_eq!(figures["milliseconds"]["resume"].as_array().unwrap().len(), 24);
     let last = figures["readings"].as_array().unwrap().last().unwrap();
     assert!(last["paused"] == 4 && last["running"] == 0 && number(&last["snapshot_bytes"]) > 0.0, "{last}");
+    assert!(number(&last["host_used_bytes"]) > 0.0, "{last}");
+
+    let total = |field| steps.iter().map(|step| number(&step[field])).sum::<f64>();
+    let (awake, capacity) = (total("slice_total_sec"), &summary["capacity"]);
+    let share = number(&capacity["awake_share"]);
+    assert!((share - awake / (awake + total("natural_delay_sec"))).abs() < 0.01, "{capacity}");
+    let fit = number(&host.get("/v1/health")["memory"]["budget_bytes"]) / number(&capacity["guest_bytes"]);
+    assert_eq!(capacity["never_pausing"]["by_memory"], fit.floor());
+    assert!((number(&capacity["pausing"]["by_memory"]) - fit / share).abs() <= 1.0, "{capacity}");
     assert!(!page.contains("src=") && !page.contains("href="), "the page loads something");
 }
 
@@ -148,52 +159,6 @@ fn a_small_fleet_still_replays_every_trajectory() {
 }
 
 #[test]
-fn files_as_people_save_them_read_as_clean_ones_do() {
-    let host = Host::plain();
-    let steps = r#"[{"action": "echo é", "delay_time": 0.02}, {"action": "bash -c 'echo b'"},
-        {"action": " submit now"}, {"action": "echo never"}]"#;
-    write(&host, "clean.json", format!(r#"{{"instance_id": "same", "trajectory": {steps}}}"#));
-    let untidy = steps.replace("0.02", "\"0.02\", \"thought\": [1]").replace('\n', "\r\n\r\n");
-    write(&host, "same.traj", format!("\u{feff}\r\n{{\"info\": {{}},\r\n\"trajectory\": {untidy}}}\r\n\r\n"));
-    write(&host, "._same.traj", [0, 5, 22, 7]);
-    write(&host, "notes.txt", "not a trajectory");
-    stdout(replay(&host, "--fleet 1 --mode exec_only --delay-scale 0.5"));
-    assert_eq!(column(&host, "step", "stdout"), json!(["é\n", "b\n", "é\n", "b\n"]));
-    assert_eq!(column(&host, "step", "trajectory_id"), json!(["same", "same", "same", "same"]));
-    assert_eq!(column(&host, "step", "action_type"), json!(["shell", "bash", "shell", "bash"]));
-    assert_eq!(column(&host, "step", "natural_delay_sec"), json!([0.01, 0.0, 0.01, 0.0]));
-}
-
-#[test]
-fn every_broken_file_is_named_before_anything_is_created() {
-    let host = Host::plain();
-    record(&host, "good", &["true"]);
-    record(&host, "long", &[&"x".repeat(200_000)]);
-    write(&host, "cut.json", "{\"trajectory\": [\n{\"action\": ");
-    write(&host, "early.json", r#"{"trajectory": [{"action": "ls"}, {"action": "ls", "delay_time": -1}]}"#);
-    write(&host, "comma.json", r#"{"trajectory": [{"action": "ls", "delay_time": "1,5"}]}"#);
-    write(&host, "typo.json", r#"{"trajectory": [{"command": "ls"}]}"#);
-    write(&host, "other.json", "{}");
-    write(&host, "wide.json", b"\xff\xfe{\0}\0");
-    fs::File::create(host.path("in/huge.json")).unwrap().set_len(1 << 30).unwrap();
-    host.steps();
-    let output = replay(&host, "");
-    for words in [
-        "long.json: trajectory[0]: command is longer than the limit",
-        "cut.json: trajectory[0].action: EOF while parsing a value at line 2",
-        "early.json: trajectory[1]: delay_time must be from 0",
-        "comma.json: trajectory[0]: delay_time must be a number of seconds, not \"1,5\"",
-        "typo.json: trajectory[0]: it has no `action`",
-        "other.json: missing field `trajectory`",
-        "wide.json: save it as UTF-8",
-        "huge.json: it is larger than the limit",
-    ] {
-        refused(&output, 1, words);
-    }
-    assert!(host.steps().is_empty() && !host.path("out").exists());
-}
-
-#[test]
 fn a_run_that_should_not_start_is_refused() {
     let host = Host::plain();
     record(&host, "a", &["true"]);
@@ -218,8 +183,8 @@ fn timeouts_and_long_output_are_results() {
     assert_eq!((column(&host, "step", "exit_code"), &summary(&host)["timeouts"]), (json!([124]), &json!(1)));
 
     let chatty = format!("printf 'é%.0s' $(seq 5000); printf end #{}", "ü".repeat(600));
-    record(&host, "a", &[&chatty, "str_replace_editor view x"]);
-    refused(&replay(&host, ""), 0, "str_replace_editor is not in the template");
+    record(&host, "a", &[&chatty, "find_file x"]);
+    refused(&replay(&host, ""), 0, "lacks something that \"find_file\" needs");
     let step = &events(&host, "step")[0];
     assert_eq!(step["stdout"], "é".repeat(4093) + "end");
     assert_eq!(step["action"], chatty.chars().take(512).collect::<String>());
