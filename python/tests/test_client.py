@@ -1,10 +1,20 @@
 import asyncio
 import contextlib
+import inspect
+import json
+import os
+import queue
+import re
+import shlex
+import shutil
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from torpor import ApiError, AsyncClient, Client, NotFoundError, TransportError
+from torpor import ApiError, AsyncClient, Client, NotFoundError, TransportError, _calls
 
 
 def test_a_sandbox_keeps_its_files_through_a_pause(daemon):
@@ -132,6 +142,97 @@ def test_the_asynchronous_client_runs_calls_at_once_and_cancels_them(daemon):
             await AsyncClient(daemon.dir / "none").health()
 
     asyncio.run(use(AsyncClient(daemon.socket)))
+
+
+ECHO = """
+import socket
+server = socket.create_server(("127.0.0.1", 0))
+print(server.getsockname()[1], end="")
+while True:
+    with server.accept()[0] as peer:
+        while piece := peer.recv(99):
+            peer.sendall(piece)
+"""
+
+
+def test_streams_flow_both_ways_at_once(daemon):
+    client, asynchronous = daemon.client, AsyncClient(daemon.socket)
+    id, large = client.create().id, [os.urandom(1 << 16) for _ in range(48)]
+
+    async def collect(stream):
+        return [item async for item in stream]
+
+    command = "cat; echo said >&2; exit 3"
+    for *chunks, exit in (
+        client.exec_stream(id, command, stdin=iter(large)),
+        asyncio.run(collect(asynchronous.exec_stream(id, command, stdin=b"".join(large)))),
+    ):
+        heard = [
+            b"".join(each.data for each in chunks if each.stream == name) for name in ("stdout", "stderr")
+        ]
+        assert (heard, exit.exit_code) == ([b"".join(large), b"said\n"], 3)
+
+    server = client.start(id, f"python3 -uc {shlex.quote(ECHO)}").id
+    port = int(next(client.output(id, server, follow=True)).data)
+    lines = queue.Queue()
+    lines.put(b"ping")
+    replies = client.forward(id, port, iter(lines.get, None))
+    assert next(replies) == b"ping"
+    lines.put(None)
+    assert list(replies) == []
+    assert asyncio.run(collect(asynchronous.forward(id, port, b"pong"))) == [b"pong"]
+
+
+def test_a_body_that_raises_is_not_taken_for_a_whole_one(stand_in):
+    def broken():
+        yield b"half"
+        raise KeyError("mine")
+
+    client = stand_in.client
+    id = client.create().id
+    with pytest.raises(KeyError, match="mine"):
+        asyncio.run(AsyncClient(stand_in.socket).write_file(id, "note", broken()))
+    with pytest.raises(KeyError, match="mine"):
+        list(client.exec_stream(id, "cat", stdin=broken()))
+    with pytest.raises(NotFoundError):
+        client.stat(id, "note")
+
+
+def test_every_route_has_a_method():
+    spec = json.loads((Path(__file__).parents[2] / "docs/openapi.json").read_text())
+    routes = {
+        (verb.upper(), re.sub("{.*?}", "1", path)) for path in spec["paths"] for verb in spec["paths"][path]
+    }
+    for name in (name for name in vars(Client) if hasattr(_calls, name) and not name.startswith("_")):
+        make = getattr(_calls, name)
+        needed = [each for each in inspect.signature(make).parameters.values() if each.default is each.empty]
+        made = make(*("1" for each in needed if each.kind is not each.VAR_KEYWORD))
+        for request in getattr(made, "requests", None) or [made.request]:
+            routes.discard((request.method, request.path.partition("?")[0]))
+    assert routes == set()
+
+
+def test_the_wheel_works_outside_the_checkout(stand_in, tmp_path):
+    source = shutil.copytree(Path(__file__).parents[1], tmp_path / "source")
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", wheel], check=True)
+    shutil.rmtree(source)
+    program = """
+import torpor, torpor.bench
+from types import SimpleNamespace
+provider = torpor.bench.build_provider(SimpleNamespace())
+result = provider.exec(provider.create_one(1), "str_replace_editor create f --file_text a")
+print(torpor.__file__, result.stdout)
+"""
+    env = {**os.environ, "PYTHONPATH": tmp_path / "site", "TORPOR_SOCKET": stand_in.socket}
+    said = subprocess.check_output([sys.executable, "-S", "-c", program], env=env, cwd=tmp_path, text=True)
+    assert said.split() == [str(tmp_path / "site/torpor/__init__.py"), "Created", "f"]
+    assert (tmp_path / "site/torpor/py.typed").exists()
+    assert "--scenario" in subprocess.check_output(
+        [tmp_path / "site/bin/torpor-bench", "-h"], env=env, text=True
+    )
 
 
 def test_events_are_followed(stand_in):

@@ -13,11 +13,11 @@ CONFIG = "sandbox:\n  total_count: 1\n"
 
 @pytest.fixture
 def launch(tmp_path):
-    def launch(socket, config, *arguments):
+    def launch(socket, config, *arguments, program=("-m", "torpor.bench")):
         (tmp_path / "bench.yaml").write_bytes(config.encode())
         path = f"{TESTS.parent / 'src'}:{TESTS / 'mock_bench'}"
         return subprocess.run(
-            [sys.executable, "-m", "torpor.bench", "--config", "bench.yaml", *arguments],
+            [sys.executable, *program, "--config", "bench.yaml", *arguments],
             env={**os.environ, "PYTHONPATH": path, "TORPOR_SOCKET": socket},
             cwd=tmp_path,
             capture_output=True,
@@ -40,6 +40,29 @@ def test_a_trial_as_the_sweep_driver_starts_it_writes_into_a_stamped_directory(d
     assert written["monitor"] == "false"
     assert [sizes["disk_bytes"] > 0 for sizes in written["sizes"]] == [True, True]
     assert daemon.states() == {}
+
+
+def test_the_benchs_flags_reach_it_and_its_monitor_runs(daemon, launch, tmp_path):
+    flags = ["--workflow-type", "coding", "--scenario", "web", "--vm-monitor", "true"]
+    done = launch(daemon.socket, CONFIG, *flags)
+    assert done.returncode == 0, done.stderr
+    written = report(tmp_path / "results")
+    assert (written["chosen"], written["monitor"]) == (["coding", "web"], "true")
+    assert list(tmp_path.glob("results/*/vms.json"))
+
+
+def test_a_sharded_sweeps_monitor_knows_each_vmm_by_its_sandbox(daemon, launch, tmp_path):
+    for name, module in [("torpor-bench", "launcher"), ("torpor-sweep", "sweep")]:
+        (tmp_path / name).write_text(
+            f"#!{sys.executable}\nfrom torpor.bench.{module} import main\nexit(main())"
+        )
+        (tmp_path / name).chmod(0o700)
+    done = launch(daemon.socket, CONFIG, program=["torpor-sweep"])
+    assert done.returncode == 0, done.stderr
+    (sandbox,) = daemon.client.list()
+    seen = json.loads((tmp_path / "vms.json").read_text())
+    # The stand-in is no VMM, and must not be counted as one.
+    assert seen.get(sandbox.id) == (None if daemon.vmm == "sim" else sandbox.vmm_pid)
 
 
 def test_cleanup_finds_what_an_earlier_process_left(daemon, launch):

@@ -94,6 +94,30 @@ def test_sizes_that_are_asked_for_late_belong_to_their_own_pause(daemon):
     assert sizes[0].keys() >= SIZE_KEYS and "pause_seq" not in sizes[0]
 
 
+def test_a_pause_is_one_request(stand_in, monkeypatch):
+    provider = stand_in.provider(network="none")
+    inst, sent, exchange = provider.create_one(1), [], Client._exchange
+    monkeypatch.setattr(
+        Client, "_exchange", lambda self, request: sent.append(request) or exchange(self, request)
+    )
+    provider.pause(inst)
+    assert [request.path for request in sent] == [f"/v1/sandboxes/{inst.id}/pause"]
+    assert provider.snapshot_sizes(inst)["exclusive_bytes"] > 0
+
+
+def test_the_network_setting_reaches_the_daemon(stand_in):
+    with pytest.raises(Error, match="expected `none` or `outbound`"):
+        stand_in.provider(network="inbound").create_one(1)
+
+
+def test_recorded_steps_have_their_editor(daemon):
+    provider = daemon.provider()
+    steps = "create f --file_text 'a\tb\n' && str_replace_editor str_replace f --old_str a --new_str \\'"
+    assert provider.exec(provider.create_one(1), f"str_replace_editor {steps} && cat f").stdout.endswith(
+        "\n'\tb\n"
+    )
+
+
 def test_ephemeral_sandboxes_are_found_by_index(daemon):
     provider, shell = daemon.provider(), placeholder(7)
     provider.kill_one(placeholder(8))

@@ -1,4 +1,4 @@
-"""Clients for the torpor daemon. The bench's provider is in `torpor.bench`."""
+"""Clients for the torpor daemon. `torpor.bench`, `torpor.agentix` and `torpor.pool` build on them."""
 
 from .aio import AsyncClient
 from .client import Client
@@ -15,13 +15,27 @@ from .errors import (
     SnapshotError,
     TransportError,
 )
-from .models import Event, ExecResult, Exit, File, Logs, Metrics, Output, Process, Sandbox, Session, Template
+from .models import (
+    Chunk,
+    Event,
+    ExecResult,
+    Exit,
+    File,
+    Logs,
+    Metrics,
+    Output,
+    Process,
+    Sandbox,
+    Session,
+    Template,
+)
 
 __all__ = [
     "ApiError",
     "AsyncClient",
     "BadRequestError",
     "BusyError",
+    "Chunk",
     "Client",
     "ConflictError",
     "Error",

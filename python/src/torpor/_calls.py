@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-import base64
 import builtins
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from ._exchange import Call, Contents, Request, Stream, T, by_line, encode, parse
-from .errors import refusal
-from .models import Event, ExecResult, Exit, File, Logs, Metrics, Output, Process, Sandbox, Session, Template
+from . import _replies as replies
+from ._exchange import Call, Contents, Request, Stream, T, after, by_line, encode, parse
+from .models import (
+    Chunk,
+    Event,
+    ExecResult,
+    Exit,
+    File,
+    Logs,
+    Metrics,
+    Output,
+    Process,
+    Sandbox,
+    Session,
+    Template,
+)
 
 _PIECE = 1 << 20
 Body = Mapping[str, object]
@@ -30,9 +42,19 @@ def usage() -> Call[dict[str, Any]]:
     return _json(dict, "GET", "/v1/usage")
 
 
+def vmms() -> Call[builtins.list[dict[str, Any]]]:
+    """Measure every VMM on the host, whoever started it."""
+    return _json(replies.each(dict), "GET", "/v1/vmms")
+
+
+def prometheus() -> Call[str]:
+    """Give what Prometheus would scrape."""
+    return Call([Request("GET", "/metrics")], bytes.decode)
+
+
 def events() -> Stream[Event]:
     """Follow what happens from the first step of the iteration on, until the daemon stops."""
-    return Stream(Request("GET", "/v1/events", wait=None), by_line(_one(Event)))
+    return Stream(Request("GET", "/v1/events", wait=None), by_line(replies.one(Event)))
 
 
 def request(method: str, path: str, body: Body | None = None) -> Call[Any]:
@@ -45,32 +67,32 @@ def create(template: str | None = None, **options: object) -> Call[Sandbox]:
 
     `options` are the request's other fields, such as `metadata`, `env`, `idle_ttl_s` and `backend`.
     """
-    return _json(_one(Sandbox), "POST", "/v1/sandboxes", {"template": template, **options})
+    return _json(replies.one(Sandbox), "POST", "/v1/sandboxes", {"template": template, **options})
 
 
 def list() -> Call[builtins.list[Sandbox]]:
     """List the sandboxes in every state, oldest first."""
-    return _json(_each(_one(Sandbox)), "GET", "/v1/sandboxes")
+    return _json(replies.each(replies.one(Sandbox)), "GET", "/v1/sandboxes")
 
 
 def inspect(id: str) -> Call[Sandbox]:
     """Describe a sandbox, without waking it."""
-    return _json(_one(Sandbox), "GET", _route(id))
+    return _json(replies.one(Sandbox), "GET", _route(id))
 
 
 def pause(id: str) -> Call[Sandbox]:
     """Return once the snapshot is durable and the VMM is gone. Repeating it is harmless."""
-    return _json(_one(Sandbox), "POST", _route(id, "pause"))
+    return _json(replies.one(Sandbox), "POST", _route(id, "pause"))
 
 
 def resume(id: str) -> Call[Sandbox]:
     """Return once the guest has answered. Repeating it is harmless."""
-    return _json(_one(Sandbox), "POST", _route(id, "resume"))
+    return _json(replies.one(Sandbox), "POST", _route(id, "resume"))
 
 
 def reboot(id: str) -> Call[Sandbox]:
     """Boot a sandbox afresh on its own disk."""
-    return _json(_one(Sandbox), "POST", _route(id, "reboot"))
+    return _json(replies.one(Sandbox), "POST", _route(id, "reboot"))
 
 
 def kill(id: str) -> Call[None]:
@@ -80,22 +102,31 @@ def kill(id: str) -> Call[None]:
 
 def set_idle(id: str, ttl: float, action: str | None = None) -> Call[Sandbox]:
     """Pause or kill it after `ttl` seconds without use. 0 is never."""
-    return _json(_one(Sandbox), "PUT", _route(id, "idle"), {"idle_ttl_s": ttl, "idle_action": action})
+    return _json(replies.one(Sandbox), "PUT", _route(id, "idle"), {"idle_ttl_s": ttl, "idle_action": action})
+
+
+def set_labels(id: str, metadata: Env) -> Call[Sandbox]:
+    """Replace its labels, without waking it."""
+    return _json(replies.one(Sandbox), "PUT", _route(id, "metadata"), {"metadata": metadata})
 
 
 def snapshot(id: str, name: str | None = None, *, replace: bool = False) -> Call[Template]:
     """Save its memory and disk, as a template."""
-    return _json(_one(Template), "POST", _route(id, "snapshots"), {"name": name, "replace": replace or None})
+    return _json(
+        replies.one(Template), "POST", _route(id, "snapshots"), {"name": name, "replace": replace or None}
+    )
 
 
 def rollback(id: str, snapshot: str) -> Call[Sandbox]:
     """Put it back as a snapshot has it."""
-    return _json(_one(Sandbox), "POST", _route(id, "rollback"), {"snapshot": snapshot})
+    return _json(replies.one(Sandbox), "POST", _route(id, "rollback"), {"snapshot": snapshot})
 
 
 def fork(id: str, count: int = 1, *, metadata: Env | None = None) -> Call[builtins.list[Sandbox]]:
     """Make copies of it, or none."""
-    return _json(_each(_one(Sandbox)), "POST", _route(id, "fork"), {"count": count, "metadata": metadata})
+    return _json(
+        replies.each(replies.one(Sandbox)), "POST", _route(id, "fork"), {"count": count, "metadata": metadata}
+    )
 
 
 def snapshot_sizes(id: str) -> Call[dict[str, Any] | None]:
@@ -105,12 +136,12 @@ def snapshot_sizes(id: str) -> Call[dict[str, Any] | None]:
 
 def metrics(id: str) -> Call[Metrics]:
     """Measure it, without waking it."""
-    return _json(_one(Metrics), "GET", _route(id, "metrics"))
+    return _json(replies.one(Metrics), "GET", _route(id, "metrics"))
 
 
 def logs(id: str) -> Call[Logs]:
     """Give the ends of its console and of its VMM's log."""
-    return _json(_one(Logs), "GET", _route(id, "logs"))
+    return _json(replies.one(Logs), "GET", _route(id, "logs"))
 
 
 def exec(
@@ -128,12 +159,36 @@ def exec(
     With `session`, it runs in the shell of that name, which keeps its directory, variables and jobs.
     """
     body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session)
-    return _json(_one(ExecResult), "POST", _route(id, "exec"), body, _beyond(timeout))
+    return _json(replies.one(ExecResult), "POST", _route(id, "exec"), body, _beyond(timeout))
+
+
+def exec_stream(
+    id: str,
+    command: str,
+    *,
+    stdin: Contents = b"",
+    timeout: float | None = None,
+    cwd: str | None = None,
+    env: Env | None = None,
+    user: str | None = None,
+    session: str | None = None,
+) -> Stream[Chunk | Exit]:
+    """Run shell text, giving its output as it comes and then its `Exit`. To stop iterating kills it."""
+    body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session)
+    contents = after((encode(body) or b"") + b"\n", stdin)
+    return Stream(Request("POST", _route(id, "exec", "stream"), contents, None, True), by_line(replies.chunk))
+
+
+def forward(id: str, port: int, send: Contents) -> Stream[bytes]:
+    """Connect to a TCP port on the guest's loopback, and give what it says. `send` ends in a half-close."""
+    return Stream(
+        Request("POST", _route(id, "forward", port=port), send, None, True), by_line(replies.forwarded)
+    )
 
 
 def sessions(id: str) -> Call[builtins.list[Session]]:
     """List the shells that are open."""
-    return _json(_each(_one(Session)), "GET", _route(id, "sessions"))
+    return _json(replies.each(replies.one(Session)), "GET", _route(id, "sessions"))
 
 
 def end_session(id: str, name: str) -> Call[None]:
@@ -159,17 +214,17 @@ def start(
     """
     body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session, stdin=stdin)
     size = terminal and {"rows": terminal[0], "cols": terminal[1]}
-    return _json(_process, "POST", _route(id, "processes"), {**body, "terminal": size})
+    return _json(replies.process, "POST", _route(id, "processes"), {**body, "terminal": size})
 
 
 def processes(id: str) -> Call[builtins.list[Process]]:
     """List the processes that are running, and the last that ended."""
-    return _json(_each(_process), "GET", _route(id, "processes"))
+    return _json(replies.each(replies.process), "GET", _route(id, "processes"))
 
 
 def process(id: str, process: str) -> Call[Process]:
     """Describe a process."""
-    return _json(_process, "GET", _route(id, "processes", process))
+    return _json(replies.process, "GET", _route(id, "processes", process))
 
 
 def output(id: str, process: str, *, offset: int = 0, follow: bool = False) -> Stream[Output]:
@@ -178,7 +233,7 @@ def output(id: str, process: str, *, offset: int = 0, follow: bool = False) -> S
     After a `TransportError` or a `BusyError`, call again with the last `next_offset`.
     """
     path = _route(id, "processes", process, "output", offset=offset, follow=follow)
-    return Stream(Request("GET", path, wait=None if follow else 0), by_line(_output))
+    return Stream(Request("GET", path, wait=None if follow else 0), by_line(replies.output))
 
 
 def send(id: str, process: str, data: bytes | str = b"", *, close: bool = False) -> Call[None]:
@@ -206,7 +261,9 @@ def resize(id: str, process: str, rows: int, cols: int) -> Call[None]:
 def wait(id: str, process: str, *, timeout: float | None = None) -> Call[Exit | None]:
     """Wait for a process to exit. Gives None if it is still running after `timeout`."""
     path = _route(id, "processes", process, "wait")
-    return _json(lambda reply: _process(reply).exit, "POST", path, {"timeout_s": timeout}, _beyond(timeout))
+    return _json(
+        lambda reply: replies.process(reply).exit, "POST", path, {"timeout_s": timeout}, _beyond(timeout)
+    )
 
 
 def remove(id: str, process: str) -> Call[None]:
@@ -226,33 +283,33 @@ def write_file(
     route = _route(id, "files", path=path, user=user, mode=None if mode is None else f"{mode:o}")
     return Call(
         [Request("PUT", route, contents.encode() if isinstance(contents, str) else contents)],
-        lambda text: _one(File)(parse(text)),
+        lambda text: replies.one(File)(parse(text)),
     )
 
 
 def stat(id: str, path: str, *, user: str | None = None) -> Call[File]:
     """Describe a file, without following a symlink."""
-    return _json(_one(File), "GET", _route(id, "files", "stat", path=path, user=user))
+    return _json(replies.one(File), "GET", _route(id, "files", "stat", path=path, user=user))
 
 
 def list_dir(id: str, path: str, *, user: str | None = None) -> Call[builtins.list[File]]:
     """List a directory, in no order."""
-    return _json(_each(_one(File)), "GET", _route(id, "files", "list", path=path, user=user))
+    return _json(replies.each(replies.one(File)), "GET", _route(id, "files", "list", path=path, user=user))
 
 
 def make_dir(id: str, path: str, *, user: str | None = None) -> Call[File]:
     """Make a directory and its parents, if they are missing."""
-    return _json(_one(File), "POST", _route(id, "files", "mkdir", path=path, user=user))
+    return _json(replies.one(File), "POST", _route(id, "files", "mkdir", path=path, user=user))
 
 
 def symlink(id: str, path: str, target: str, *, user: str | None = None) -> Call[File]:
     """Make `path` a link to `target`."""
-    return _json(_one(File), "POST", _route(id, "files", "symlink", path=path, to=target, user=user))
+    return _json(replies.one(File), "POST", _route(id, "files", "symlink", path=path, to=target, user=user))
 
 
 def rename(id: str, path: str, to: str, *, user: str | None = None) -> Call[File]:
     """Rename a file or a directory."""
-    return _json(_one(File), "POST", _route(id, "files", "rename", path=path, to=to, user=user))
+    return _json(replies.one(File), "POST", _route(id, "files", "rename", path=path, to=to, user=user))
 
 
 def remove_file(id: str, path: str, *, user: str | None = None) -> Call[None]:
@@ -262,18 +319,32 @@ def remove_file(id: str, path: str, *, user: str | None = None) -> Call[None]:
 
 def templates() -> Call[builtins.list[Template]]:
     """List the templates and snapshots, by name."""
-    return _json(_each(_one(Template)), "GET", "/v1/templates")
+    return _json(replies.each(replies.one(Template)), "GET", "/v1/templates")
 
 
 def template(name: str) -> Call[Template]:
     """Describe a template or a snapshot."""
-    return _json(_one(Template), "GET", _path("templates", name))
+    return _json(replies.one(Template), "GET", _path("templates", name))
+
+
+def template_sizes(name: str) -> Call[dict[str, Any]]:
+    """Measure a template's or a snapshot's files."""
+    return _json(dict, "GET", _path("templates", name, "snapshot-sizes"))
+
+
+def cube_sizes(id: str) -> Call[dict[str, Any]]:
+    """Measure the snapshot of one of CubeSandbox's sandboxes."""
+    return _json(dict, "GET", _path("cube", "sandboxes", id, "snapshot-sizes"))
 
 
 def build_template(name: str, kernel: str | os.PathLike[str], **options: object) -> Call[Template]:
     """Build one from absolute paths on the daemon's host. `options` are fields such as `root` and `setup`."""
     return _json(
-        _one(Template), "POST", "/v1/templates", {"name": name, "kernel": os.fspath(kernel), **options}, None
+        replies.one(Template),
+        "POST",
+        "/v1/templates",
+        {"name": name, "kernel": os.fspath(kernel), **options},
+        None,
     )
 
 
@@ -333,32 +404,3 @@ def _done(method: str, path: str, body: Body | None = None) -> Call[None]:
 
 def _ignore(_: object) -> None:
     pass
-
-
-def _one(kind: type[T]) -> Callable[[Any], T]:
-    """Replies may gain fields, so take only the known ones."""
-    model: Any = kind
-    return lambda reply: kind(
-        **{field.name: reply[field.name] for field in fields(model) if field.name in reply}
-    )
-
-
-def _each(read: Callable[[Any], T]) -> Callable[[Any], builtins.list[T]]:
-    return lambda replies: [read(reply) for reply in replies]
-
-
-def _process(reply: Any) -> Process:
-    return _one(Process)({**reply, "exit": reply["exit"] and _one(Exit)(reply["exit"])})
-
-
-def _output(line: Any) -> Output | None:
-    ((kind, body),) = line.items()
-    if kind == "error":
-        raise refusal(200, body["code"], body["message"])
-    if kind == "dropped":
-        return Output("stdout", b"", body["next_offset"], body["bytes"])
-    return (
-        Output(kind, base64.b64decode(body["base64"]), body["next_offset"])
-        if kind in ("stdout", "stderr")
-        else None
-    )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import json
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import update_wrapper
 from typing import Any, Generic, TypeVar
@@ -28,6 +29,8 @@ class Request:
     body: Contents | None = None
     #: Seconds to wait beyond the client's own timeout. None is for ever.
     wait: float | None = 0
+    #: Whether the reply must be read while the body is still being sent.
+    is_duplex: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,22 @@ class Stream(Generic[T]):
 def encode(body: Mapping[str, object] | None) -> bytes | None:
     given = {name: value for name, value in (body or {}).items() if value is not None}
     return json.dumps(given, default=dict, ensure_ascii=False).encode() if given else None
+
+
+async def in_turn(*parts: Contents) -> AsyncIterator[bytes]:
+    for part in parts:
+        if isinstance(part, AsyncIterable):
+            async for piece in part:
+                yield piece
+        else:
+            for piece in [part] if isinstance(part, bytes) else part:
+                yield piece
+
+
+def after(head: bytes, rest: Contents) -> Contents:
+    if isinstance(rest, bytes):
+        return head + rest
+    return in_turn(head, rest) if isinstance(rest, AsyncIterable) else itertools.chain([head], rest)
 
 
 def parse(text: bytes) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec
 
 from . import _calls
@@ -17,10 +17,7 @@ from ._exchange import (
     Stream,
     T,
     described_as,
-    failure,
-    unreachable,
 )
-from .errors import TransportError
 from .models import Sandbox
 
 _P = ParamSpec("_P")
@@ -30,7 +27,8 @@ def _call(make: Callable[_P, Call[T]]) -> Callable[Concatenate[AsyncClient, _P],
     async def method(self: AsyncClient, /, *arguments: _P.args, **options: _P.kwargs) -> T:
         call = make(*arguments, **options)
         for request in call.requests:
-            pieces = [piece async for piece in self._exchange(request)]
+            async with self._exchange(request) as reply:
+                pieces = [piece async for piece in reply]
         return call.read(b"".join(pieces))
 
     return described_as(method, make)
@@ -39,16 +37,12 @@ def _call(make: Callable[_P, Call[T]]) -> Callable[Concatenate[AsyncClient, _P],
 def _stream(make: Callable[_P, Stream[T]]) -> Callable[Concatenate[AsyncClient, _P], AsyncIterator[T]]:
     async def method(self: AsyncClient, /, *arguments: _P.args, **options: _P.kwargs) -> AsyncIterator[T]:
         stream = make(*arguments, **options)
-        async for piece in self._exchange(stream.request):
-            for item in stream.read(piece):
-                yield item
+        async with self._exchange(stream.request) as reply:
+            async for piece in reply:
+                for item in stream.read(piece):
+                    yield item
 
     return described_as(method, make)
-
-
-async def _in_turn(pieces: Iterable[bytes]) -> AsyncIterable[bytes]:
-    for piece in pieces:
-        yield piece
 
 
 class AsyncClient:
@@ -62,6 +56,8 @@ class AsyncClient:
 
     health = _call(_calls.health)
     usage = _call(_calls.usage)
+    vmms = _call(_calls.vmms)
+    prometheus = _call(_calls.prometheus)
     events = _stream(_calls.events)
     request = _call(_calls.request)
     create = _call(_calls.create)
@@ -72,6 +68,7 @@ class AsyncClient:
     reboot = _call(_calls.reboot)
     kill = _call(_calls.kill)
     set_idle = _call(_calls.set_idle)
+    set_labels = _call(_calls.set_labels)
     snapshot = _call(_calls.snapshot)
     rollback = _call(_calls.rollback)
     fork = _call(_calls.fork)
@@ -79,6 +76,8 @@ class AsyncClient:
     metrics = _call(_calls.metrics)
     logs = _call(_calls.logs)
     exec = _call(_calls.exec)
+    exec_stream = _stream(_calls.exec_stream)
+    forward = _stream(_calls.forward)
     sessions = _call(_calls.sessions)
     end_session = _call(_calls.end_session)
     start = _call(_calls.start)
@@ -100,6 +99,8 @@ class AsyncClient:
     remove_file = _call(_calls.remove_file)
     templates = _call(_calls.templates)
     template = _call(_calls.template)
+    template_sizes = _call(_calls.template_sizes)
+    cube_sizes = _call(_calls.cube_sizes)
     build_template = _call(_calls.build_template)
     remove_template = _call(_calls.remove_template)
     export = _stream(_calls.export)
@@ -115,28 +116,9 @@ class AsyncClient:
         finally:
             await asyncio.shield(self.kill(made.id))
 
-    async def _exchange(self, request: Request) -> AsyncIterator[bytes]:
+    def _exchange(self, request: Request) -> contextlib.aclosing[AsyncGenerator[bytes, None]]:
         # The rest of the package needs nothing but Python.
-        import httpx
+        from ._aio_http import exchange
 
-        body = request.body
-        if isinstance(body, Iterable) and not isinstance(body, bytes):
-            body = _in_turn(body)
         timeout = None if request.wait is None else self.timeout + request.wait
-        transport = httpx.AsyncHTTPTransport(uds=self.socket, verify=False, trust_env=False)
-        try:
-            async with (
-                httpx.AsyncClient(transport=transport, timeout=timeout, trust_env=False) as http,
-                http.stream(request.method, "http://torpor" + request.path, content=body) as reply,
-            ):
-                if not reply.is_success:
-                    raise failure(reply.status_code, await reply.aread())
-                async for piece in reply.aiter_raw():
-                    yield piece
-        except httpx.ConnectError as cause:
-            is_denied = os.path.exists(self.socket) and not os.access(self.socket, os.W_OK)
-            raise unreachable(self.socket, cause, is_denied=is_denied) from cause
-        except httpx.TimeoutException as cause:
-            raise TransportError(f"timed out waiting for the daemon at {self.socket}") from cause
-        except httpx.TransportError as cause:
-            raise TransportError(f"lost the daemon at {self.socket}: {cause}") from cause
+        return contextlib.aclosing(exchange(self.socket, request, timeout))

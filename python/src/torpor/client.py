@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import http.client
+import itertools
 import math
 import os
 import socket
 import struct
-from collections.abc import AsyncIterable, Callable, Iterator
+import threading
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Concatenate, ParamSpec
 
 from . import _calls
@@ -44,6 +46,8 @@ class _Connection(http.client.HTTPConnection):
     def __init__(self, path: str, timeout: float | None) -> None:
         super().__init__("torpor")
         self._path, self._patience = path, timeout
+        #: What the body of a duplex request has raised.
+        self.fault: Exception | None = None
 
     def connect(self) -> None:
         self.sock = socket.socket(socket.AF_UNIX)
@@ -54,6 +58,31 @@ class _Connection(http.client.HTTPConnection):
         self.sock.settimeout(None)
         self.sock.connect(self._path)
         self.sock.settimeout(self._patience)
+
+    def begin_duplex(self, request: Request, pieces: Iterable[bytes]) -> None:
+        self.putrequest(request.method, request.path)
+        self.putheader("Transfer-Encoding", "chunked")
+        self.endheaders()
+        threading.Thread(target=self._feed, args=(self.sock, pieces), daemon=True).start()
+
+    def _feed(self, to: socket.socket, pieces: Iterable[bytes]) -> None:
+        try:
+            for piece in itertools.chain(filter(None, pieces), [b""]):
+                try:
+                    to.sendall(b"%x\r\n%b\r\n" % (len(piece), piece))
+                except OSError:
+                    return  # The reply says why.
+        except Exception as fault:
+            self.fault = fault
+            with contextlib.suppress(OSError):
+                to.shutdown(socket.SHUT_RDWR)
+
+    def hang_up(self) -> None:
+        # Closing alone would not do that while another thread is sending.
+        if self.sock:
+            with contextlib.suppress(OSError):
+                self.sock.shutdown(socket.SHUT_RDWR)
+        self.close()
 
 
 def _call(make: Callable[_P, Call[T]]) -> Callable[Concatenate[Client, _P], T]:
@@ -91,6 +120,8 @@ class Client:
 
     health = _call(_calls.health)
     usage = _call(_calls.usage)
+    vmms = _call(_calls.vmms)
+    prometheus = _call(_calls.prometheus)
     events = _stream(_calls.events)
     request = _call(_calls.request)
     create = _call(_calls.create)
@@ -101,6 +132,7 @@ class Client:
     reboot = _call(_calls.reboot)
     kill = _call(_calls.kill)
     set_idle = _call(_calls.set_idle)
+    set_labels = _call(_calls.set_labels)
     snapshot = _call(_calls.snapshot)
     rollback = _call(_calls.rollback)
     fork = _call(_calls.fork)
@@ -108,6 +140,8 @@ class Client:
     metrics = _call(_calls.metrics)
     logs = _call(_calls.logs)
     exec = _call(_calls.exec)
+    exec_stream = _stream(_calls.exec_stream)
+    forward = _stream(_calls.forward)
     sessions = _call(_calls.sessions)
     end_session = _call(_calls.end_session)
     start = _call(_calls.start)
@@ -129,6 +163,8 @@ class Client:
     remove_file = _call(_calls.remove_file)
     templates = _call(_calls.templates)
     template = _call(_calls.template)
+    template_sizes = _call(_calls.template_sizes)
+    cube_sizes = _call(_calls.cube_sizes)
     build_template = _call(_calls.build_template)
     remove_template = _call(_calls.remove_template)
     export = _stream(_calls.export)
@@ -145,16 +181,22 @@ class Client:
             self.kill(made.id)
 
     def _exchange(self, request: Request) -> Iterator[bytes]:
-        if isinstance(request.body, AsyncIterable):
+        body = request.body
+        if isinstance(body, AsyncIterable):
             raise TypeError("pieces that come asynchronously need an AsyncClient")
         timeout = None if request.wait is None else self.timeout + request.wait
-        with contextlib.closing(_Connection(self.socket, timeout)) as connection:
+        connection = _Connection(self.socket, timeout)
+        with contextlib.ExitStack() as stack:
+            stack.callback(connection.hang_up)
             try:
                 connection.connect()
             except OSError as cause:
                 raise unreachable(self.socket, cause, is_denied=isinstance(cause, PermissionError)) from cause
             try:
-                connection.request(request.method, request.path, request.body)
+                if request.is_duplex:
+                    connection.begin_duplex(request, [body] if isinstance(body, bytes) else body or [])
+                else:
+                    connection.request(request.method, request.path, body)
                 reply = connection.getresponse()
                 if reply.status >= http.client.MULTIPLE_CHOICES:
                     raise failure(reply.status, reply.read())
@@ -163,4 +205,6 @@ class Client:
             except TimeoutError as cause:
                 raise TransportError(f"timed out waiting for the daemon at {self.socket}") from cause
             except (OSError, http.client.HTTPException) as cause:
+                if connection.fault:
+                    raise connection.fault from None
                 raise TransportError(f"lost the daemon at {self.socket}: {cause}") from cause

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Sandbox:
     idle_action: str = "pause"
     #: Where an Agentix bundle answers.
     runtime_url: str | None = None
+    #: Only in what `pause` gives.
+    snapshot_sizes: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,14 @@ class Session:
     pid: int
     user: str
     is_busy: bool
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a streamed command's output."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from ..client import DEFAULT_TIMEOUT
 
 #: Sent with each create as they are written. The daemon judges them.
-PASSED_ON = ("backend", "image", "gpus", "cpu", "memory")
+PASSED_ON = ("network", "backend", "image", "gpus", "cpu", "memory")
 LONGEST_WAIT = 366 * 24 * 3600
 
 

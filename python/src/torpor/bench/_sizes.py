@@ -25,29 +25,26 @@ class SizeLog:
     """
 
     def __init__(self) -> None:
-        self._unasked: deque[Sizes | None] = deque(maxlen=MOST_KEPT)
-        self._latest: Sizes | None = None
+        self._unasked: deque[Callable[[], Sizes | None]] = deque(maxlen=MOST_KEPT)
+        self._latest: Callable[[], Sizes | None] = lambda: None
         self._in_step = False
 
     def resumed(self) -> None:
         self._in_step = True
 
-    def paused(self, measure: Callable[[], Sizes | None]) -> None:
-        """Never raises an error of the daemon's, since the pause itself has worked."""
-        try:
-            sizes = measure()
-        except Error as error:
-            log.warning("a pause has no snapshot sizes: %s", error)
-            sizes = None
-        # The bench spreads these over its event, where the daemon's count would replace its own.
-        self._latest = sizes and {key: value for key, value in sizes.items() if key != "pause_seq"}
+    def paused(self, sizes: Callable[[], Sizes | None]) -> None:
+        """`sizes` is called only when the bench asks, since it is timing the pause."""
+        self._latest = sizes
         if self._in_step:
-            self._unasked.append(self._latest)
+            self._unasked.append(sizes)
         self._in_step = False
 
     def take(self) -> Sizes | None:
         """Give the oldest step's sizes that have not been asked for, or else the last pause's."""
         try:
-            return self._unasked.popleft()
-        except IndexError:
-            return self._latest
+            sizes = (self._unasked.popleft() if self._unasked else self._latest)()
+        except Error as error:
+            log.warning("a pause has no snapshot sizes: %s", error)
+            return None
+        # The bench spreads these over its event, where the daemon's count would replace its own.
+        return sizes and {key: value for key, value in sizes.items() if key != "pause_seq"}

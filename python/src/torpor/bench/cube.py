@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 from typing import Any
-from urllib.parse import quote
 
 from ..client import Client
 from ._contract import SandboxInstance
 from ._sizes import SizeLog, Sizes
 
 log = logging.getLogger("torpor.bench")
+_threads = ThreadPoolExecutor(8)
+_measuring: dict[str, Future[Sizes]] = {}
 
 
 class CubeSizesMixin:
@@ -23,12 +25,15 @@ class CubeSizesMixin:
     torpor: Client | None = None
 
     def pause(self, inst: SandboxInstance) -> None:
-        """Pause, and measure the snapshot before a resume can change it."""
+        """Pause, and begin to measure the snapshot on another thread."""
         super().pause(inst)  # type: ignore[misc]
-        self._size_log(inst).paused(lambda: _measure(self.torpor or Client(), inst.id))
+        measuring = _measuring[inst.id] = _threads.submit(_measure, self.torpor or Client(), inst.id)
+        self._size_log(inst).paused(measuring.result)
 
     def resume(self, inst: SandboxInstance) -> None:
-        """Resume, and note that the next pause ends a step."""
+        """Resume, once the snapshot that this may remove has been measured."""
+        if measuring := _measuring.pop(inst.id, None):
+            wait([measuring])
         super().resume(inst)  # type: ignore[misc]
         self._size_log(inst).resumed()
 
@@ -43,7 +48,7 @@ class CubeSizesMixin:
 
 
 def _measure(client: Client, id: str) -> Sizes:
-    sizes: Sizes = client.request("GET", f"/v1/cube/sandboxes/{quote(id, safe='')}/snapshot-sizes")
+    sizes = client.cube_sizes(id)
     if sizes.get("reason"):
         _warn_once(sizes["reason"])
     return sizes

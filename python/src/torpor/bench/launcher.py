@@ -15,7 +15,8 @@ from ..client import Client, Error
 from ._settings import Settings
 from ._trajectories import vet
 from .cube import CubeSizesMixin
-from .provider import build_provider
+from .monitor import watching
+from .provider import TorporProvider, build_provider
 
 #: Each of these flags is stored under the name of the `KernelConfig` member that it overrides.
 OVERRIDES: dict[str, dict[str, Any]] = {
@@ -45,6 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="cubesandbox is the bench's own provider, with snapshot sizes from torpor",
     )
     parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
+    parser.add_argument("--workflow-type", choices=["browser", "coding", "document", "replay"])
+    parser.add_argument("--scenario", metavar="NAME", help="one of the bench's sets of trajectories")
+    parser.add_argument("--vm-monitor", choices=["auto", "true", "false"], default="auto")
     parser.add_argument("--no-vm-monitor", action="store_true", help="do not start vm-monitor")
     members = [
         parser.add_argument(*flags.split(), default=None, **how).dest for flags, how in OVERRIDES.items()
@@ -65,12 +69,14 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, object]) -> int:
         bench = import_module("bench_core.bench")
     except ImportError as cause:
         raise Error(f"cannot import the bench: {cause}; install it in this Python environment") from cause
+    # An older bench takes neither.
+    choices = {"workflow_type_override": arguments.workflow_type, "scenario": arguments.scenario}
     try:
-        config, raw_config = bench.load_config(arguments.config)
+        config, raw_config = bench.load_config(arguments.config, **{k: v for k, v in choices.items() if v})
         for name, value in overrides.items():
             setattr(config, name, value)
-        if arguments.no_vm_monitor:
-            config.monitor.enabled = "false"
+        if arguments.no_vm_monitor or arguments.vm_monitor != "auto":
+            config.monitor.enabled = "false" if arguments.no_vm_monitor else arguments.vm_monitor
         provider = {"torpor": build_provider, "cubesandbox": _build_cube}[arguments.provider](
             config, raw_config
         )
@@ -94,8 +100,11 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, object]) -> int:
         ],
         force=True,
     )
-    if not bench.run_benchmark(config, provider):
-        raise Error("no sandbox became ready")
+    with watching() as vmm_type:
+        if isinstance(provider, TorporProvider):
+            provider.vmm_type = vmm_type
+        if not bench.run_benchmark(config, provider):
+            raise Error("no sandbox became ready")
     return 0
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 import resource
+import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
@@ -18,7 +21,7 @@ from ._contract import CommandResult, EnvironmentProvider, SandboxInstance, Sand
 from ._ready import await_ready
 from ._retry import worded_for_retry
 from ._settings import Settings, texts
-from ._sizes import SizeLog
+from ._sizes import SizeLog, Sizes
 
 log = logging.getLogger("torpor.bench")
 
@@ -27,6 +30,7 @@ TEMPLATE_LABEL = "torpor.bench.template"
 #: Kills, or checks of detected sandboxes, in flight.
 AT_ONCE = 32
 COMMAND_NOT_FOUND = 127
+EDITOR = "str_replace_editor"
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -47,8 +51,8 @@ class TorporProvider(EnvironmentProvider):
 
     name = "torpor"
     default_replay_mode = "lifecycle"
-    #: The bench's vm-monitor has no type that matches Cloud Hypervisor's processes.
-    vmm_type = None
+    #: The bench's own vm-monitor knows no type for torpor's VMMs. `monitor.watching` gives it one.
+    vmm_type: str | None = None
 
     def __init__(self, config: Any, raw_config: Mapping[str, Any] | None = None) -> None:
         self._config, self._settings = config, Settings.read(raw_config)
@@ -157,19 +161,22 @@ class TorporProvider(EnvironmentProvider):
     ) -> CommandResult:
         """Run shell text as root. Any exit code is a result, and a timeout's is 124. Faults raise."""
         id, env = self._find(inst).id, texts("env", env or {})
-        result = self._client.exec(id, command, timeout=timeout, cwd=cwd, env=env, user="root")
-        missed = result.exit_code == COMMAND_NOT_FOUND and command.lstrip().startswith("str_replace_editor")
+        prelude = _with_editor() if EDITOR in command else ""
+        result = self._client.exec(id, prelude + command, timeout=timeout, cwd=cwd, env=env, user="root")
+        missed = result.exit_code == COMMAND_NOT_FOUND and command.lstrip().startswith(EDITOR)
         if missed and not self._editor_missed:
             self._editor_missed = True
-            log.warning("str_replace_editor is not in the template, so the steps that call it do no work")
+            log.warning(
+                "the template has neither %s nor python3, so the steps that call it do no work", EDITOR
+            )
         return CommandResult(exit_code=result.exit_code, stdout=result.stdout, stderr=result.stderr)
 
     def pause(self, inst: SandboxInstance) -> None:
         """Return once the snapshot is durable and the VMM is gone. Repeating it is harmless."""
         tracked = self._find(inst)
         with worded_for_retry():
-            self._client.pause(tracked.id)
-        tracked.sizes.paused(lambda: self._client.snapshot_sizes(tracked.id))
+            recorded = self._client.pause(tracked.id).snapshot_sizes
+        tracked.sizes.paused(lambda: self._complete(tracked.id, recorded))
 
     def resume(self, inst: SandboxInstance) -> None:
         """Return once the guest has answered. Repeating it is harmless."""
@@ -204,6 +211,16 @@ class TorporProvider(EnvironmentProvider):
     def cleanup_existing(self) -> int:
         """Kill every sandbox that bears the configured labels, whoever made it, and give the count."""
         return len(self._each(self._kill, [found.id for found in self._in_scope()], AT_ONCE))
+
+    def _complete(self, id: str, recorded: Sizes | None) -> Sizes | None:
+        """Add the one size that is measured when it is asked for."""
+        if recorded is None:  # An earlier daemon's pause gives none.
+            return self._client.snapshot_sizes(id)
+        try:
+            now = self._client.snapshot_sizes(id) or {}
+        except Error:
+            now = {}
+        return {**recorded, "exclusive_bytes": now.get("exclusive_bytes")}
 
     def _create(self, index: int, template: str | None, labels: Mapping[str, str]) -> SandboxInstance:
         settings, inst = self._settings, _instance("", index, template)
@@ -274,6 +291,13 @@ class TorporProvider(EnvironmentProvider):
             pool.shutdown(cancel_futures=True)
             self._stop.clear()
         return [future.result() for future in futures]
+
+
+@cache
+def _with_editor() -> str:
+    """Gives a shell the editor, unless its guest has one. Nothing is installed, so no snapshot grows."""
+    source = shlex.quote(Path(__file__).with_name("_editor.py").read_text(encoding="utf-8"))
+    return f'command -v {EDITOR} >/dev/null || {EDITOR}() {{ python3 -I -c {source} "$@"; }}\n'
 
 
 def _instance(id: str, index: int, template: str | None) -> SandboxInstance:

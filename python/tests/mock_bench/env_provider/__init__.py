@@ -18,4 +18,4 @@ SandboxInstance = make_dataclass(
 
 
 class EnvironmentProvider:
-    pass
+    vmm_type = None

@@ -1,0 +1,58 @@
+"""Turning the daemon's JSON into models."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from ._exchange import T
+from .errors import refusal
+from .models import Chunk, Exit, Output, Process
+
+
+def one(kind: type[T]) -> Callable[[Any], T]:
+    """Replies may gain fields, so take only the known ones."""
+    model: Any = kind
+    return lambda reply: kind(
+        **{field.name: reply[field.name] for field in fields(model) if field.name in reply}
+    )
+
+
+def each(read: Callable[[Any], T]) -> Callable[[Any], list[T]]:
+    return lambda replies: [read(reply) for reply in replies]
+
+
+def process(reply: Any) -> Process:
+    return one(Process)({**reply, "exit": reply["exit"] and one(Exit)(reply["exit"])})
+
+
+def _tagged(line: Any) -> tuple[Any, Any]:
+    ((kind, body),) = line.items()
+    if kind == "error":
+        raise refusal(200, body["code"], body["message"])
+    return kind, body
+
+
+def chunk(line: Any) -> Chunk | Exit | None:
+    kind, body = _tagged(line)
+    if kind == "exit":
+        return one(Exit)(body)
+    return Chunk(kind, base64.b64decode(body)) if kind in ("stdout", "stderr") else None
+
+
+def forwarded(line: Any) -> bytes | None:
+    kind, body = _tagged(line)
+    return base64.b64decode(body) if kind == "data" else None
+
+
+def output(line: Any) -> Output | None:
+    kind, body = _tagged(line)
+    if kind == "dropped":
+        return Output("stdout", b"", body["next_offset"], body["bytes"])
+    return (
+        Output(kind, base64.b64decode(body["base64"]), body["next_offset"])
+        if kind in ("stdout", "stderr")
+        else None
+    )

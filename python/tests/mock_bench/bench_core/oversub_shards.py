@@ -1,0 +1,2 @@
+def provider_vmm_type(name):
+    return {"e2b": "firecracker"}[name]
