@@ -86,7 +86,7 @@ def test_agentix_gets_a_bundle_that_answers(agentix, cape, tmp_path):
 
     (tmp_path / "expired").write_text("EXPIRED")
     (tmp_path / "expired").replace(tmp_path / "req-000001/state")
-    until(lambda: asyncio.run(agentix.get(made.sandbox_id)).status == "failed")
+    until(lambda: asyncio.run(agentix.get(made.sandbox_id)).status == "exited")
     for _ in range(2):
         asyncio.run(agentix.delete(made.sandbox_id))
     with pytest.raises(KeyError):

@@ -88,6 +88,11 @@ def test_a_handle_follows_its_sandbox_and_forks_have_their_own(site, pool):
     assert {each.id: each.host for each in pool.list()} == {stale.id: "b", fork.id: "c"}
     assert stale.inspect().id == stale.id
 
+    # An operator's own fork inherits the pool's labels.
+    (local,) = site.clients["b"].fork(site.clients["b"].list()[0].id)
+    assert pool.drain("b") == 2
+    assert {each.id for each in pool.list()} == {stale.id, fork.id, local.id}
+
 
 def test_a_hundred_episodes_run_while_a_host_is_drained(site, pool):
     @site.ray.remote
@@ -185,6 +190,13 @@ def test_a_dead_actor_loses_nothing(site, pool):
     with pytest.raises(TransportError, match="may have taken effect"):
         handle.exec("echo once >>log")
     assert handle.read_file("log") == b"once\n"
+
+
+def test_a_driver_may_leave_and_come_back(site, pool):
+    handle, address = pool.create(), site.ray.get_runtime_context().gcs_address
+    site.ray.shutdown()
+    site.ray.init(address=address, log_to_driver=False)
+    assert handle.exec("echo here").stdout == "here\n"
 
 
 def test_a_dead_node_fails_its_own_sandboxes_until_it_is_back(site, pool):

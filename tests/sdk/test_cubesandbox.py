@@ -229,3 +229,10 @@ def test_the_rest_is_not_supported(daemon, sandbox):
     with pytest.raises(ApiError, match="501"):
         sandbox.run_code("1", language="r")
     assert list(daemon.sandboxes()) == [sandbox.sandbox_id]
+
+
+def test_what_is_missing_is_said_in_cubes_words():
+    with pytest.raises(Exception, match="sandbox not found"):
+        Sandbox.connect("nonesuch")
+    with pytest.raises(Exception, match="template not found"):
+        Sandbox.create("nonesuch")

@@ -36,12 +36,13 @@ class TorporProvider(SandboxProvider):  # type: ignore[misc]
         return Sandbox(sandbox_id=SandboxId(made.id), runtime_url=made.runtime_url, status=made.state)
 
     async def get(self, sandbox_id: SandboxId) -> SandboxInfo:
-        """Raise KeyError if there is no such sandbox. One whose lease has ended is `failed`, with no URL."""
+        """Raise KeyError if there is no such sandbox. One whose lease has ended is `exited`, with no URL."""
         try:
             found = await self._client.inspect(sandbox_id)
         except NotFoundError as cause:
-            raise KeyError(f"there is no sandbox {sandbox_id}") from cause
-        return SandboxInfo(sandbox_id=sandbox_id, runtime_url=found.runtime_url or "", status=found.state)
+            raise KeyError(f"Sandbox not found: {sandbox_id}") from cause
+        status = "exited" if found.state == "failed" else found.state
+        return SandboxInfo(sandbox_id=sandbox_id, runtime_url=found.runtime_url or "", status=status)
 
     async def delete(self, sandbox_id: SandboxId) -> None:
         """Give the lease up. The daemon repeats the cancel until CAPE confirms it."""

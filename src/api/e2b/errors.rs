@@ -49,7 +49,12 @@ pub async fn translate(request: Request, next: Next) -> Response {
     let message = match serde_json::from_slice(&body) {
         Ok(ErrorReply { error }) => {
             head.status = status(error.code);
-            error.message
+            // Programs that were written for Cube look for these words.
+            match error.code {
+                Code::SandboxNotFound => format!("sandbox not found: {}", error.message),
+                Code::TemplateNotFound => format!("template not found: {}", error.message),
+                _ => error.message,
+            }
         }
         // One of axum's own refusals, which are plain text.
         Err(_) => String::from_utf8_lossy(&body).into_owned(),

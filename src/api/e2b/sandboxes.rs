@@ -204,7 +204,7 @@ async fn pause(Sandbox(sandbox): Sandbox, sdk: Sdk, Body(others): Body<Others>) 
     let was_paused = sandbox.info().state == sandbox::StateName::Paused;
     detached(async move {
         let view = sandbox.pause().await?;
-        // On E2B and on Cube no timeout kills a paused sandbox, and an idle TTL would.
+        // On E2B no timeout kills a paused sandbox, and an idle TTL would.
         if view.idle_action == IdleAction::Kill && view.idle_ttl_s.is_some() {
             sandbox.set_idle(None, None).await?;
         }

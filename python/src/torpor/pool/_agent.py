@@ -14,6 +14,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import random
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
@@ -82,11 +83,11 @@ class Agent(Transfers):
             internal_kv._internal_kv_del(self.name, namespace=NAMESPACE)
         self._is_drained = is_drained
 
-    async def census(self) -> tuple[list[Sandbox], int]:
+    async def census(self) -> tuple[list[str], int]:
         """Give the sandboxes that are this host's, and how many more are on their way."""
         await self._load()
         arriving = self._arriving
-        return [public(copy) for copy in await self._client.list() if self._is_own(copy)], arriving
+        return [key_of(copy) for copy in await self._recount() if self._is_own(copy)], arriving
 
     async def holds(self, key: str) -> bool:
         await self._load()
@@ -105,11 +106,11 @@ class Agent(Transfers):
             if name in await self.templates():
                 return
             everyones = await asyncio.to_thread(cluster.survey, "templates")
-            source = next((host for host, names in everyones.items() if name in names), None)
-            if not source:
+            sources = [host for host, names in everyones.items() if name in names]
+            if not sources:
                 raise NotFoundError(404, "template_not_found", f"no host has a template {name!r}")
             with contextlib.suppress(ConflictError):
-                await cluster.call_async(source, "send_template", name, self.name)
+                await cluster.call_async(random.choice(sources), "send_template", name, self.name)
 
     async def create(self, template: str, options: dict[str, Any]) -> str:
         await self._load()
@@ -120,18 +121,14 @@ class Agent(Transfers):
             except NotFoundError:
                 await self.fetch_template(template)
                 made = await self._client.create(template, **options)
-            self._residents[made.id] = _Resident(made.id)
-        return made.id
+            return self._admit(made)
 
     async def call(self, key: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         async with self._using(key) as id:
-            if method == "fork":
-                options["metadata"] = {**(options.get("metadata") or {}), KEY: ""}
             answer = getattr(self._client, method)(id, *arguments, **options)
             result = [item async for item in answer] if isinstance(answer, AsyncIterator) else await answer
             if method == "fork":
-                self._residents.update({fork.id: _Resident(fork.id) for fork in result})
-                return [fork.id for fork in result]
+                return [self._admit(fork) for fork in result]
             if method == "kill":
                 self._residents.pop(key, None)
             return public(result) if isinstance(result, Sandbox) else result
@@ -168,7 +165,7 @@ class Agent(Transfers):
             copy = await self._copy_for(move)
             if copy and happens:
                 # If the reply is lost, the label may be gone all the same.
-                self._residents[key_of(copy) or ""] = _Resident(copy.id, may_be_moving=True)
+                self._residents[key_of(copy)] = _Resident(copy.id, may_be_moving=True)
                 await self._client.set_labels(copy.id, marked(copy, None))
             elif copy:
                 await self._client.kill(copy.id)
@@ -176,18 +173,41 @@ class Agent(Transfers):
     async def tidy(self) -> None:
         """Finish or undo the moves that were cut, as far as the other hosts answer."""
         await self._load()
-        for copy in await self._client.list():
-            move = Move.of(copy)
-            with contextlib.suppress(Error, Elsewhere):
+        for copy in await self._recount():
+            move, key = Move.of(copy), key_of(copy)
+            with contextlib.suppress(Error):
                 if move and move.source == self.name:
-                    async with self._using(key_of(copy) or ""):
-                        pass
+                    resident = self._residents.get(key)
+                    # It may have come back since it left this copy behind.
+                    resident = resident if resident and resident.id == copy.id else _Resident(copy.id)
+                    async with resident.turn:
+                        await self._settle(key, resident)
                 elif move and not await cluster.call_async(move.source, "is_pending", move):
                     await self.conclude(move, False)
 
     def _is_own(self, copy: Sandbox) -> bool:
         move = Move.of(copy)
         return KEY in copy.metadata and (not move or move.source == self.name)
+
+    def _admit(self, copy: Sandbox, *, may_be_moving: bool = False) -> str:
+        self._residents.setdefault(key_of(copy), _Resident(copy.id, may_be_moving))
+        return key_of(copy)
+
+    def _forget(self, key: str, resident: _Resident) -> None:
+        if self._residents.get(key) is resident:
+            del self._residents[key]
+
+    async def _recount(self) -> list[Sandbox]:
+        """Hold the residents to the daemon's list, which idle TTLs and its other clients change too."""
+        known, copies = list(self._residents.items()), await self._client.list()
+        listed = {copy.id for copy in copies}
+        for key, resident in known:
+            if resident.id not in listed:
+                self._forget(key, resident)
+        # Of two copies the newer is the live one. A label that the last actor asked for may still be landing.
+        for copy in filter(self._is_own, reversed(copies)):
+            self._admit(copy, may_be_moving=True)
+        return copies
 
     async def _copy_for(self, move: Move) -> Sandbox | None:
         copies = await self._client.list()
@@ -196,9 +216,7 @@ class Agent(Transfers):
     async def _load(self) -> None:
         async with self._loading:
             if not self._tidier:
-                for copy in filter(self._is_own, await self._client.list()):
-                    # A label that the last actor asked for may be landing only now.
-                    self._residents[key_of(copy) or ""] = _Resident(copy.id, may_be_moving=True)
+                await self._recount()
                 self._tidier = asyncio.create_task(self._keep_tidy())
 
     async def _keep_tidy(self) -> None:
@@ -214,15 +232,13 @@ class Agent(Transfers):
         try:
             copy = await self._client.inspect(resident.id)
         except NotFoundError:
-            self._residents.pop(key, None)
-            return
+            return self._forget(key, resident)
         move = Move.of(copy)
         if move and move.stage == "decided":
             await cluster.call_async(move.target, "conclude", move, True)
             self._went_to[key] = move.target
             await self._client.kill(copy.id)
-            if self._residents.get(key) is resident:
-                del self._residents[key]
+            self._forget(key, resident)
         elif move:
             await self._client.set_labels(copy.id, marked(copy, None))
             if move.source == self.name:

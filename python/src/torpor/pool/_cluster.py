@@ -33,10 +33,11 @@ class Cluster:
         self._nodes: dict[str, str] = {}
         self._listed = -_FRESH
         self._actors: dict[str, Any] = {}
+        self._worker = ""
 
     def hosts(self, *, afresh: bool = False) -> dict[str, str]:
         """Give each live host's node id."""
-        if afresh or time.monotonic() - self._listed > _FRESH:
+        if self._has_rejoined() or afresh or time.monotonic() - self._listed > _FRESH:
             nodes: dict[str, str] = {}
             for node in ray.nodes():  # type: ignore[no-untyped-call]
                 name = node["Labels"].get(LABEL)
@@ -47,6 +48,8 @@ class Cluster:
 
     def begin(self, host: str, method: str, *arguments: object) -> Any:
         """Give a reference to the result, for `finish`."""
+        if self._has_rejoined():
+            self.hosts(afresh=True)
         return getattr(self._actors.get(host) or self._connect(host), method).remote(*arguments)
 
     def finish(self, host: str, result: Any) -> Any:
@@ -93,6 +96,13 @@ class Cluster:
             except (HostDownError, TransportError):
                 continue
         return answers
+
+    def _has_rejoined(self) -> bool:
+        """Nothing that was known holds after another `ray.init`."""
+        last, self._worker = self._worker, ray.get_runtime_context().get_worker_id()
+        if last != self._worker:
+            self._actors = {}
+        return last != self._worker
 
     def _connect(self, host: str) -> Any:
         from ._agent import Agent

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..models import Sandbox
 
-#: Marks a sandbox as the pool's. Its value is empty until a move gives the sandbox another id on its daemon.
+#: Marks a sandbox as the pool's. It is empty until a move, and then has its pool id and its local id.
 KEY = "torpor.pool.id"
 MOVE = "torpor.pool.move"
 
@@ -26,16 +26,18 @@ class Move(NamedTuple):
         return cls(*copy.metadata[MOVE].split()) if MOVE in copy.metadata else None
 
 
-def key_of(copy: Sandbox) -> str | None:
-    """Give its id in the pool, which is the id that it was born with."""
-    return copy.metadata[KEY] or copy.id if KEY in copy.metadata else None
+def key_of(copy: Sandbox) -> str:
+    """Give its id in the pool, which is the id that it was born with. A fork has its own."""
+    key, _, local = copy.metadata.get(KEY, "").partition(" ")
+    return key if key and (local == copy.id or MOVE in copy.metadata) else copy.id
 
 
 def marked(copy: Sandbox, move: Move | None) -> dict[str, str]:
-    return {**public(copy).metadata, KEY: key_of(copy) or copy.id, **({MOVE: " ".join(move)} if move else {})}
+    labels = {**public(copy).metadata, KEY: f"{key_of(copy)} {copy.id}"}
+    return {**labels, MOVE: " ".join(move)} if move else labels
 
 
 def public(copy: Sandbox) -> Sandbox:
     """Give it as the pool's users see it."""
     labels = {name: value for name, value in copy.metadata.items() if name not in (KEY, MOVE)}
-    return replace(copy, id=key_of(copy) or copy.id, metadata=labels)
+    return replace(copy, id=key_of(copy), metadata=labels)

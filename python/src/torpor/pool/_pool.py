@@ -60,7 +60,7 @@ class Pool:
 
     def list(self) -> builtins.list[Handle]:
         """List the sandboxes of the hosts that answer."""
-        found = {each.id: host for host, (all, _) in cluster.survey("census").items() for each in all}
+        found = {id: host for host, (ids, _) in cluster.survey("census").items() for id in ids}
         return [Handle(id, host) for id, host in found.items()]
 
     def hosts(self) -> builtins.list[Host]:
@@ -91,7 +91,7 @@ class Pool:
         with ThreadPoolExecutor(_MOVES_AT_ONCE) as threads:
             while True:
                 residents, arriving = cluster.repeat(host, "census")
-                if ids := [each.id for each in residents if each.id not in faults]:
+                if ids := [id for id in residents if id not in faults]:
                     moved += sum(threads.map(evict, ids))
                 elif arriving:
                     time.sleep(0.1)
