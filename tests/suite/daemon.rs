@@ -59,7 +59,10 @@ fn a_lock_and_a_socket_that_a_dead_daemons_child_still_holds_are_waited_for() {
     fs::create_dir(&host.state).unwrap();
     let (lock, socket) = (fs::File::open(&host.state).unwrap(), UnixListener::bind(&host.socket).unwrap());
     lock.lock().unwrap();
-    let waits = || until("the daemon waits", || host.steps().iter().any(|step| step == "daemon.waiting"));
+    let waits = || {
+        until("the daemon waits", || host.arrivals("daemon.waiting") > 0);
+        host.steps();
+    };
     std::thread::scope(|scope| {
         scope.spawn(|| host.start());
         waits();

@@ -302,7 +302,8 @@ fn a_client_that_leaves_changes_nothing_but_a_create() {
         host.steps();
         let mut client = UnixStream::connect(&host.socket).unwrap();
         write!(client, "POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: 0\r\n\r\n").unwrap();
-        until("the step is reached", || host.steps().iter().any(|seen| seen == step));
+        until("the step is reached", || host.arrivals(step) > 0);
+        host.steps();
         drop(client);
         host.get("/v1/health");
         fs::remove_file(order).unwrap();

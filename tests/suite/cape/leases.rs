@@ -31,7 +31,7 @@ fn stall_submit(pool: &Pool) -> std::os::unix::net::UnixStream {
 fn a_client_that_leaves_during_the_submit_leaks_nothing() {
     let pool = Pool::new();
     drop(stall_submit(&pool));
-    until("the daemon has noticed", || pool.steps().contains(&"kill.condemned".into()));
+    until("the daemon has noticed", || pool.arrivals("kill.condemned") > 0);
     pool.unset("fault.run");
     pool.assert_nothing_left();
     assert_eq!(pool.states(), ["CANCELLED"]);
@@ -42,7 +42,7 @@ fn a_daemon_that_stops_during_the_submit_cancels_first() {
     let pool = Pool::new();
     let client = stall_submit(&pool);
     signal(pool.pid().cast_signed(), SIGTERM);
-    until("the create is given up", || pool.steps().contains(&"kill.condemned".into()));
+    until("the create is given up", || pool.arrivals("kill.condemned") > 0);
     pool.unset("fault.run");
     assert!(read_to_string(client).unwrap().contains("the daemon is stopping"));
     pool.stop(SIGTERM);
@@ -74,7 +74,7 @@ fn a_create_that_times_out_says_what_it_waited_for() {
 fn a_create_that_times_out_during_the_submit_leaks_nothing() {
     let pool = Pool::with("create_timeout = '5s'");
     let _client = stall_submit(&pool);
-    until("the create is given up", || pool.steps().contains(&"kill.condemned".into()));
+    until("the create is given up", || pool.arrivals("kill.condemned") > 0);
     pool.unset("fault.run");
     pool.assert_nothing_left();
     assert_eq!(pool.states(), ["CANCELLED"]);

@@ -50,6 +50,7 @@ fn nothing_that_a_command_does_wedges_the_shell(tier: Tier) {
         ("if then", 2, "syntax error"),
         ("echo 'unclosed", 2, "unexpected EOF"),
         ("echo $(", 2, "unexpected EOF"),
+        (&"echo $(".repeat(12), 2, "unexpected EOF"),
         ("nonesuch", 127, "not found"),
         ("echo ${missing?is unset}", 1, "is unset"),
         ("cat; read line", 1, ""),

@@ -54,6 +54,10 @@ const MOST_SESSIONS: usize = 64;
 /// A shell takes a child that did not die of SIGINT to have handled it, and goes on. A trap runs after the child.
 const TRAP: &str = r"trap 'trap - INT; kill -INT $$' URG";
 const OPENING: &str = r#"unset HISTFILE MAILCHECK TMOUT; [ -z "${BASH-}" ] || set +H +o history"#;
+/// After a syntax error inside `$(`, bash 5.2 corrupts its heap at the next quote that it reads. Another syntax
+/// error, with no quote before it, resets its parser. This leaves `$?` as it was.
+const RESET: &str =
+    r#"\eval "torpor_status() { \command eval \) 2>/dev/null || return $?; }; torpor_status && :""#;
 /// The first wait for a shell that was interrupted, and how many there are. Each is twice the last.
 const INTERRUPTS: (Duration, u32) = (Duration::from_millis(100), 7);
 
@@ -250,7 +254,7 @@ impl Turn {
         let opening = if line.is_set_up { String::new() } else { format!("{PREAMBLE}{OPENING}\n") };
         line.is_set_up = true;
         let text = format!(
-            "{opening}{{ {}; \\. {shown}/command >{shown}/out 2>{shown}/err; }} <{stdin}\n{}\n",
+            "{opening}{{ {}; \\. {shown}/command >{shown}/out 2>{shown}/err; }} <{stdin}; {RESET}\n{}\n",
             report(&begun),
             report(&over)
         );
