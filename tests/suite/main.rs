@@ -30,6 +30,7 @@ mod forward;
 mod fsck;
 mod full_disk;
 mod hostile;
+mod hosts;
 mod images;
 mod interruptions;
 mod layers;

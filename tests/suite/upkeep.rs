@@ -1,11 +1,9 @@
-//! Shutdowns, upgrades of the VMM, and what is left after a failure.
-
-use std::{fs, os::unix::fs::PermissionsExt};
+//! Shutdowns, labels, and what is left after a failure.
 
 use nix::sys::signal::{SIGKILL, SIGUSR1};
 use serde_json::json;
 
-use crate::fixture::{Host, Mount, TORPOR, Tier, names, refused, request, signal, stdout};
+use crate::fixture::{Host, Tier, refused, request, signal, stdout};
 
 tiers!(stand_in, qemu, real: [a_shutdown_pauses_every_sandbox, a_reboot_keeps_the_files]);
 
@@ -84,65 +82,6 @@ fn a_reboot_that_is_cut_short_can_be_repeated() {
             host.assert_no_leaks();
         }
     }
-}
-
-#[test]
-fn a_snapshot_resumes_on_the_vmm_that_saved_it_for_as_long_as_it_is_needed() {
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
-    let (vmm, stand_in) = (host.path("vmm"), host.path("stand-in"));
-    fs::copy(TORPOR, &stand_in).unwrap();
-    // A script is read with its VMM's rights, where a program is not.
-    fs::create_dir(&host.state).unwrap();
-    let install = |version: &str| {
-        fs::write(&vmm, format!("#!/bin/sh\nTORPOR_SIM_VERSION={version} exec {stand_in:?} sim \"$@\"\n"))
-            .unwrap();
-        fs::set_permissions(&vmm, PermissionsExt::from_mode(0o755)).unwrap();
-    };
-    install("53.0.0");
-    host.tier.vmm = vmm.clone();
-    host.start();
-    host.build_probe("64M");
-    let (sandbox, pages) = (host.create(), 4096..4160);
-    sandbox.probe().write(pages.clone(), 5);
-    let hash = sandbox.probe().hash(pages.clone());
-    sandbox.pause();
-
-    install("54.0.0");
-    host.crash_and_restart();
-    let snapshot = sandbox.snapshot();
-    sandbox.rollback(&snapshot);
-    sandbox.resume();
-    assert_eq!(sandbox.fork(1)[0].probe().hash(pages), hash);
-    host.create();
-    let listed = String::from_utf8(host.cli(&["ls"]).stderr).unwrap();
-    assert!(
-        listed.contains("cloud-hypervisor 53.0.0 is kept for") && listed.contains(&sandbox.id),
-        "{listed}"
-    );
-
-    host.sandboxes().iter().for_each(|sandbox| sandbox.kill());
-    stdout(host.cli(&["template", "rm", "default", &snapshot]));
-    host.crash_and_restart();
-    assert_eq!(host.get("/v1/health")["old_vmms"], json!([]));
-    assert_eq!(names(&host.state.join("vmms")), ["cloud-hypervisor-54.0.0"]);
-}
-
-#[test]
-fn a_state_directory_in_ram_is_named() {
-    let Some(mount) = Mount::tmpfs("512M") else { return };
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
-    host.state = mount.path().join("state");
-    host.start();
-    let report = host.cli(&[
-        "doctor",
-        "--config",
-        "/dev/null",
-        "--vmm",
-        "sim",
-        "--state-dir",
-        host.state.to_str().unwrap(),
-    ]);
-    assert!(host.log().contains("on tmpfs") && String::from_utf8_lossy(&report.stdout).contains("on tmpfs"));
 }
 
 #[test]

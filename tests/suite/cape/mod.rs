@@ -1,6 +1,6 @@
 //! The CAPE backend, against `tests/fake_cape.py`.
 
 mod leases;
-mod pool;
+pub mod pool;
 mod settings;
 mod workloads;
