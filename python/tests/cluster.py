@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import secrets
 import signal
 import socket
 import socketserver
@@ -16,6 +17,7 @@ import pytest
 CLONE_NEWNET = 0x40000000
 ENV = {
     "PYTHONPATH": f"{Path(__file__).parents[1]}/src",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this keeps Ray on loopback.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

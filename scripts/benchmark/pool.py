@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 import statistics
 import subprocess
 import tempfile
@@ -54,7 +55,7 @@ def main() -> None:
     parser.add_argument("--torpor", required=True)
     torpor = parser.parse_args().torpor
     with tempfile.TemporaryDirectory() as dir:
-        os.environ["TORPOR_SOCKET"] = f"{dir}/socket"
+        os.environ.update(TORPOR_SOCKET=f"{dir}/socket", RAY_AUTH_TOKEN=secrets.token_hex())
         serve = [torpor, "serve", "--config", os.devnull, "--vmm", "sim", "--state-dir", f"{dir}/state"]
         with subprocess.Popen(serve, stderr=subprocess.DEVNULL) as daemon:
             try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -29,7 +29,7 @@ class Sandbox:
     #: Where an Agentix bundle answers.
     runtime_url: str | None = None
     #: Only in what `pause` gives.
-    snapshot_sizes: dict[str, Any] | None = None
+    snapshot_sizes: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
