@@ -55,7 +55,7 @@ pub struct Fleet<'a> {
     free_slots: Semaphore,
     waiting: Cell<usize>,
     leases: Cell<u64>,
-    /// The programs that have been reported as missing.
+    /// The programs and directories that have been reported as missing.
     missing: RefCell<BTreeSet<String>>,
 }
 
@@ -229,18 +229,13 @@ impl<'a> Fleet<'a> {
                 series.time(Operation::Probe, self.exec(id, request("true".into(), PROBE_TIMEOUT))).await?.1,
             );
         }
-        let Trajectory { in_session, workdir, .. } = trajectory;
-        // An earlier trajectory's shell is not this one's.
-        if *in_session
-            && index == 0
-            && let Err(error) = self.client.delete(&format!("/v1/sandboxes/{id}/sessions/{SESSION}")).await
-            && Coded::from(&error).code != Code::ProcessNotFound
-        {
-            return Err(error);
+        let in_session = trajectory.in_session.get();
+        if in_session && index == 0 {
+            self.open_shell(id, trajectory).await?;
         }
         let command = ExecRequest {
             session: in_session.then(|| SESSION.into()),
-            cwd: workdir.clone().filter(|_| !in_session || index == 0),
+            cwd: self.options.workdir.clone().filter(|_| !in_session || index == 0),
             ..request(action::to_shell(&step.action), *timeout)
         };
         let (reply, exec) = series.time(Operation::Exec, self.exec(id, command)).await?;
@@ -257,6 +252,28 @@ impl<'a> Fleet<'a> {
         }
         let (thought, probe) = (step.delay.as_secs_f64(), probe.unwrap_or(resume));
         Ok((Slice { thought, resume, probe, exec, pause, ..Slice::default() }, reply))
+    }
+
+    /// Replaces an earlier trajectory's shell.
+    async fn open_shell(&self, id: &Id, trajectory: &Trajectory) -> anyhow::Result<()> {
+        if let Err(error) = self.client.delete(&format!("/v1/sandboxes/{id}/sessions/{SESSION}")).await
+            && Coded::from(&error).code != Code::ProcessNotFound
+        {
+            return Err(error);
+        }
+        let cwd = trajectory.recorded_dir.clone().filter(|_| self.options.workdir.is_none());
+        let enter =
+            ExecRequest { session: Some(SESSION.into()), cwd, ..request("true".into(), PROBE_TIMEOUT) };
+        match (self.exec(id, enter).await, &trajectory.recorded_dir) {
+            (Err(error), Some(dir)) if Coded::from(&error).code == Code::BadRequest => {
+                if self.missing.borrow_mut().insert(dir.clone()) {
+                    let template = &trajectory.template;
+                    self.note(format!("the template {template} lacks the recorded directory {dir:.200?}"));
+                }
+                Ok(())
+            }
+            (entered, _) => entered.map(drop),
+        }
     }
 
     /// Waits for a slot, if `mode` is the run's.

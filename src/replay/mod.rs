@@ -34,6 +34,7 @@ use crate::{
         Client,
         wire::{self, Health},
     },
+    guest::protocol::Ability,
     host::output,
     sandbox::StoreUsage,
     template::check_name,
@@ -93,7 +94,7 @@ impl Replay {
         let pool = trajectory::load(&self)?;
         let deal = Deal::new(&self, &pool)?;
         let health = self.check_daemon(&client).await?;
-        let guest_bytes = check_templates(&client, &pool).await?;
+        let guest_bytes = self.check_templates(&client, &pool).await?;
         let room = Room {
             memory_budget_bytes: health.memory.budget_bytes,
             free_disk_bytes: client.get::<StoreUsage>("/v1/usage").await?.free_bytes,
@@ -150,6 +151,33 @@ impl Replay {
         Ok(health)
     }
 
+    /// Names every one that cannot be used, and otherwise gives the RAM of the largest.
+    async fn check_templates(&self, client: &Client, pool: &[Trajectory]) -> anyhow::Result<u64> {
+        let (mut largest, mut faults) = (0, Vec::new());
+        for name in BTreeSet::from_iter(pool.iter().map(|trajectory| &trajectory.template)) {
+            let found = async {
+                check_name(name)?;
+                let template: wire::Template = client.get(&format!("/v1/templates/{name}")).await?;
+                ensure!(template.guest_agent, "the template {name} has no guest agent to run commands");
+                let too_old = template.rebuild_brings.iter().any(|it| it == Ability::Processes.description());
+                let wanting = || pool.iter().filter(|it| it.template == *name && it.in_session.get());
+                if too_old && wanting().next().is_some() {
+                    let cause = format!("the template {name} is too old for sessions");
+                    ensure!(self.sessions == Sessions::Auto, "{cause}; rebuild it");
+                    output::note(format_args!("{cause}, so each of its steps starts afresh"));
+                    wanting().for_each(|trajectory| trajectory.in_session.set(false));
+                }
+                Ok(template.memory_bytes)
+            };
+            match found.await {
+                Ok(memory) => largest = largest.max(memory),
+                Err(error) => faults.push(format!("{error:#}")),
+            }
+        }
+        ensure!(faults.is_empty(), faults.join("\n"));
+        Ok(largest)
+    }
+
     fn make_out(&self) -> anyhow::Result<PathBuf> {
         let stamp = jiff::ZonedDateTime::now().strftime("replay-%Y%m%d-%H%M%S").to_string();
         let unused = |count| Some(PathBuf::from(format!("{stamp}-{count}"))).filter(|dir| !dir.exists());
@@ -165,25 +193,6 @@ impl Replay {
         fs::create_dir_all(&out)?;
         Ok(out)
     }
-}
-
-/// Names every one that cannot be used, and otherwise gives the RAM of the largest.
-async fn check_templates(client: &Client, pool: &[Trajectory]) -> anyhow::Result<u64> {
-    let (mut largest, mut faults) = (0, Vec::new());
-    for name in BTreeSet::from_iter(pool.iter().map(|trajectory| &trajectory.template)) {
-        let found = async {
-            check_name(name)?;
-            let template: wire::Template = client.get(&format!("/v1/templates/{name}")).await?;
-            ensure!(template.guest_agent, "the template {name} has no guest agent to run commands");
-            Ok(template.memory_bytes)
-        };
-        match found.await {
-            Ok(memory) => largest = largest.max(memory),
-            Err(error) => faults.push(format!("{error:#}")),
-        }
-    }
-    ensure!(faults.is_empty(), faults.join("\n"));
-    Ok(largest)
 }
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "each was a count of bytes")]

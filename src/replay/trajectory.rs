@@ -1,6 +1,7 @@
 //! Trajectory files, the bench's and SWE-agent's, and the manifests that give them their templates.
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     io::Read,
     path::{Path, PathBuf},
@@ -27,10 +28,10 @@ const LARGEST_FILE: Size = Size::mib(256);
 pub struct Trajectory {
     pub id: String,
     pub template: String,
-    /// Whether its steps share a shell.
-    pub in_session: bool,
-    /// Where each step starts, or in a session the first.
-    pub workdir: Option<String>,
+    /// Whether its steps share a shell, which its template may turn out too old for.
+    pub in_session: Cell<bool>,
+    /// Where the recorded shell started.
+    pub recorded_dir: Option<String>,
     pub steps: Vec<Step>,
 }
 
@@ -157,8 +158,8 @@ fn read(path: &Path, template: String, options: &Replay) -> anyhow::Result<Traje
     };
     let in_session =
         options.sessions == Sessions::Always || options.sessions == Sessions::Auto && shell.is_some();
-    let workdir = options.workdir.clone().or(shell.filter(|_| in_session).and_then(directory_in));
-    Ok(Trajectory { id, template, in_session, workdir, steps })
+    let recorded_dir = shell.and_then(directory_in);
+    Ok(Trajectory { id, template, in_session: in_session.into(), recorded_dir, steps })
 }
 
 /// SWE-agent notes its shell's state at each step: an object, or before 1.0 that object's text.

@@ -114,6 +114,30 @@ fn a_recording_that_had_a_shell_gets_one() {
     assert_eq!(events(&host, "step")[1]["stdout"], "/usr \n");
 }
 
+#[test]
+fn a_recorded_shell_asks_nothing_of_the_template() {
+    let host = Host::plain();
+    let steps =
+        ["kept=yes", "echo $kept"].map(|it| json!({ "action": it, "state": { "working_dir": "/gone" } }));
+    write(&host, "a.traj", json!({ "trajectory": steps }).to_string());
+    let ran = |note: &str, last: &str| {
+        let output = replay(&host, "--fleet 1 --mode exec_only");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(note), "{output:?}");
+        stdout(output);
+        assert_eq!(column(&host, "step", "stdout"), json!(["", last]));
+    };
+    ran("lacks the recorded directory \"/gone\"", "yes\n");
+
+    let path = host.template_dir("default").join("record.json");
+    let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    record["traits"]["abilities"] = json!(["exec", "files", "forward"]);
+    record["checksum"].take();
+    fs::write(path, record.to_string()).unwrap();
+    host.crash_and_restart();
+    ran("too old for sessions", "\n");
+    refused(&replay(&host, "--sessions always"), 1, "too old for sessions; rebuild");
+}
+
 fn recorded_steps_have_their_editor(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
     let steps = [
