@@ -101,7 +101,7 @@ def test_a_pause_is_one_request(stand_in, monkeypatch):
         Client, "_exchange", lambda self, request: sent.append(request) or exchange(self, request)
     )
     provider.pause(inst)
-    assert [request.path for request in sent] == [f"/v1/sandboxes/{inst.id}/pause"]
+    assert [request.path for request in sent] == [f"/v1/sandboxes/{inst.id}/pause?sizes=true"]
     assert provider.snapshot_sizes(inst)["exclusive_bytes"] > 0
 
 

@@ -111,8 +111,9 @@ fn many_sandboxes_are_made_and_picked_at_once() {
 fn labels_are_replaced_for_good_without_a_resume() {
     let host = Host::plain();
     let sandbox = host.create_with(json!({ "metadata": { "old": "1" }, "idle_ttl_s": 900 }));
-    let sizes = sandbox.post("/pause", json!({})).expect(200)["snapshot_sizes"].take();
+    let sizes = sandbox.post("/pause?sizes=true", json!({})).expect(200)["snapshot_sizes"].take();
     assert!(sizes["pause_seq"] == 1 && sizes["disk_bytes"].as_u64() > Some(0), "{sizes}");
+    assert_eq!(sandbox.post("/pause", json!({})).expect(200), sandbox.get(""));
     let relabel =
         |labels| host.send("PUT", &sandbox.route("/metadata"), json!({ "metadata": labels }).to_string());
     relabel(json!({ "": "x" })).refused(400, "bad_request", "empty");

@@ -82,7 +82,7 @@ def inspect(id: str) -> Call[Sandbox]:
 
 def pause(id: str) -> Call[Sandbox]:
     """Return once the snapshot is durable and the VMM is gone. Repeating it is harmless."""
-    return _json(replies.one(Sandbox), "POST", _route(id, "pause"))
+    return _json(replies.one(Sandbox), "POST", _route(id, "pause", sizes=True))
 
 
 def resume(id: str) -> Call[Sandbox]:

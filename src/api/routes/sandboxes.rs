@@ -7,9 +7,9 @@ use super::{Router, Service, json_array};
 use crate::{
     api::{
         error::Reply,
-        extract::{Body, Sandbox, Segment},
+        extract::{Body, Query, Sandbox, Segment},
         wire::{
-            self, CreateRequest, ForkRequest, IdleRequest, LabelsRequest, MOST_FORKS, PauseReply,
+            self, CreateRequest, ForkRequest, IdleRequest, LabelsRequest, MOST_FORKS, PauseQuery, PauseReply,
             RollbackRequest, SnapshotRequest, Template,
         },
     },
@@ -78,10 +78,16 @@ async fn kill(State(service): Service, Segment(id): Segment) -> Reply<StatusCode
 /// Pause a sandbox to disk.
 ///
 /// Commands in flight end with the error `interrupted`. After a failure the sandbox is still running.
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path), PauseQuery),
     responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = PauseReply)))]
-async fn pause(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json<PauseReply>> {
-    Ok(Json(PauseReply { sandbox: sandbox.pause().await?, snapshot_sizes: sandbox.recorded_sizes() }))
+async fn pause(
+    Sandbox(sandbox): Sandbox,
+    Query(query): Query<PauseQuery>,
+    _: Body<wire::Nothing>,
+) -> Reply<Json<PauseReply>> {
+    let paused = sandbox.pause().await?;
+    let snapshot_sizes = sandbox.recorded_sizes().filter(|_| query.sizes == Some(true));
+    Ok(Json(PauseReply { sandbox: paused, snapshot_sizes }))
 }
 
 /// Resume a sandbox.

@@ -105,11 +105,19 @@ pub struct LabelsRequest {
     pub metadata: Labels,
 }
 
+#[derive(Debug, Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct PauseQuery {
+    /// Adds `snapshot_sizes`. They change as the snapshot is merged or packed, so a repeat may give others.
+    pub sizes: Option<bool>,
+}
+
 #[derive(Debug, Serialize, ToSchema)]
 pub struct PauseReply {
     #[serde(flatten)]
     pub sandbox: crate::sandbox::SandboxInfo,
     /// As they were recorded, so without `exclusive_bytes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot_sizes: Option<crate::backend::SnapshotSizes>,
 }
 
