@@ -229,7 +229,7 @@ impl<'a> Fleet<'a> {
                 series.time(Operation::Probe, self.exec(id, request("true".into(), PROBE_TIMEOUT))).await?.1,
             );
         }
-        let in_session = trajectory.in_session.get();
+        let in_session = trajectory.in_session;
         if in_session && index == 0 {
             self.open_shell(id, trajectory).await?;
         }

@@ -91,10 +91,10 @@ impl Mode {
 
 impl Replay {
     pub async fn run(self, client: Client, json: bool) -> anyhow::Result<ExitCode> {
-        let pool = trajectory::load(&self)?;
-        let deal = Deal::new(&self, &pool)?;
+        let mut pool = trajectory::load(&self)?;
         let health = self.check_daemon(&client).await?;
-        let guest_bytes = self.check_templates(&client, &pool).await?;
+        let guest_bytes = self.check_templates(&client, &mut pool).await?;
+        let deal = Deal::new(&self, &pool)?;
         let room = Room {
             memory_budget_bytes: health.memory.budget_bytes,
             free_disk_bytes: client.get::<StoreUsage>("/v1/usage").await?.free_bytes,
@@ -152,20 +152,21 @@ impl Replay {
     }
 
     /// Names every one that cannot be used, and otherwise gives the RAM of the largest.
-    async fn check_templates(&self, client: &Client, pool: &[Trajectory]) -> anyhow::Result<u64> {
+    async fn check_templates(&self, client: &Client, pool: &mut [Trajectory]) -> anyhow::Result<u64> {
         let (mut largest, mut faults) = (0, Vec::new());
-        for name in BTreeSet::from_iter(pool.iter().map(|trajectory| &trajectory.template)) {
+        for name in BTreeSet::from_iter(pool.iter().map(|trajectory| trajectory.template.clone())) {
             let found = async {
-                check_name(name)?;
+                check_name(&name)?;
                 let template: wire::Template = client.get(&format!("/v1/templates/{name}")).await?;
                 ensure!(template.guest_agent, "the template {name} has no guest agent to run commands");
                 let too_old = template.rebuild_brings.iter().any(|it| it == Ability::Processes.description());
-                let wanting = || pool.iter().filter(|it| it.template == *name && it.in_session.get());
-                if too_old && wanting().next().is_some() {
+                let mut wanting =
+                    pool.iter_mut().filter(|it| it.template == name && it.in_session).peekable();
+                if too_old && wanting.peek().is_some() {
                     let cause = format!("the template {name} is too old for sessions");
                     ensure!(self.sessions == Sessions::Auto, "{cause}; rebuild it");
                     output::note(format_args!("{cause}, so each of its steps starts afresh"));
-                    wanting().for_each(|trajectory| trajectory.in_session.set(false));
+                    wanting.for_each(|trajectory| trajectory.in_session = false);
                 }
                 Ok(template.memory_bytes)
             };

@@ -1,7 +1,6 @@
 //! Trajectory files, the bench's and SWE-agent's, and the manifests that give them their templates.
 
 use std::{
-    cell::Cell,
     collections::BTreeMap,
     io::Read,
     path::{Path, PathBuf},
@@ -29,7 +28,7 @@ pub struct Trajectory {
     pub id: String,
     pub template: String,
     /// Whether its steps share a shell, which its template may turn out too old for.
-    pub in_session: Cell<bool>,
+    pub in_session: bool,
     /// Where the recorded shell started.
     pub recorded_dir: Option<String>,
     pub steps: Vec<Step>,
@@ -159,7 +158,7 @@ fn read(path: &Path, template: String, options: &Replay) -> anyhow::Result<Traje
     let in_session =
         options.sessions == Sessions::Always || options.sessions == Sessions::Auto && shell.is_some();
     let recorded_dir = shell.and_then(directory_in);
-    Ok(Trajectory { id, template, in_session: in_session.into(), recorded_dir, steps })
+    Ok(Trajectory { id, template, in_session, recorded_dir, steps })
 }
 
 /// SWE-agent notes its shell's state at each step: an object, or before 1.0 that object's text.
