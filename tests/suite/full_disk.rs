@@ -39,9 +39,7 @@ impl Trial {
     fn new(tier: Tier, path: &'static str, body: Value) -> Option<Self> {
         let disk = Mount::tmpfs("1g")?;
         // Every pause is followed by a merge.
-        let mut host = Host::stopped(tier, "admission.disk_reserve = 0\nsnapshots.merge_threshold = 0");
-        host.state = disk.path().join("state");
-        host.start();
+        let host = Host::on_disk(&disk, tier, "admission.disk_reserve = 0\nsnapshots.merge_threshold = 0");
         if host.tier.is_real {
             host.build_probe("32M");
         }

@@ -63,9 +63,7 @@ fn a_snapshot_resumes_on_the_vmm_that_saved_it_for_as_long_as_it_is_needed() {
 #[test]
 fn a_state_directory_in_ram_is_named() {
     let Some(mount) = Mount::tmpfs("512M") else { return };
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
-    host.state = mount.path().join("state");
-    host.start();
+    let host = Host::on_disk(&mount, Tier::stand_in().unwrap(), "");
     let report = host.cli(&[
         "doctor",
         "--config",

@@ -130,9 +130,7 @@ fn a_fork_leaves_its_parents_log_and_sockets_alone(tier: Tier) {
 fn the_sizes_of_ten_forks_on_xfs_agree_with_the_drop_in_free_space() {
     let Some(xfs) = Mount::image("mkfs.xfs -m reflink=1") else { return };
     let free = || xfs.free();
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "snapshots.merge_threshold = 0");
-    host.state = xfs.path().join("state");
-    host.start();
+    let host = Host::on_disk(&xfs, Tier::stand_in().unwrap(), "snapshots.merge_threshold = 0");
     host.build_probe("64M");
     let parent = host.create();
     parent.probe().write(4096..8192, 1);

@@ -8,12 +8,11 @@ use crate::fixture::{Host, Mount, Sandbox, Tier, setting, stdout};
 
 /// `used` is the truth. XFS's own records of files are no file's, and come and go in `slack`.
 fn run_history(disk: &Mount, used: impl Fn(&Host) -> u64, slack: u64) {
-    let mut host = Host::stopped(
+    let host = Host::on_disk(
+        &disk,
         Tier::stand_in().unwrap(),
         "snapshots.merge_threshold = '12M'\nadmission.disk_reserve = 0",
     );
-    host.state = disk.path().join("state");
-    host.start();
     let mut random = fastrand::Rng::with_seed(setting("TORPOR_MODEL_SEED", 1));
     let (mut sandboxes, mut snapshots) = (Vec::<Sandbox>::new(), Vec::<String>::new());
     let frees = |claimed: u64, remove: &dyn Fn()| {

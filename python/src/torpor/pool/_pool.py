@@ -97,9 +97,9 @@ class Pool:
                     time.sleep(0.1)
                 else:
                     break
-        open = {each.name for each in self.hosts() if not each.is_drained}
+        staying = {each.name for each in self.hosts() if not each.is_drained}
         safe = {
-            name for other, names in cluster.survey("templates").items() if other in open for name in names
+            name for other, names in cluster.survey("templates").items() if other in staying for name in names
         }
         for name in set(cluster.repeat(host, "templates")) - safe:
             self._somewhere(lambda target: cluster.repeat(target, "fetch_template", name))  # noqa: B023
