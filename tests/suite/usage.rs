@@ -9,7 +9,7 @@ use crate::fixture::{Host, Mount, Sandbox, Tier, setting, stdout};
 /// `used` is the truth. XFS's own records of files are no file's, and come and go in `slack`.
 fn run_history(disk: &Mount, used: impl Fn(&Host) -> u64, slack: u64) {
     let host = Host::on_disk(
-        &disk,
+        disk,
         Tier::stand_in().unwrap(),
         "snapshots.merge_threshold = '12M'\nadmission.disk_reserve = 0",
     );
