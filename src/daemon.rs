@@ -27,7 +27,7 @@ use tokio::{
 use crate::{
     api,
     config::Config,
-    host::{error::Coded, fault},
+    host::{error::Coded, fault, lock},
     sandbox::Services,
     vmm::Program,
 };
@@ -75,7 +75,8 @@ impl Daemon {
         opened.await.inspect_err(|_| drop(owns_socket.then(|| fs::remove_file(socket))))
     }
 
-    /// Serves until SIGTERM or SIGINT. VMMs are left running. SIGUSR1 pauses every sandbox first.
+    /// Serves until SIGTERM or SIGINT. VMMs are left running. SIGUSR1 pauses every sandbox first, and
+    /// it is an error if one cannot be.
     pub async fn serve(self) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -110,6 +111,12 @@ impl Daemon {
         if pauses {
             service.sandboxes.stopped().await;
         }
+        let left = Vec::from_iter(lock(&service.sandboxes.not_paused).iter().map(ToString::to_string));
+        ensure!(
+            left.is_empty(),
+            "these sandboxes could not be paused, and the log says why: {}",
+            left.join(", ")
+        );
         Ok(())
     }
 }

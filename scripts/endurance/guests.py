@@ -24,20 +24,21 @@ class Breach(Exception):
 class File:
     path: str
     size: int
-    direct: bool = False
-    """Passes the guest's cache by, and asks for no flush, so only torpor can make the file durable."""
+    on_disk: bool = False
+    """It is then read past the guest's cache."""
+    synced: bool = False
+    """Without this, only torpor can make the file durable."""
 
     def line(self, seed: int) -> str:
         return hashlib.sha512(f"{self.path} {seed}".encode()).hexdigest()[1:]
 
     def write(self, seed: int) -> str:
-        if not seed:
-            return f"rm -f {self.path}"
-        copy = f"dd of={self.path}.new bs={self.size} count=1 iflag=fullblock" + self.direct * " oflag=direct"
-        return f"yes {self.line(seed)} | {copy} && mv {self.path}.new {self.path}"
+        copy = f"dd of={self.path}.new bs={self.size} count=1 iflag=fullblock" + self.synced * " conv=fsync"
+        change = f"yes {self.line(seed)} | {copy} && mv {self.path}.new {self.path}"
+        return (change if seed else f"rm -f {self.path}") + self.synced * " && sync /"
 
     def read(self) -> str:
-        return f"dd if={self.path} bs={self.size}{self.direct * ' iflag=direct'} | md5sum"
+        return f"dd if={self.path} bs={self.size}{self.on_disk * ' iflag=direct'} | md5sum"
 
     def digest(self, seed: int) -> str:
         return hashlib.md5(
@@ -99,6 +100,14 @@ def console(api: Api, route: str) -> "closing[Probe]":
 REGIONS = tuple(range(first, first + 32) for first in (4096, 4128, 5000, 7000))
 PROBE = Guest(regions=REGIONS)
 STAND_IN = Guest((File("a", 4096), File("b", 4096)), REGIONS[:2])
+SIZE = 256 << 10
 LINUX = Guest(
-    tuple(File(f"{home}/{name}", 256 << 10, direct=not home) for home in ("/dev/shm", "") for name in "ab")
+    (
+        File("/dev/shm/a", SIZE),
+        File("/dev/shm/b", SIZE),
+        File("/a", SIZE, on_disk=True, synced=True),
+        File("/b", SIZE, on_disk=True),
+    )
 )
+SYNCED, UNSYNCED = 2, 3
+"""The cells of `LINUX` that are on its disk."""

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # The power cuts' job on the emulated host. Port 2 takes shell commands, and the later ones reach the daemon.
-# The caller sets $files to this job's own, and $file_system and $options for the state directory's disk.
+# The caller sets $files to this job's own, $vmm, and $file_system and $options for the state directory's disk.
 set -eu
-: "${files:?}" "${file_system:?}" "${options:?}"
+: "${files:?}" "${vmm:?}" "${file_system:?}" "${options:?}"
 
 # Debian's initramfs takes most of a boot, so later ones get one that only mounts the root.
 make_initramfs() (
@@ -30,7 +30,7 @@ modprobe virtio_rng
 mkdir /state && mount -t "$file_system" -o "$options" /dev/vdb /state && cd /state
 ports=(/dev/vport*)
 "$files/torpor" serve --config /job/torpor.toml --state-dir /state/torpor --socket /run/torpor.sock \
-    --vmm "$files/cloud-hypervisor" >>/job/daemon.log 2>&1 &
+    --vmm "$vmm" >>/job/daemon.log 2>&1 &
 python3 -IS "$files/relay.py" /run/torpor.sock "${ports[@]:2}" &
 until [[ -S /run/torpor.sock && -d torpor ]]; do sleep 0.2; done
 cd torpor && bash <>"${ports[1]}" >&0 2>/dev/null

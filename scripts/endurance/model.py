@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from benchmark.wire import Api
 
-from .guests import Breach, Content, Guest
+from .guests import SYNCED, UNSYNCED, Breach, Content, Guest
 
 Fate = tuple[str, Content]
 """A state, or `gone`, and what the guest then holds."""
@@ -40,7 +40,8 @@ class Sandbox:
     content: Content
     doubt: list[Fate] = field(default_factory=list)
     """Where else an unanswered request may have left it."""
-    has_paused: bool = False
+    is_flushed: bool = True
+    """Whether its unsynced file is as it was at the last pause, snapshot or fork."""
     shares_base: bool = True
 
     @property
@@ -51,9 +52,7 @@ class Sandbox:
         fates = [(self.state, self.content), *self.doubt]
         if not power_cut:
             return fates
-        # Nothing about a sandbox is promised to be on disk before its first pause.
-        lost = [] if self.has_paused else [("gone", self.content)]
-        return lost + [("failed" if state == "running" else state, content) for state, content in fates]
+        return [("failed" if state == "running" else state, content) for state, content in fates]
 
 
 @dataclass(eq=False)
@@ -121,12 +120,23 @@ class Model:
             raise Breach(f"{sandbox.id} is {state} ({view.get('error')}), and should be one of {fates}")
         self.tally[f"{sandbox.state}{' with a request open' * bool(sandbox.doubt)}, found {state}"] += 1
         if state == "failed":
-            api.call("DELETE", sandbox.route)
-        if state in ("failed", "gone"):
+            allowed = self.reboot(api, sandbox, allowed)
+        if state == "gone":
             self.bury(sandbox)
         elif power_cut or sandbox.doubt:
             self.read(api, sandbox, allowed)
             sandbox.doubt = []
+
+    def reboot(self, api: Api, sandbox: Sandbox, allowed: list[Content]) -> list[Content]:
+        """For a Linux guest that lost its RAM. Gives what it may hold afterwards."""
+        api.call("POST", sandbox.route + "/reboot")
+        self.tally["rebooted, and its synced file read"] += 1
+        if sandbox.is_flushed:
+            self.tally["rebooted, and the file that only a pause or a copy had flushed read"] += 1
+        else:
+            # Nothing was promised of it.
+            self.guest.write(api, sandbox.route, (UNSYNCED,), 0)
+        return [(0, 0, content[SYNCED], content[UNSYNCED] * sandbox.is_flushed) for content in allowed]
 
     def check_leaks(self, api: Api, host: Host) -> None:
         """The processes and directories must be those of the sandboxes and templates that are listed."""

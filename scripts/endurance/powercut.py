@@ -19,18 +19,9 @@ from .model import Client, Model
 from .workload import Aim, Workload
 
 SANDBOXES, WORKERS = 4, 2
-PLAN = [
-    "in pause",
-    "after pause",
-    "in merge",
-    "in pause",
-    "in snapshot",
-    "after pause",
-    "in resume",
-    "after kill",
-]
-PLAN += ["in pause", "in rollback", "after snapshot", "in fork", "after pause", "in kill", "in create"]
-PLAN += ["in pause", "after rollback"]
+PLAN = ["after write", "in pause", "after pause", "in write", "in merge", "after create", "in snapshot"]
+PLAN += ["in resume", "after write", "in rollback", "after snapshot", "in fork", "after kill", "in pause"]
+PLAN += ["after fork", "in kill", "in create", "after pause", "after rollback", "in pause"]
 CONFIG = """
 admission.memory_budget = "1T"
 timeouts = { vmm_call = "5m", vmm_snapshot = "9m", guest = "5m", boot = "9m" }

@@ -19,7 +19,7 @@ from typing import TextIO
 
 from benchmark.wire import Api
 
-from .guests import BLANK, SEEDS, Breach, Content
+from .guests import BLANK, SEEDS, UNSYNCED, Breach, Content
 from .model import Fate, Host, Model, Sandbox, Snapshot
 
 WEIGHTS = {"write": 5, "read": 2, "pause": 6, "merge": 1, "resume": 2, "create": 2, "fork": 1, "kill": 1}
@@ -224,6 +224,7 @@ class Worker:
         with self.asking("fork", sandbox):
             sandbox.shares_base = True
             self.born(self.api.call("POST", sandbox.route + "/fork")[0], sandbox.content)
+            sandbox.is_flushed = True
 
     def write(self, sandbox: Sandbox) -> None:
         first, old = self.random.randrange(2), sandbox.content
@@ -231,6 +232,7 @@ class Worker:
         half = (*old[:first], seed, *old[first + 1 :])
         new = (*half[: first + 2], seed, *half[first + 3 :])
         with self.asking("write", sandbox, ("running", old), ("running", half), ("running", new)):
+            sandbox.is_flushed &= first + 2 != UNSYNCED
             self.model.guest.write(self.api, sandbox.route, (first, first + 2), seed)
             sandbox.state, sandbox.content = "running", new
 
@@ -241,7 +243,7 @@ class Worker:
     def pause(self, sandbox: Sandbox, kind: str = "pause") -> None:
         with self.asking(kind, sandbox, ("paused", sandbox.content)):
             sandbox.state = self.expect(self.api.call("POST", sandbox.route + "/pause"), "paused")
-            sandbox.has_paused, sandbox.shares_base = True, False
+            sandbox.is_flushed, sandbox.shares_base = True, False
 
     def merge(self, sandbox: Sandbox) -> None:
         self.pause(sandbox)
@@ -255,7 +257,7 @@ class Worker:
     def snapshot(self, sandbox: Sandbox, snapshot: Snapshot) -> None:
         with self.asking("snapshot", sandbox):
             self.api.call("POST", sandbox.route + "/snapshots", {"name": snapshot.name})
-            sandbox.shares_base, snapshot.in_doubt = True, False
+            sandbox.is_flushed, sandbox.shares_base, snapshot.in_doubt = True, True, False
         with self.load.lock:
             self.load.taken.discard(snapshot)
 
@@ -266,7 +268,7 @@ class Worker:
             view = self.api.call("POST", sandbox.route + "/rollback", {"snapshot": snapshot.name})
             evicted = self.model.crowded and view["state"] == "paused"
             sandbox.state = self.expect(view, "paused" if evicted else sandbox.state)
-            sandbox.content, sandbox.shares_base = snapshot.content, True
+            sandbox.content, sandbox.is_flushed, sandbox.shares_base = snapshot.content, True, True
 
     def forget(self, snapshot: Snapshot) -> None:
         with self.asking("forget"):

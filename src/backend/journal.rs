@@ -34,6 +34,7 @@ pub struct Logs {
 
 impl Stored for Logs {
     const FORMAT: u32 = 1;
+    const HAS_CHECKSUM: bool = true;
 }
 
 impl Plausible for Logs {

@@ -5,7 +5,13 @@ mod journal;
 pub mod microvm;
 mod state;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -20,7 +26,7 @@ use crate::{
     metrics::Meter,
     scheduler::Amounts,
     snapshot::Sizes,
-    template::{Draft, Template},
+    template::{Draft, Template, VmProfile},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,9 +72,30 @@ pub struct Status {
     pub sizes: Option<SnapshotSizes>,
     pub meter: Arc<Meter>,
     pub journal: Arc<Journal>,
+    pub stall: Stall,
+    /// Set once a rollback or a reboot has replaced the one that it was created with.
+    pub profile: Option<Arc<VmProfile>>,
     pub runtime_url: Option<String>,
     /// Keeps up with the request during an operation too.
     pub cape: Option<watch::Receiver<cape::Standing>>,
+}
+
+/// Whether a running guest has been stopped for want of disk space. It keeps up between operations too.
+#[derive(Clone, Debug, Default)]
+pub struct Stall(Arc<AtomicBool>);
+
+impl Stall {
+    /// Why the guest is stopped, if it is.
+    pub fn reason(&self) -> Option<&'static str> {
+        self.0.load(Ordering::Relaxed).then_some(
+            "the host's disk is full or is failing writes, so the guest is stopped; free some space there, as by \
+             killing sandboxes or removing snapshots, and it goes on by itself",
+        )
+    }
+
+    fn set(&self, is_stalled: bool) {
+        self.0.store(is_stalled, Ordering::Relaxed);
+    }
 }
 
 /// The way to a running machine's agent, good until that run ends.
@@ -78,6 +105,7 @@ pub struct Guest {
     pub abilities: Abilities,
     /// Completes the sentence "the sandbox ...", once the run is over.
     pub ended: watch::Receiver<Option<String>>,
+    pub stall: Stall,
 }
 
 /// One sandbox's VM or lease. Only the sandbox's owner calls it, in the state that each method names.
@@ -124,12 +152,15 @@ pub trait Machine: Send + Sync {
     }
 
     /// Running, paused or failed to paused, as `snapshot` was. A failure changes nothing.
-    async fn rollback(&mut self, _snapshot: Arc<Template>) -> anyhow::Result<()> {
+    async fn rollback(&mut self, _snapshot: Arc<Template>, _profile: VmProfile) -> anyhow::Result<()> {
         Err(unsupported("rollback"))
     }
 
-    /// Any state to failed, with its disks copied into `draft` to be booted. One that cannot be is left as it is.
-    async fn halt(&mut self, _draft: &Draft) -> anyhow::Result<()> {
+    /// Running, paused or failed to paused, just after a boot on its own disk. It must have been granted room to
+    /// run. A failure leaves its disk as it was, and one that was running may be failed.
+    ///
+    /// With `force` it accepts a damaged disk, and the loss of writes that are only in memory that cannot be restored.
+    async fn reboot(&mut self, _profile: VmProfile, _force: bool) -> anyhow::Result<()> {
         Err(unsupported("reboot"))
     }
 

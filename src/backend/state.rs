@@ -23,6 +23,7 @@ pub enum Request {
     /// To run, whether for the first time or not.
     Resume,
     Snapshot,
+    /// Or a reboot.
     Rollback,
 }
 
@@ -52,7 +53,7 @@ impl State {
 
     /// Whether it must be admitted before it runs.
     pub fn needs_room(&self) -> bool {
-        matches!(self, Self::Creating | Self::Paused)
+        matches!(self, Self::Creating | Self::Paused | Self::Failed(_))
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{
         Client,
-        wire::{CreateRequest, ForkRequest, RollbackRequest, SnapshotRequest, Template},
+        wire::{CreateRequest, ForkRequest, RebootRequest, RollbackRequest, SnapshotRequest, Template},
     },
     backend::Backend,
     host::{id::Id, output, size::Size},
@@ -92,6 +92,14 @@ pub struct Rollback {
     id: String,
     /// The snapshot's name or id
     snapshot: String,
+}
+
+#[derive(clap::Args)]
+pub struct Reboot {
+    id: String,
+    /// Boot the disk even if it is damaged, or if the last writes to it are in memory that cannot be restored
+    #[arg(long)]
+    force: bool,
 }
 
 #[derive(clap::Args)]
@@ -222,10 +230,12 @@ impl Fork {
     }
 }
 
-pub async fn reboot(Context { client, json }: &Context, id: &str) -> anyhow::Result<()> {
-    let path = format!("/v1/sandboxes/{}/reboot", resolve(client, id).await?);
-    let view: SandboxInfo = client.post(&path, &json!({})).await?;
-    if *json { output::json(&view) } else { Ok(()) }
+impl Reboot {
+    pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
+        let path = format!("/v1/sandboxes/{}/reboot", resolve(client, &self.id).await?);
+        let view: SandboxInfo = client.post(&path, &RebootRequest { force: Some(self.force) }).await?;
+        if *json { output::json(&view) } else { Ok(()) }
+    }
 }
 
 pub async fn transition(

@@ -79,7 +79,7 @@ enum Command {
     /// Put a sandbox back as a snapshot has it
     Rollback(lifecycle::Rollback),
     /// Boot a sandbox afresh on its own disk: its files are kept, and its processes are lost
-    Reboot { id: String },
+    Reboot(lifecycle::Reboot),
     /// Print the end of a sandbox's console, and of its VMM's log
     Logs { id: String },
     /// Write a sandbox, a snapshot or a template to an archive
@@ -189,7 +189,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::PortForward(forward) => forward.run(context).await?,
         Command::Snapshot(snapshot) => snapshot.run(context).await?,
         Command::Rollback(rollback) => rollback.run(context).await?,
-        Command::Reboot { id } => lifecycle::reboot(context, &id).await?,
+        Command::Reboot(reboot) => reboot.run(context).await?,
         Command::Logs { id } => report::logs(context, &id).await?,
         Command::Export(export) => export.run(context).await?,
         Command::Import(import) => import.run(context).await?,

@@ -68,7 +68,7 @@ impl Ls {
                 view.metadata.iter().map(|(key, value)| format!("{key:.40}={value:.40}")).collect();
             [
                 view.id.to_string(),
-                view.state.to_string(),
+                format!("{}{}", view.state, if view.stalled.is_some() { " (host disk full)" } else { "" }),
                 view.template,
                 Size(view.memory_bytes).to_string(),
                 view.vmm,

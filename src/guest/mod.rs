@@ -10,6 +10,6 @@ pub mod protocol;
 mod secret;
 pub mod server;
 
-pub use client::Endpoint;
+pub use client::{Endpoint, Flushed};
 pub use outcome::{Error, Flow, Greeting, Listing, Output, Upload};
 pub use secret::Secret;

@@ -22,7 +22,7 @@ pub trait Stored: Serialize + DeserializeOwned + Plausible {
     /// Raised whenever an older torpor could misread the file.
     const FORMAT: u32;
     /// Whether it is written with a checksum, in the key `checksum`. One that has none is taken as it is.
-    const IS_RECORD: bool = false;
+    const HAS_CHECKSUM: bool = false;
 }
 
 /// Damage can leave a file that still parses.
@@ -99,7 +99,7 @@ pub fn encode<T: Stored>(value: &T) -> io::Result<Vec<u8>> {
         value: &'a T,
     }
     let with = |checksum| serde_json::to_vec(&Versioned { format: T::FORMAT, checksum, value });
-    Ok(if T::IS_RECORD { with(Some(checksum_of(&with(None)?)?)) } else { with(None) }?)
+    Ok(if T::HAS_CHECKSUM { with(Some(checksum_of(&with(None)?)?)) } else { with(None) }?)
 }
 
 /// Of what it says, however that is laid out.

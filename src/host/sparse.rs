@@ -89,31 +89,44 @@ pub fn reflink(from: &fs::File, to: &fs::File) -> nix::Result<()> {
     Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONE, from.as_raw_fd()) }).map(drop)
 }
 
-/// Copies a file and its modification time: as a reflink where that works, else hole for hole.
+/// Copies a file and its modification time: as a reflink where that works, else with holes for its zeros.
 pub fn clone(from: &Path, to: &Path) -> io::Result<fs::File> {
     let source = fs::File::open(from)?;
     let found = source.metadata()?;
     let copy = fs::File::create_new(to)?;
     if reflink(&source, &copy).is_err() {
         copy.set_len(found.len())?;
-        copy_ranges(&source, &copy, &data_ranges(&source)?)?;
+        copy_data(&source, &copy)?;
     }
     copy.file().set_modified(found.modified()?)?;
     Ok(copy)
 }
 
 /// Copies a file, leaving holes for its runs of zeros.
-pub fn compact(from: &Path, to: &Path) -> io::Result<()> {
+pub fn compact(from: &Path, to: &Path) -> io::Result<fs::File> {
     let source = fs::File::open(from)?;
     let copy = blank(to, source.metadata()?.len())?;
-    read(&source, &data_ranges(&source)?, |bytes, offset| {
+    copy_data(&source, &copy).map(|()| copy)
+}
+
+/// Copies all but the runs of zeros into a file that is one hole.
+fn copy_data(source: &fs::File, copy: &fs::File) -> io::Result<()> {
+    read(source, &data_ranges(source)?, |bytes, offset| {
         let blocks = bytes.chunks(ZERO_BLOCK).zip((0..).step_by(ZERO_BLOCK));
-        let used = blocks.filter(|(block, _)| **block != [0; ZERO_BLOCK][..block.len()]);
+        let used = blocks.filter(|(block, _)| !is_zeros(block));
         let used: Ranges = used.map(|(block, at)| at..at + block.len() as u64).collect();
         used.chunks().try_for_each(|run| {
             copy.write_all_at(&bytes[in_memory(run.start)..in_memory(run.end)], offset + run.start)
-        })
+        })?;
+        if bytes.len() as u64 == CHUNK {
+            durable::start_writeback(copy);
+        }
+        Ok(())
     })
+}
+
+fn is_zeros(block: &[u8]) -> bool {
+    *block == [0; ZERO_BLOCK][..block.len()]
 }
 
 /// Makes `copy` hold what `source` does again, and writes only what differs.
@@ -126,9 +139,10 @@ pub fn refresh(source: &fs::File, copy: &fs::File) -> io::Result<()> {
     read(source, &data_ranges(source)?.union(&data_ranges(copy)?), |bytes, offset| {
         copy.read_exact_at(&mut old[..bytes.len()], offset)?;
         let blocks = bytes.chunks(ZERO_BLOCK).zip(old.chunks(ZERO_BLOCK)).zip((offset..).step_by(ZERO_BLOCK));
-        blocks
-            .filter(|((new, old), _)| **new != old[..new.len()])
-            .try_for_each(|((new, _), at)| copy.write_all_at(new, at))
+        blocks.filter(|((new, old), _)| **new != old[..new.len()]).try_for_each(|((new, _), at)| {
+            let is_hole = is_zeros(new) && punch(copy, at..at + new.len() as u64).is_ok();
+            if is_hole { Ok(()) } else { copy.write_all_at(new, at) }
+        })
     })
 }
 

@@ -8,9 +8,14 @@ use std::{
 };
 
 use fs_err as fs;
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    host::durable::{self, Plausible, Stored},
+    host::{
+        durable::{self, Plausible, Stored},
+        sparse,
+    },
+    snapshot::fsck::Findings,
     vmm::Release,
 };
 
@@ -22,11 +27,20 @@ pub struct Kept {
     dir: PathBuf,
 }
 
-impl Stored for Release {
-    const FORMAT: u32 = 1;
+#[derive(Serialize, Deserialize)]
+struct Record {
+    #[serde(flatten)]
+    release: Release,
+    /// Of the program.
+    digest: Option<String>,
 }
 
-impl Plausible for Release {
+impl Stored for Record {
+    const FORMAT: u32 = 1;
+    const HAS_CHECKSUM: bool = true;
+}
+
+impl Plausible for Record {
     /// The program is asked what it is before it is used.
     fn check(&self) -> anyhow::Result<()> {
         Ok(())
@@ -37,9 +51,9 @@ impl Kept {
     /// Removes any that a crash left unfinished.
     pub fn list(parent: &Path) -> Vec<Self> {
         let dirs = fs::read_dir(parent).into_iter().flatten().flatten().map(|found| found.path());
-        let load = |dir: PathBuf| match durable::load(&dir.join(RECORD)) {
+        let load = |dir: PathBuf| match durable::load::<Record>(&dir.join(RECORD)) {
             Err(durable::LoadError::Missing(..)) => durable::remove(&dir).ok().and(None),
-            loaded => Some(Self { release: loaded.ok()?, dir }),
+            loaded => Some(Self { release: loaded.ok()?.release, dir }),
         };
         dirs.filter_map(load).collect()
     }
@@ -53,7 +67,9 @@ impl Kept {
             fs::copy(program, kept.program())?;
             durable::sync_all(&[kept.program(), kept.dir.clone(), parent.into()])?;
             durable::sync_parent(parent)?;
-            durable::replace(&kept.dir.join(RECORD), &kept.release)
+            let record =
+                Record { release: kept.release.clone(), digest: Some(sparse::digest(&kept.program())?) };
+            durable::replace(&kept.dir.join(RECORD), &record)
         };
         made().inspect_err(|_| drop(durable::remove(&kept.dir))).map(|()| kept)
     }
@@ -65,5 +81,20 @@ impl Kept {
 
     pub fn remove(&self) -> io::Result<()> {
         durable::remove(&self.dir.join(RECORD)).and_then(|()| durable::remove(&self.dir))
+    }
+}
+
+/// Checks each finished copy under `parent`.
+pub fn fsck(parent: &Path, findings: &mut Findings) {
+    let dirs = fs::read_dir(parent).into_iter().flatten().flatten().map(|found| found.path());
+    for dir in dirs.filter(|dir| dir.join(RECORD).exists()) {
+        let path = dir.join(RECORD);
+        let Some(Record { release, digest }) = findings.loaded(&path, durable::load(&path)) else { continue };
+        let program = Kept { release, dir }.program();
+        match sparse::digest(&program) {
+            Ok(found) if digest.is_none_or(|digest| digest == found) => {}
+            Ok(_) => findings.damaged(&program, anyhow::anyhow!("it has been altered")),
+            Err(error) => findings.damaged(&program, error),
+        }
     }
 }

@@ -16,6 +16,7 @@ use fs_err as fs;
 use self::kept::Kept;
 pub use self::{
     base::start_for_base,
+    kept::fsck,
     proof::{ProofReport, prove},
 };
 use crate::{

@@ -13,7 +13,7 @@ use crate::{
         size::{Size, page_size},
     },
     jail::Cell,
-    snapshot::{self, Image, Method, ProvenVmm, Unsynced, capture, capture_base},
+    snapshot::{self, Facts, Image, Method, ProvenVmm, Unsynced, capture, capture_base},
     vmm::{Blueprint, GuestMemory, Starter, Vmm},
 };
 
@@ -63,11 +63,11 @@ impl Bench<'_> {
             Blueprint { vcpus: 1, memory: MEMORY, kernel: halting::kernel().into(), ..Blueprint::default() };
         let vmm = start_for_base(self.starter, &self.cell, &proven.vmm, &self.image, &mut blueprint).await?;
         vmm.boot(&blueprint).await?;
-        let mut captured = capture_base(&vmm, &self.image).await?;
+        let mut captured = capture_base(&vmm, &self.image, Facts::default()).await?;
 
         let base = fs::File::options().write(true).open(self.image.base())?;
         std::os::unix::fs::FileExt::write_all_at(base.file(), &pages(&[1, 1, 1, 1]), SCRATCH)?;
-        Ok(captured.seal(Vec::new(), Unsynced::All)?)
+        Ok(captured.seal(Unsynced::All)?)
     }
 
     async fn restore(&self, image: &Image, proven: &ProvenVmm) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
@@ -91,8 +91,8 @@ impl Bench<'_> {
             "the VMM's restore leaves most pages looking changed"
         );
         memory.write_parts([(SCRATCH + page, &pages(&[2, 0])[..])])?;
-        let mut captured = capture(&vmm, proven, &clone, None).await?;
-        captured.seal(Vec::new(), Unsynced::All)?;
+        let mut captured = capture(&vmm, proven, &clone, None, Facts::default()).await?;
+        captured.seal(Unsynced::All)?;
         captured.keep();
         vmm.stop().await;
 

@@ -116,14 +116,15 @@ impl Factory {
         labels: Labels,
     ) -> anyhow::Result<Vec<SandboxInfo>> {
         parent.record().backend.check_saves("fork")?;
+        let (templates, id) = (self.templates.clone(), parent.id.clone());
+        let (Draft(image), original) =
+            detached(async move { templates.capture(&parent, String::new()).await }).await?;
         let record = SandboxRecord {
-            parent: Some(parent.id.clone()),
+            parent: Some(id),
             metadata: labels,
             created_at: timestamp(),
-            ..(*parent.record()).clone()
+            ..(*original.record).clone()
         };
-        let templates = self.templates.clone();
-        let image = detached(async move { templates.capture(&parent, String::new()).await }).await?.0;
         let forks = self.create_all(image.clone(), record, count).await;
         // Its links to the forks' files go before they are measured.
         blocking(|| drop(image)).await;

@@ -4,7 +4,7 @@
 //! be judged beside one. Orphans cannot: they look just like a daemon's work in progress.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -27,10 +27,8 @@ use crate::{
         id::Id,
         process::Identity,
     },
-    snapshot::{
-        Image,
-        fsck::{self, Finding, Findings, Kind, Remedy},
-    },
+    launcher, scheduler,
+    snapshot::fsck::{Finding, Findings, Kind, Remedy},
     template, vmm,
 };
 
@@ -56,8 +54,6 @@ pub struct Report {
     pub busy: usize,
     /// Nothing in these is an orphan, since it is not known what they need.
     spared: Vec<PathBuf>,
-    /// The bases that have been read, by inode.
-    sound_bases: HashSet<u64>,
 }
 
 impl Report {
@@ -72,8 +68,10 @@ impl Report {
         );
         let mut report = Self::default();
         report.findings.survey(root, |path| {
-            dirs.contains(path) || path.ends_with("lost+found") || path.ends_with("vmms")
+            dirs.contains(path)
+                || ["lost+found", "vmms", scheduler::RESERVE_FILE].iter().any(|name| path.ends_with(name))
         });
+        launcher::fsck(&root.join("vmms"), &mut report.findings);
         let proof = scratch.join("vm");
         report.findings.survey(scratch, |path| *path == proof);
         report.findings.unfinished(&proof);
@@ -111,9 +109,7 @@ impl Report {
 
         let mut found = Vec::new();
         for entry in entries {
-            let Some((findings, said)) =
-                (0..TRIES).find_map(|_| read_steadily(&entry, &mut self.sound_bases, check))
-            else {
+            let Some((findings, said)) = (0..TRIES).find_map(|_| read_steadily(&entry, check)) else {
                 self.busy += 1;
                 continue;
             };
@@ -144,17 +140,12 @@ impl Report {
 }
 
 /// Gives nothing if something seemed wrong, but the entry changed while it was read.
-fn read_steadily<T>(
-    entry: &Entry,
-    sound_bases: &mut HashSet<u64>,
-    check: fn(&Entry, &mut Findings) -> T,
-) -> Option<(Findings, Option<T>)> {
+fn read_steadily<T>(entry: &Entry, check: fn(&Entry, &mut Findings) -> T) -> Option<(Findings, Option<T>)> {
     let (before, mut findings, mut said) = (outline(&entry.dir), Findings::default(), None);
     if entry.is_rubbish() {
         check_rubbish(entry, &mut findings);
     } else if entry.dir.exists() {
         said = Some(check(entry, &mut findings));
-        fsck::memory(&Image::at(entry.dir.join("vm")), sound_bases, &mut findings);
     }
     (findings.0.iter().all(|found| found.kind == Kind::Orphan) || outline(&entry.dir) == before)
         .then_some((findings, said))

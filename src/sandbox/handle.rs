@@ -44,14 +44,21 @@ pub enum Woken<T> {
     NeedsRoom(Amounts),
 }
 
+/// A sandbox as it was at the instant of a snapshot.
+pub struct Original {
+    pub record: Arc<SandboxRecord>,
+    pub is_paused: bool,
+}
+
 pub enum Command {
     Pause(Reply<SandboxInfo>),
     /// The first one creates the sandbox.
     Resume(Option<Grant>, Reply<Woken<SandboxInfo>>),
     Lease(Option<Grant>, Reply<Woken<Guest>>),
-    Snapshot(Draft, Reply<()>),
-    Halt(Draft, Reply<()>),
-    Rollback(Arc<Template>, Reply<Woken<SandboxInfo>>),
+    Snapshot(Draft, Reply<Original>),
+    Rollback(Arc<Template>, Option<Grant>, Reply<Woken<SandboxInfo>>),
+    /// With whether it is forced.
+    Reboot(bool, Option<Grant>, Reply<Woken<SandboxInfo>>),
     /// Changes its record.
     Amend(Box<Amendment>, Reply<SandboxInfo>),
 }
@@ -108,10 +115,6 @@ impl Handle {
     pub async fn logs(&self) -> Logs {
         let journal = self.published.borrow().status.journal.clone();
         blocking(move || journal.read()).await
-    }
-
-    pub(super) async fn halt(&self, draft: Draft) -> anyhow::Result<()> {
-        self.ask(|reply| Command::Halt(draft, reply)).await
     }
 
     pub(super) async fn create(&self) -> anyhow::Result<SandboxInfo> {
@@ -190,7 +193,7 @@ impl Handle {
         Ok(())
     }
 
-    pub(super) async fn snapshot(&self, draft: Draft) -> anyhow::Result<()> {
+    pub(super) async fn snapshot(&self, draft: Draft) -> anyhow::Result<Original> {
         self.ask(|reply| Command::Snapshot(draft, reply)).await
     }
 
@@ -203,10 +206,15 @@ impl Handle {
                 snapshot.record.name
             )));
         }
-        match self.ask(|reply| Command::Rollback(snapshot, reply)).await? {
-            Woken::Running(info) => Ok(info),
-            Woken::NeedsRoom(_) => self.resume().await,
-        }
+        self.until(|state| *state != State::Creating).await;
+        Ok(self.wake(|room, reply| Command::Rollback(snapshot.clone(), room, reply)).await?.0)
+    }
+
+    /// Boots it afresh on its own disk. It is running afterwards.
+    pub async fn reboot(&self, force: bool) -> anyhow::Result<SandboxInfo> {
+        self.record().backend.check_saves("reboot")?;
+        self.until(|state| *state != State::Creating).await;
+        Ok(self.wake(|room, reply| Command::Reboot(force, room, reply)).await?.0)
     }
 
     /// Replaces the idle TTL, and starts it afresh.
@@ -266,7 +274,7 @@ impl Handle {
     /// Asks until the sandbox runs, and gets it room in between. The whole wait has one deadline.
     async fn wake<T>(
         &self,
-        command: fn(Option<Grant>, Reply<Woken<T>>) -> Command,
+        command: impl Fn(Option<Grant>, Reply<Woken<T>>) -> Command,
     ) -> anyhow::Result<(T, Arc<InUse>)> {
         let (arrival, in_use, mut room) = (Instant::now(), Arc::new(self.tenant.begin()), None);
         loop {

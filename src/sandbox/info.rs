@@ -60,6 +60,7 @@ pub struct SandboxInfo {
     pub id: Id,
     pub state: StateName,
     pub error: Option<String>,
+    pub stalled: Option<String>,
     pub backend: Backend,
     pub template: String,
     pub parent: Option<Id>,
@@ -90,6 +91,7 @@ impl Published {
             } else {
                 None
             },
+            stalled: status.stall.reason().map(Into::into),
             backend: record.backend,
             template: record.template.clone(),
             parent: record.parent.clone(),

@@ -164,6 +164,9 @@ impl Lease {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
+        if let (Error::Silent(_), Some(reason)) = (&error, self.guest.stall.reason()) {
+            return Err(Code::NoDiskSpace.error(reason));
+        }
         let code = match &error {
             Error::Refused { reason: Refusal::NotFound, .. } => Code::FileNotFound,
             Error::Refused { reason: Refusal::NoProcess, .. } => Code::ProcessNotFound,

@@ -24,7 +24,6 @@ mod info;
 mod lease;
 mod owner;
 mod processes;
-mod reboot;
 mod record;
 mod recovery;
 mod registry;

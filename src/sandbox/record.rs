@@ -60,5 +60,5 @@ impl SandboxRecord {
 
 impl Stored for SandboxRecord {
     const FORMAT: u32 = 1;
-    const IS_RECORD: bool = true;
+    const HAS_CHECKSUM: bool = true;
 }

@@ -67,7 +67,9 @@ impl Services {
                 config.state_dir.join("vmms"),
             ),
             scheduler: scheduler.clone(),
+            guest_agent: config.guest_agent()?,
             guest_patience: config.timeouts.guest,
+            boot_patience: config.timeouts.boot,
             merge_threshold: config.snapshots.merge_threshold,
             pack_after: Some(config.snapshots.pack_after).filter(|after| !after.is_zero()),
             packing: Default::default(),
@@ -110,13 +112,13 @@ impl Services {
             rubbish.iter().map(Entry::remove).chain(found.iter().map(|(.., machine)| machine.sweep()));
         swept.for_each(|swept| warn(swept, "cannot tidy up"));
 
+        scheduler.reserve().watch();
+
         let registry = Registry::new(scheduler, events, stopping, tasks);
         let templates = Arc::new(Templates {
             store: blocking(|| Store::open(templates)).await?.into(),
             registry: registry.clone(),
             microvms: microvms.clone(),
-            guest_agent: config.guest_agent()?,
-            boot_patience: config.timeouts.boot,
         });
         let found = found
             .into_iter()

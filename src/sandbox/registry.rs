@@ -21,6 +21,8 @@ pub struct Registry {
     pub stopping: CancellationToken,
     /// Set before that if the host is going down, so that owners pause first.
     pub pauses_at_stop: AtomicBool,
+    /// Those that could then not be paused.
+    pub not_paused: Mutex<Vec<Id>>,
     /// A daemon that is stopping waits for these.
     pub(super) tasks: TaskTracker,
     handles: Mutex<BTreeMap<Id, Arc<Handle>>>,
@@ -38,6 +40,7 @@ impl Registry {
             events,
             stopping,
             pauses_at_stop: false.into(),
+            not_paused: Mutex::default(),
             tasks,
             handles: Mutex::default(),
         })

@@ -1,10 +1,10 @@
 //! Making templates: from files, and from sandboxes. Each finishes even if its client leaves.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Event, Handle, Registry};
+use super::{Event, Handle, Registry, handle::Original};
 use crate::{
     backend::microvm,
     host::{
@@ -14,7 +14,7 @@ use crate::{
         jobs::{self, Ending},
         timestamp,
     },
-    scheduler::{Amounts, Request},
+    scheduler::{Amounts, Needs, Request},
     snapshot::Image,
     template::{self, Draft, Payload, Progress, Recipe, Store, Template, TemplateRecord, VmProfile},
 };
@@ -23,8 +23,6 @@ pub struct Templates {
     pub store: Arc<Store>,
     pub(super) registry: Arc<Registry>,
     pub(super) microvms: Arc<microvm::Host>,
-    pub(super) guest_agent: PathBuf,
-    pub(super) boot_patience: Duration,
 }
 
 /// A new template, and notes on what its build left out.
@@ -33,7 +31,7 @@ pub type Built = (Arc<Template>, Vec<String>);
 impl Templates {
     pub async fn build(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Built> {
         let profile = recipe.check()?;
-        let (agent, store) = (self.guest_agent.clone(), self.store.clone());
+        let (agent, store) = (self.microvms.guest_agent.clone(), self.store.clone());
         let (name, replace) = (recipe.name.clone(), recipe.replace);
         self.build_with(name, profile, replace, move |image, progress| {
             recipe.lay_out(image, &agent, &store, progress)
@@ -79,10 +77,7 @@ impl Templates {
             });
         });
         let (launcher, shape) = (&self.microvms.launcher, profile.shape);
-        let release = launcher.proven().await?.vmm;
-        // The stand-in runs no guest.
-        let features = if launcher.caveat().is_none() { release.cpu_features() } else { Vec::new() };
-        let (profile, vmm) = (VmProfile { cpu_features: features.join(" ").into(), ..profile }, release.name);
+        let vmm = launcher.proven().await?.vmm.name;
         let request = Request {
             need: Amounts::of_vm(shape.memory),
             arrival: Instant::now(),
@@ -110,8 +105,11 @@ impl Templates {
             .await?;
             fault::step("template.laid_out")?;
             let (root_key, notes) = (payload.root_key.clone(), payload.notes.clone());
+            let needs = Needs { disk: image.disk_size().0, ..Needs::default() };
+            let _share = self.registry.scheduler.reserve().enter(needs);
             let booted =
-                template::boot(launcher, &image, shape, payload, self.boot_patience, &progress).await?;
+                template::boot(launcher, &image, shape, payload, self.microvms.boot_patience, &progress)
+                    .await?;
             anyhow::Ok((booted, root_key, notes))
         };
         // The draft is deleted only once nothing is writing to it.
@@ -120,7 +118,10 @@ impl Templates {
             Ending::Stopped(()) => return Err(stopping()),
             Ending::Panicked => return Err(Code::Internal.error(super::handle::BUG)),
         };
-        let draft = blocking(move || draft.amend(booted, root_key).map(|()| draft)).await?;
+        let profile = booted
+            .describe(VmProfile { defaults: booted.defaults.clone(), ..draft.0.record.profile.clone() });
+        let amend = |record: &mut TemplateRecord| (record.profile, record.root_key) = (profile, root_key);
+        let draft = blocking(move || draft.amend(amend).map(|()| draft)).await?;
         Ok((self.publish(draft, replace).await?, notes))
     }
 
@@ -146,7 +147,7 @@ impl Templates {
         }
         let service = self.clone();
         detached(async move {
-            let draft = service.capture(&sandbox, name.unwrap_or_default()).await?;
+            let (draft, _) = service.capture(&sandbox, name.unwrap_or_default()).await?;
             service.publish(draft, replace).await
         })
         .await
@@ -159,13 +160,18 @@ impl Templates {
         Ok(())
     }
 
-    pub(super) async fn capture(&self, sandbox: &Handle, name: String) -> anyhow::Result<Draft> {
-        let draft = self.draft_of(sandbox, name).await?;
-        sandbox.snapshot(draft.clone()).await?;
-        Ok(draft)
+    pub(super) async fn capture(&self, sandbox: &Handle, name: String) -> anyhow::Result<(Draft, Original)> {
+        let mut draft = self.draft_of(sandbox, name).await?;
+        let original = sandbox.snapshot(draft.clone()).await?;
+        // A rollback or a reboot may have come first.
+        if original.record.profile != draft.0.record.profile {
+            let profile = original.record.profile.clone();
+            draft = blocking(move || draft.amend(|record| record.profile = profile).map(|()| draft)).await?;
+        }
+        Ok((draft, original))
     }
 
-    pub(super) async fn draft_of(&self, sandbox: &Handle, name: String) -> anyhow::Result<Draft> {
+    async fn draft_of(&self, sandbox: &Handle, name: String) -> anyhow::Result<Draft> {
         let source = sandbox.record();
         // A full disk is named before anything is written.
         self.registry.scheduler.hold_disk(0)?;

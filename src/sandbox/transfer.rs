@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Handle, SandboxInfo, Services, StateName, record::SandboxRecord};
+use super::{Handle, SandboxInfo, Services, handle::Original, record::SandboxRecord};
 use crate::{
     backend::Backend,
     host::{blocking, detached, durable::Plausible, error::Code, fault, timestamp},
@@ -64,9 +64,9 @@ impl Services {
             let (draft, mut template, sandbox) = match subject {
                 Subject::Sandbox(sandbox) => {
                     sandbox.record().backend.check_saves("export")?;
-                    let is_paused = sandbox.info().state == StateName::Paused;
-                    let draft = templates.capture(&sandbox, String::new()).await?;
-                    (draft.clone(), draft.0.record.clone(), Some(((*sandbox.record()).clone(), is_paused)))
+                    let (draft, Original { record, is_paused }) =
+                        templates.capture(&sandbox, String::new()).await?;
+                    (draft.clone(), draft.0.record.clone(), Some(((*record).clone(), is_paused)))
                 }
                 Subject::Template(template) => {
                     if is_thin && template.record.sandbox.is_none() {
@@ -189,7 +189,7 @@ impl Services {
         let (draft, threshold) = (self.templates.draft(record).await?, self.config.snapshots.merge_threshold);
         let draft = blocking(move || {
             let (image, _space) = (draft.0.image(), space);
-            parent.iter().try_for_each(|parent| snapshot::verify(&parent.image()))?;
+            parent.iter().try_for_each(|parent| snapshot::verify_in_full(&parent.image()))?;
             contents.unpack(rest, &image, parent.as_ref().map(|parent| parent.image()).as_ref())?;
             snapshot::prepare(&image, &proven, threshold)?;
             image.sync_snapshot()?;

@@ -1,14 +1,14 @@
 //! How much the host has to give, and what to tell those who cannot have it.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
-use super::{Amounts, Resource};
-use crate::host::{error::Code, file_limit, free_space, size::Size};
+use super::{Amounts, Reserve, Resource};
+use crate::host::{error::Code, file_limit, size::Size};
 
-/// What a running VM may have open: its process, directory, namespace and sockets, and the files of a start.
-pub const VM_DESCRIPTORS: u64 = 8;
+/// What a running VM may have open: its process, directory, log, namespace and sockets, and the files of a start.
+pub const VM_DESCRIPTORS: u64 = 9;
 /// What a pause opens to sync it all at once.
 const SLOT_DESCRIPTORS: u64 = 8;
 /// The daemon's listeners, lock, namespaces and runtime.
@@ -43,13 +43,14 @@ pub struct Limits {
     pub settings: Settings,
     pub budget: Size,
     pub state_dir: PathBuf,
+    pub reserve: Arc<Reserve>,
 }
 
 /// Refuses a limit on open files under which this many VMMs could not even be paused and killed.
 pub fn check_file_limit(vmms: usize) -> anyhow::Result<()> {
     let (vmms, limit) = (vmms as u64, file_limit());
     anyhow::ensure!(
-        vmms * 5 + OWN_DESCRIPTORS + 2 * SLOT_DESCRIPTORS <= limit,
+        vmms * 6 + OWN_DESCRIPTORS + 2 * SLOT_DESCRIPTORS <= limit,
         "a limit of {limit} open files is too low for the {vmms} VMMs that are running; raise it to {} or more \
          (LimitNOFILE=, or `ulimit -n`)",
         2 * (vmms * VM_DESCRIPTORS + OWN_DESCRIPTORS + 8 * SLOT_DESCRIPTORS)
@@ -63,8 +64,7 @@ impl Limits {
         let files = file_limit();
         let slots = (files / 128).clamp(1, self.settings.io_slots.get().into());
         let descriptors = (files / 2).saturating_sub(OWN_DESCRIPTORS + slots * SLOT_DESCRIPTORS);
-        // An operation on a directory that cannot be looked at says so better.
-        let free = free_space(&self.state_dir).map_or(u64::MAX, |free| free.0);
+        let free = self.reserve.total();
         Amounts([self.budget.0, free.saturating_sub(self.settings.disk_reserve.0), descriptors, slots])
     }
 
@@ -80,7 +80,7 @@ impl Limits {
                 "{} has {} of disk space free, and this may take {need} beyond the reserve of {} and the {held} that is \
                  held for pausing running sandboxes; kill sandboxes or remove snapshots",
                 self.state_dir.display(),
-                free_space(&self.state_dir).unwrap_or_default(),
+                Size(self.reserve.total()),
                 self.settings.disk_reserve
             )),
             Resource::Descriptors | Resource::Slots => Code::Busy.error(format!(

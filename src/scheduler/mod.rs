@@ -6,6 +6,7 @@
 
 mod decide;
 mod limits;
+mod reserve;
 mod tenant;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::{
     decide::{Amounts, Resource},
     limits::{Settings, check_file_limit},
+    reserve::{Needs, RESERVE_FILE, Reserve, Share},
     tenant::{InUse, Tenant},
 };
 use self::{
@@ -121,7 +123,8 @@ impl Scheduler {
         state_dir: PathBuf,
         stopping: CancellationToken,
     ) -> Arc<Self> {
-        let limits = Limits { settings, budget, state_dir };
+        let reserve = Reserve::open(state_dir.clone(), settings.disk_reserve, stopping.clone());
+        let limits = Limits { settings, budget, state_dir, reserve };
         let scheduler =
             Arc::new(Self { limits, stopping, ledger: Mutex::default(), has_waiters: Notify::new() });
         let clock = scheduler.clone();
@@ -133,6 +136,10 @@ impl Scheduler {
             }
         });
         scheduler
+    }
+
+    pub fn reserve(&self) -> &Arc<Reserve> {
+        &self.limits.reserve
     }
 
     pub fn tenant(self: &Arc<Self>) -> Arc<Tenant> {

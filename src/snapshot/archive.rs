@@ -21,7 +21,7 @@ use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Image, manifest::Manifest, merge, sum::Sum};
+use super::{Facts, Image, Part, manifest::Manifest, merge};
 use crate::{
     host::{
         durable,
@@ -40,15 +40,6 @@ const BLOCK: usize = 4096;
 const LONGEST_RUN: usize = 1 << 20;
 const LARGEST_HEADER: usize = 16 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Part {
-    Memory,
-    Disk,
-    Root,
-    Boot,
-}
-
 /// What a header says of the image.
 #[derive(Serialize, Deserialize)]
 pub struct Contents {
@@ -56,6 +47,8 @@ pub struct Contents {
     /// No more than this is written.
     pub data_bytes: u64,
     nonces: Vec<String>,
+    #[serde(default)]
+    is_flushed: bool,
     config: String,
     state: String,
     /// The length of each file that follows.
@@ -65,14 +58,6 @@ pub struct Contents {
 }
 
 impl Part {
-    fn file(self) -> fn(&Image) -> PathBuf {
-        [Image::base, Image::disk, Image::root, Image::boot][self as usize]
-    }
-
-    fn of(self, image: &Image) -> PathBuf {
-        self.file()(image)
-    }
-
     fn open(self, image: Option<&Image>) -> io::Result<Option<fs::File>> {
         image.map(|image| self.of(image)).filter(|path| path.exists()).map(fs::File::open).transpose()
     }
@@ -97,12 +82,13 @@ fn extent(own: &fs::File, parent: Option<&fs::File>) -> io::Result<Ranges> {
 impl Contents {
     /// Merges the image's layers, so it must be a copy that is made for this.
     pub fn of(image: &Image, parent: Option<&Image>) -> anyhow::Result<Self> {
+        [image].into_iter().chain(parent).try_for_each(super::verify_in_full)?;
         let (mut manifest, stack) = Manifest::open(image)?;
         if !stack.layers.is_empty() || !manifest.diff.is_empty() {
             merge::merge_sealed(image, &mut manifest, &stack)?;
         }
         let (mut files, mut shared, mut data_bytes) = (BTreeMap::new(), Vec::new(), 0);
-        for part in [Part::Memory, Part::Disk, Part::Root, Part::Boot] {
+        for part in Part::ALL {
             let Some(file) = part.open(Some(image))? else { continue };
             if part > Part::Disk && parent.is_some_and(|parent| is_shared(part.file(), image, parent)) {
                 shared.push(part);
@@ -117,6 +103,7 @@ impl Contents {
             vmm: manifest.vmm,
             data_bytes,
             nonces: manifest.nonces,
+            is_flushed: manifest.is_flushed,
             config: config?,
             state: state?,
             files,
@@ -211,13 +198,11 @@ impl Contents {
         }
         fs::write(image.file(CONFIG_FILE), self.config)?;
         fs::write(image.file(STATE_FILE), self.state)?;
-        if parent.is_none() {
-            Sum::store(None, &image.base())?;
-        }
         if diff.is_empty() {
             durable::remove(&image.diff())?;
         }
-        Ok(Manifest::seal(image, self.vmm, diff, &[], self.nonces)?)
+        let facts = Facts { nonces: self.nonces, is_flushed: self.is_flushed, ..Facts::default() };
+        Ok(Manifest::seal(image, self.vmm, diff, &[], facts).map(drop)?)
     }
 }
 

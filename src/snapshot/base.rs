@@ -2,14 +2,14 @@
 
 use fs_err as fs;
 
-use super::{Captured, Image, changes::Changes, sum::Sum};
+use super::{Captured, Facts, Image, changes::Changes};
 use crate::{
     host::{blocking, durable, ranges::Ranges, sparse},
     vmm::{Ram, Vmm},
 };
 
 /// Saves the VM that was booted with its RAM in the base, and ends its VMM.
-pub async fn capture_base(vmm: &Vmm, image: &Image) -> anyhow::Result<Captured> {
+pub async fn capture_base(vmm: &Vmm, image: &Image, facts: Facts) -> anyhow::Result<Captured> {
     vmm.pause().await?;
     let saved = vmm.save(Ram::AsBooted).await?;
     vmm.stop().await;
@@ -24,9 +24,14 @@ pub async fn capture_base(vmm: &Vmm, image: &Image) -> anyhow::Result<Captured> 
         }
         sparse::compact(&ram, &image.base())?;
         fs::remove_file(ram)?;
-        Sum::store(None, &image.base())?;
         durable::remove(&image.run_dir())?;
-        Ok(Captured { image, vmm: saved.release, diff: Ranges::default(), changes: Changes::default() })
+        Ok(Captured {
+            image,
+            vmm: saved.release,
+            diff: Ranges::default(),
+            changes: Changes::default(),
+            facts,
+        })
     })
     .await
 }

@@ -6,7 +6,7 @@ use anyhow::Context;
 use fs_err as fs;
 
 use super::{
-    Copy, Image, Method, ProvenVmm,
+    Copy, Facts, Image, Method, ProvenVmm, Sums,
     changes::{self, Changes},
     layer,
     manifest::Manifest,
@@ -26,6 +26,7 @@ pub struct Captured {
     pub(super) vmm: Release,
     pub(super) diff: Ranges,
     pub(super) changes: Changes,
+    pub(super) facts: Facts,
 }
 
 /// Which of a snapshot's files may not be durable yet.
@@ -42,14 +43,25 @@ impl Captured {
         self.changes.written
     }
 
+    /// Of the files as the capture has left them.
+    pub fn sums(&self) -> Sums {
+        self.facts.sums.clone()
+    }
+
     fn layers(&self) -> Vec<PathBuf> {
         self.changes.layers.iter().map(|layer| layer.path.clone()).collect()
     }
 
     /// Adds the manifest, and makes the snapshot directory durable.
-    pub fn seal(&mut self, nonces: Vec<String>, unsynced: Unsynced) -> io::Result<()> {
+    pub fn seal(&mut self, unsynced: Unsynced) -> io::Result<()> {
         let image = &self.image;
-        Manifest::seal(image, self.vmm.clone(), self.diff.clone(), &self.changes.layers, nonces)?;
+        self.facts.sums = Manifest::seal(
+            image,
+            self.vmm.clone(),
+            self.diff.clone(),
+            &self.changes.layers,
+            self.facts.clone(),
+        )?;
         fault::step("capture.sealed")?;
         if unsynced == Unsynced::All {
             image.sync_snapshot()?;
@@ -89,7 +101,11 @@ impl Captured {
     pub fn share_memory(&mut self, source: &Image, merges: bool) -> anyhow::Result<()> {
         self.changes.new.take().into_iter().for_each(|new| new.keep());
         if merges {
-            merge::merge_running(source, &Stack::of(std::mem::take(&mut self.changes.layers)))?;
+            merge::merge_running(
+                source,
+                &Stack::of(std::mem::take(&mut self.changes.layers)),
+                &self.facts.sums,
+            )?;
         }
         source.keep_only(&self.layers())?;
         // Once it is shared, its time is left as it is.
@@ -112,6 +128,7 @@ pub async fn capture(
     proven: &ProvenVmm,
     image: &Image,
     mut copy: Option<Copy>,
+    mut facts: Facts,
 ) -> anyhow::Result<Captured> {
     let memory = blocking({
         let (pid, image, method) = (vmm.process().pid(), image.clone(), proven.method);
@@ -138,8 +155,9 @@ pub async fn capture(
         }
         let image = copy.map_or(source.clone(), |copy| copy.image);
         image.write_state(&saved)?;
+        facts.sums = facts.sums.but_the_disk().current(&source);
         let (diff, changes) = match memory {
-            Some(memory) => (Ranges::default(), changes::save(&memory, &source)?),
+            Some(memory) => (Ranges::default(), changes::save(&memory, &source, &mut facts.sums)?),
             None => {
                 let written = fs::metadata(source.base())?.len();
                 saved.memory.context("the VMM saved no memory")?.move_to(&image.diff(), written)?;
@@ -147,7 +165,7 @@ pub async fn capture(
             }
         };
         fault::step("capture.memory")?;
-        Ok(Captured { image, vmm: saved.release, diff, changes })
+        Ok(Captured { image, vmm: saved.release, diff, changes, facts })
     })
     .await
 }

@@ -9,10 +9,9 @@ use anyhow::Context;
 use fs_err::{self as fs, os::unix::fs::FileExt};
 
 use super::{
-    Image,
+    Image, Part, Sums,
     layer::{self, BATCH, Content, Layer, PAGE, Provisional, Writer, ZEROS},
     stack::Stack,
-    sum::Sum,
 };
 use crate::{
     host::{durable, error::HostFault, fault, ranges::Ranges, sparse},
@@ -30,14 +29,14 @@ pub struct Changes {
 }
 
 /// Goes straight into the base if nothing else uses that, and otherwise into a new layer.
-pub fn save(memory: &GuestMemory, image: &Image) -> anyhow::Result<Changes> {
+pub fn save(memory: &GuestMemory, image: &Image, sums: &mut Sums) -> anyhow::Result<Changes> {
     let own = memory.changed().context("cannot list the guest's changed pages")?;
     let pages =
         Vec::from_iter(own.chunks().flat_map(|run| layer::page_at(run.start)..layer::page_at(run.end)));
     if image.base_is_shared()? {
         into_layer(memory, &pages, image)
     } else {
-        Ok(into_base(memory, &pages, image)?)
+        Ok(into_base(memory, &pages, image, sums)?)
     }
 }
 
@@ -113,8 +112,8 @@ fn store(memory: &GuestMemory, entries: &[(u32, Content)], writer: &mut Writer) 
 }
 
 /// The guest sees only its own copies of these pages, so its VMM is not harmed.
-fn into_base(memory: &GuestMemory, pages: &[u32], image: &Image) -> io::Result<Changes> {
-    let (base, mut written, mut sum) = (Base::open(image, true)?, 0, Sum::stored(&image.base()));
+fn into_base(memory: &GuestMemory, pages: &[u32], image: &Image, sums: &mut Sums) -> io::Result<Changes> {
+    let (base, mut written, mut sum) = (Base::open(image, true)?, 0, sums.get(Part::Memory));
     let (mut ram, mut old) = (vec![0; BATCH * PAGE], vec![0; BATCH * PAGE]);
     let (first, second) = pages.split_at(pages.len() / 2);
     for (half, step) in [(first, "capture.base_half_written"), (second, "capture.base_written")] {
@@ -132,7 +131,7 @@ fn into_base(memory: &GuestMemory, pages: &[u32], image: &Image) -> io::Result<C
         }
         fault::step(step)?;
     }
-    Sum::store(sum, &image.base())?;
+    sum.map_or(Ok(()), |sum| sums.set(image, Part::Memory, sum))?;
     Ok(Changes { written, ..Changes::default() })
 }
 

@@ -26,7 +26,8 @@ impl Copy {
         Ok(copy)
     }
 
-    pub(super) fn catch_up(&mut self, source: &Image) -> io::Result<()> {
+    /// Brings the disk up to date, if the guest has written to it.
+    pub fn catch_up(&mut self, source: &Image) -> io::Result<()> {
         let Some(copied) = self.copied else { return Ok(()) };
         let (now, copy) = (Version::settle(&source.disk())?, self.image.disk());
         if now != copied {

@@ -1,16 +1,15 @@
 //! What a check of the store can find, and checking an image. Nothing here changes a file.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     io,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::{Image, layer, manifest::Manifest, sum::Sum};
+use super::{Image, Sums, layer, manifest::Manifest};
 use crate::{
     host::{
         durable::{self, LoadError, Plausible, Stored},
@@ -123,23 +122,17 @@ pub fn at_rest(image: &Image, findings: &mut Findings) {
     image.working_files().iter().for_each(|path| findings.unfinished(path));
 }
 
-/// Reads through a base. One that is sound is `seen`, so that its other links need not be.
-pub fn memory(image: &Image, seen: &mut HashSet<u64>, findings: &mut Findings) {
-    let base = image.base();
-    let Ok(inode) = fs::metadata(&base).map(|found| found.ino()) else { return };
-    if !seen.contains(&inode) && !findings.0.iter().any(|found| found.path == base) {
-        match Sum::verify(&base) {
-            Ok(()) => drop(seen.insert(inode)),
-            Err(flaw) => findings.damaged(&base, flaw),
-        }
-    }
+/// Checks an image that has no snapshot, by the checksums that its machine has kept.
+pub fn by_sums(image: &Image, sums: Sums, findings: &mut Findings) {
+    sums.current(image).flaws(image).for_each(|(path, flaw)| findings.damaged(&path, flaw));
 }
 
-/// Checks an image that a VM runs from, which has no snapshot. Its next pause needs the base.
-pub fn in_use(image: &Image, findings: &mut Findings) {
+/// The same, while a VM runs from it. Its next pause needs the base.
+pub fn in_use(image: &Image, sums: Sums, findings: &mut Findings) {
     if let Err(error) = fs::metadata(image.base()) {
         findings.damaged(&image.base(), error);
     }
+    by_sums(image, sums, findings);
 }
 
 /// Looks for files that are neither the image's own nor among `guests`.
@@ -154,7 +147,7 @@ pub fn survey(image: &Image, guests: &[PathBuf], findings: &mut Findings) {
         .survey(&image.snapshot_dir(), |path| inner.contains(path) || layer::is_name(&layer::name_of(path)));
 }
 
-/// Hashes of the files that a manifest only stamps, for an image that will never change.
+/// Hashes of a built template's large files, which tell it from any other.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Digests {
     /// By path from the image's directory.
@@ -163,6 +156,7 @@ pub struct Digests {
 
 impl Stored for Digests {
     const FORMAT: u32 = 1;
+    const HAS_CHECKSUM: bool = true;
 }
 
 impl Plausible for Digests {

@@ -24,15 +24,40 @@ use std::{
 };
 
 use fs_err as fs;
+use serde::{Deserialize, Serialize};
 
-use super::{ProvenVmm, Sizes, layer};
+use super::{ProvenVmm, Sizes, layer, manifest::Manifest};
 use crate::{
-    host::{durable, entry, sparse},
+    host::{durable, entry, size::Size, sparse},
     jail::Cell,
     vmm::{self, CONFIG_FILE, MEMORY_FILE, OUTBOX_DIR, STATE_FILE, Saved, Site, Source},
 };
 
 const BASE: &str = "base.mem";
+
+/// One of an image's large files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Memory,
+    Disk,
+    Root,
+    Boot,
+}
+
+impl Part {
+    pub const ALL: [Self; 4] = [Self::Memory, Self::Disk, Self::Root, Self::Boot];
+    /// Those that are never written once their template is built.
+    pub const FIXED: [Self; 2] = [Self::Root, Self::Boot];
+
+    pub(super) fn file(self) -> fn(&Image) -> PathBuf {
+        [Image::base, Image::disk, Image::root, Image::boot][self as usize]
+    }
+
+    pub(super) fn of(self, image: &Image) -> PathBuf {
+        self.file()(image)
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Image {
@@ -126,8 +151,11 @@ impl Image {
 
     /// Makes `copy`, which does not exist yet, a clone of this snapshot. Nothing is synced.
     pub fn clone_to(&self, copy: &Self) -> anyhow::Result<()> {
+        let sums = Manifest::sums_of(self);
+        sums.verify(self, &[Part::Disk])?;
         let cloned = || {
             self.share_disks(copy)?;
+            sums.vouch_for_disk(copy)?;
             self.share_memory(copy, &layer::list(&self.snapshot_dir())?)?;
             let mut files = self.per_pause_files().into_iter().zip(copy.per_pause_files());
             files.try_for_each(|(from, to)| {
@@ -158,6 +186,28 @@ impl Image {
             sparse::clone(&self.disk(), &copy.disk())?;
         }
         Ok(())
+    }
+
+    /// The size of the disk as its guest sees it, or zero if it has none.
+    pub fn disk_size(&self) -> Size {
+        Size(fs::metadata(self.disk()).map_or(0, |found| found.len()))
+    }
+
+    /// Gives a disk back the holes that a copy of the store has filled in. Nothing may be using the image.
+    pub fn restore_holes(&self) -> io::Result<()> {
+        /// No guest's disk is smaller.
+        const SMALLEST: Size = Size::mib(16);
+        let (disk, draft) = (self.disk(), self.merge_draft());
+        let is_full = |found: &std::fs::Metadata| (SMALLEST.0..=found.blocks() * 512).contains(&found.len());
+        let Some(found) = fs::metadata(&disk).ok().filter(is_full) else { return Ok(()) };
+        let replaced = || {
+            durable::remove(&draft)?;
+            let copy = sparse::compact(&disk, &draft)?;
+            copy.file().set_modified(found.modified()?)?;
+            copy.sync_all()?;
+            fs::rename(&draft, &disk).and_then(|()| durable::sync_parent(&disk))
+        };
+        replaced().inspect_err(|_| drop(durable::remove(&draft)))
     }
 
     /// Makes the snapshot unusable, which is quick. [`Self::expire`] frees its space.
@@ -231,6 +281,15 @@ impl Image {
             [self.root(), self.boot(), self.dir.clone()].into_iter().filter(|path| path.exists()).collect();
         durable::sync_all(&paths)?;
         entry::sync(self.dir.parent().unwrap_or(&self.dir))
+    }
+
+    /// Makes all that a reboot needs durable, with `record`. It has one file open at a time.
+    pub fn sync_disks(&self, record: &Path) -> io::Result<()> {
+        let entry = self.dir.parent().unwrap_or(&self.dir);
+        let own =
+            [self.disk(), record.into(), self.root(), self.boot(), self.snapshot_dir(), self.dir.clone()];
+        own.iter().filter(|path| path.exists()).try_for_each(|path| fs::File::open(path)?.sync_all())?;
+        entry::sync(entry)
     }
 
     pub fn sizes(&self) -> io::Result<Sizes> {

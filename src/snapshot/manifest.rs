@@ -1,7 +1,7 @@
 //! What a snapshot's files should hold, so that a damaged one is refused before it runs.
 //!
-//! The files that a restore reads anyway are hashed. The base and the disks are too large for
-//! that, and are held to their length and [`Version`], which `cp -a`, rsync and tar keep.
+//! The small files are hashed. The large ones have [`Sums`], which are checked whenever they are read through.
+//! A restore reads neither the base nor the root, and holds them to their length and [`Version`].
 
 use std::{
     collections::BTreeMap,
@@ -13,10 +13,11 @@ use std::{
 use anyhow::{anyhow, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{
-    Image,
+    Image, Part, Sums,
     layer::{self, Layer, REFUSAL, as_damage},
     stack::Stack,
 };
@@ -48,6 +49,22 @@ pub struct Manifest {
     pub nonces: Vec<String>,
     /// Of `vmm`, `nonces` and `layers`, which no file bears out. A wrong nonce would fail the sandbox for good.
     own_hash: Option<String>,
+    #[serde(default)]
+    pub sums: Sums,
+    /// Whether the disk has all that the guest had written. If not, the rest is only in its RAM.
+    #[serde(default)]
+    pub is_flushed: bool,
+}
+
+/// What a new manifest says that cannot be told from the files.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub nonces: Vec<String>,
+    pub is_flushed: bool,
+    /// Those that are known already.
+    pub sums: Sums,
+    /// Whether to leave large files to [`super::complete_sums`], since someone is waiting.
+    pub is_urgent: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +77,7 @@ struct ListedLayer {
 impl Stored for Manifest {
     /// Format 1 had no layers.
     const FORMAT: u32 = 2;
+    const HAS_CHECKSUM: bool = true;
 }
 
 impl Plausible for Manifest {
@@ -106,13 +124,22 @@ impl Manifest {
     }
 
     /// Describes a finished snapshot, and writes the description into it. Nothing is synced.
+    /// Gives the checksums that it has.
     pub fn seal(
         image: &Image,
         vmm: Release,
         diff: Ranges,
         layers: &[Layer],
-        nonces: Vec<String>,
-    ) -> io::Result<()> {
+        Facts { nonces, is_flushed, mut sums, is_urgent }: Facts,
+    ) -> io::Result<Sums> {
+        /// Reading this much takes about as long as the rest of a pause's writing.
+        const QUICK: u64 = 32 << 20;
+        sums.complete(
+            image,
+            &Part::ALL,
+            if is_urgent { QUICK } else { u64::MAX },
+            &CancellationToken::new(),
+        )?;
         let mut files = BTreeMap::new();
         for name in Self::hashed() {
             Version::settle(&image.dir().join(&name))?;
@@ -130,10 +157,20 @@ impl Manifest {
         }
         let (memory_bytes, diff_hash) =
             (fs::metadata(image.base())?.len(), hash_ranges(&image.diff(), &diff)?);
-        let mut manifest =
-            Self { vmm, memory_bytes, layers: Vec::new(), diff, diff_hash, files, nonces, own_hash: None };
+        let mut manifest = Self {
+            vmm,
+            memory_bytes,
+            layers: Vec::new(),
+            diff,
+            diff_hash,
+            files,
+            nonces,
+            own_hash: None,
+            sums,
+            is_flushed,
+        };
         manifest.list(layers);
-        durable::create(&image.manifest(), &manifest).map(drop)
+        durable::create(&image.manifest(), &manifest).map(|_| manifest.sums)
     }
 
     fn list(&mut self, layers: &[Layer]) {
@@ -153,7 +190,7 @@ impl Manifest {
 
     /// Loads a snapshot's manifest and holds every file to it. A layer's pages are checked as they are read.
     pub fn open(image: &Image) -> anyhow::Result<(Self, Stack)> {
-        let manifest: Self = durable::load(&image.manifest()).map_err(|error| {
+        let mut manifest: Self = durable::load(&image.manifest()).map_err(|error| {
             let code = match &error {
                 LoadError::Unread(..) => return error.into(),
                 LoadError::Newer { .. } => Code::SnapshotIncompatible,
@@ -165,7 +202,15 @@ impl Manifest {
             return Err(as_damage(flaw));
         }
         let layers = manifest.open_layers(image).collect::<anyhow::Result<_>>().map_err(as_damage)?;
+        manifest.sums = manifest.sums.current(image);
         Ok((manifest, Stack::of(layers)))
+    }
+
+    /// A manifest that cannot be read gives none, and [`Self::open`] says what is wrong with it.
+    pub fn sums_of(image: &Image) -> Sums {
+        durable::load::<Self>(&image.manifest())
+            .map(|manifest| manifest.sums.current(image))
+            .unwrap_or_default()
     }
 
     pub fn layer_paths(&self, image: &Image) -> Vec<PathBuf> {
@@ -185,13 +230,19 @@ impl Manifest {
         })
     }
 
-    /// Each file that is not what it should be, and why. This reads every layer through.
+    /// Each file that is not what it should be, and why. This reads them all through.
     pub fn all_flaws(&self, image: &Image) -> Vec<(PathBuf, anyhow::Error)> {
         let (mut flaws, mut layers) = (self.flaws(image), Vec::new());
         for (path, layer) in self.layer_paths(image).into_iter().zip(self.open_layers(image)) {
             match layer {
                 Ok(layer) => layers.push(layer),
                 Err(flaw) => flaws.push((path, flaw)),
+            }
+        }
+        let altered = Vec::from_iter(self.sums.clone().current(image).flaws(image));
+        for (path, flaw) in altered {
+            if flaws.iter().all(|(other, _)| *other != path) {
+                flaws.push((path, flaw));
             }
         }
         // Only all of them together say which pages count.
@@ -248,6 +299,7 @@ impl Manifest {
 
     /// Records, durably, that RAM is now the base as it is, under `layers`. Then removes what held it before.
     pub fn rewrite(&mut self, image: &Image, layers: &[Layer]) -> io::Result<()> {
+        self.sums.complete(image, &[Part::Memory], u64::MAX, &CancellationToken::new())?;
         let modified = fs::metadata(image.base())?.mtime();
         self.files.insert(Image::at("").base(), Expected::Stamp { bytes: self.memory_bytes, modified });
         self.diff = Ranges::default();

@@ -8,8 +8,8 @@ use std::io;
 use fs_err as fs;
 
 use super::{
-    Image, ProvenVmm, changes::write_pages, extents::copy_cost, layer::as_damage, manifest::Manifest,
-    stack::Stack, sum::Sum,
+    Image, Part, ProvenVmm, Sums, changes::write_pages, extents::copy_cost, layer::as_damage,
+    manifest::Manifest, stack::Stack,
 };
 use crate::host::{durable, fault, ranges::Ranges, size::Size, sparse, version::Version};
 
@@ -60,6 +60,7 @@ pub(super) fn merge_sealed(image: &Image, manifest: &mut Manifest, stack: &Stack
             Ok(fs::hard_link(image.diff(), draft).and_then(|()| fs::File::open(draft))?)
         })?;
     } else {
+        manifest.sums.verify(image, &[Part::Memory])?;
         replace_base(image, version, |draft| flatten(image, stack, &manifest.diff, draft))?;
     }
     Ok(manifest.rewrite(image, &[])?)
@@ -67,7 +68,8 @@ pub(super) fn merge_sealed(image: &Image, manifest: &mut Manifest, stack: &Stack
 
 /// Merges under a VMM, which goes on with the base that it has mapped. It has its own copy of every
 /// page in which the two differ, so its next capture can be made against the new one.
-pub(super) fn merge_running(image: &Image, stack: &Stack) -> anyhow::Result<()> {
+pub(super) fn merge_running(image: &Image, stack: &Stack, sums: &Sums) -> anyhow::Result<()> {
+    sums.verify(image, &[Part::Memory])?;
     if !fs::exists(image.replaced_base())? {
         fs::hard_link(image.base(), image.replaced_base())?;
     }
@@ -94,7 +96,6 @@ pub(super) fn replace_base(
         durable::remove(&draft)?;
         let base = make(&draft)?;
         version.put_on(&base)?;
-        Sum::store(None, &draft)?;
         base.sync_all()?;
         fault::step("merge.drafted")?;
         fs::rename(&draft, image.base())?;

@@ -35,11 +35,15 @@ use serde::{Deserialize, Serialize};
 pub use base::capture_base;
 pub use capture::{Captured, Unsynced, capture};
 pub use copy::Copy;
-pub use image::Image;
+pub use image::{Image, Part};
+pub use manifest::Facts;
 pub use merge::{merge, merge_cost};
 pub use pack::{pack, pack_cost, trim};
-pub use prepare::{Prepared, prepare, saved_by, verify};
+pub use prepare::{
+    Prepared, complete_sums, prepare, saved_by, stored_facts, verify, verify_disk, verify_in_full,
+};
 pub use sizes::Sizes;
+pub use sum::Sums;
 
 use crate::vmm::Release;
 

@@ -9,7 +9,7 @@ use fs_err as fs;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Image,
+    Image, Part,
     layer::as_damage,
     layer::{self, Content, PAGE, Writer},
     manifest::Manifest,
@@ -51,6 +51,9 @@ pub(super) fn rewrite(
     packing: Option<&CancellationToken>,
 ) -> anyhow::Result<bool> {
     let takes_base = packing.is_some() && !image.base_is_shared()?;
+    if let Some(stop) = packing.filter(|_| takes_base) {
+        manifest.sums.verify_until(image, &[Part::Memory], stop)?;
+    }
     let is_taken = |index: &usize| takes_base || packing.is_some() && !stack.layers[*index].is_shared;
     let (taken, kept): (Vec<_>, Vec<_>) = (0..stack.layers.len()).partition(is_taken);
     let mut writer = Writer::create(&image.layer_draft(), packing.is_some())?;

@@ -1,6 +1,10 @@
 //! Checking a snapshot, and making it fit to restore.
 
-use super::{Image, ProvenVmm, layer::as_damage, manifest::Manifest, merge, pack, stack::Stack};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Facts, Image, Part, ProvenVmm, Sums, layer::as_damage, manifest::Manifest, merge, pack, stack::Stack,
+};
 use crate::{
     host::{durable, error::Code, ranges::Ranges, size::Size},
     vmm::{Overlay, Release},
@@ -10,6 +14,7 @@ pub struct Prepared {
     /// What its guest may answer with.
     pub nonces: Vec<String>,
     pub overlay: Option<Overlay>,
+    pub sums: Sums,
 }
 
 pub fn saved_by(image: &Image) -> Result<Release, durable::LoadError> {
@@ -19,6 +24,35 @@ pub fn saved_by(image: &Image) -> Result<Release, durable::LoadError> {
 /// Checks that a snapshot is whole, down to each page of its layers.
 pub fn verify(image: &Image) -> anyhow::Result<()> {
     Manifest::open(image)?.1.read(|_| Ok(())).map_err(as_damage)
+}
+
+/// Reads the disk through. A guest that ran on a damaged one would have the damage saved as its own data.
+pub fn verify_disk(image: &Image) -> anyhow::Result<()> {
+    Manifest::sums_of(image).verify(image, &[Part::Disk])
+}
+
+/// As [`verify`], and reads every large file through.
+pub fn verify_in_full(image: &Image) -> anyhow::Result<()> {
+    verify(image).and_then(|()| Manifest::sums_of(image).verify(image, &Part::ALL))
+}
+
+/// What the manifest says, whatever has become of the files.
+pub fn stored_facts(image: &Image) -> Result<Facts, durable::LoadError> {
+    let Manifest { nonces, is_flushed, sums, .. } = durable::load(&image.manifest())?;
+    Ok(Facts { nonces, is_flushed, sums, is_urgent: false })
+}
+
+/// Adds the checksums that a pause, or an earlier release, left out. It gives up once `stop` is cancelled.
+pub fn complete_sums(image: &Image, stop: &CancellationToken) -> anyhow::Result<()> {
+    let known = Manifest::sums_of(image);
+    if Part::ALL.into_iter().all(|part| known.get(part).is_some() || !part.of(image).exists()) {
+        return Ok(());
+    }
+    let mut manifest = Manifest::open(image)?.0;
+    match manifest.sums.complete(image, &Part::ALL, u64::MAX, stop) {
+        Err(_) if stop.is_cancelled() => Ok(()),
+        completed => Ok(completed.and_then(|()| durable::replace(&image.manifest(), &manifest))?),
+    }
 }
 
 /// Checks a snapshot but for its layers' pages, which the overlay does, and puts it in a form that
@@ -49,5 +83,5 @@ pub fn prepare(image: &Image, proven: &ProvenVmm, threshold: Size) -> anyhow::Re
     }
     let has_pages = stack.pages().next().is_some();
     let overlay: Overlay = Box::new(move |memory| stack.lay(memory));
-    Ok(Prepared { nonces: manifest.nonces, overlay: has_pages.then_some(overlay) })
+    Ok(Prepared { nonces: manifest.nonces, overlay: has_pages.then_some(overlay), sums: manifest.sums })
 }

@@ -1,60 +1,196 @@
-//! A checksum of a base, which a pause can keep up to date without reading the rest of it.
+//! Checksums of an image's large files.
 //!
-//! It is the sum of a hash of each page that is not zeros. It is kept in an extended attribute, with the version
-//! that it is of, so it serves every link to the file, and is void once that has been written.
+//! A file's checksum is the sum of a hash of each page that is not zeros. So holes make no difference, and a
+//! pause that writes a few pages into a base can update its checksum without reading the rest.
 
-use std::{io, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    collections::BTreeMap,
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
 use anyhow::ensure;
 use fs_err as fs;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::layer::{self, PAGE, ZEROS};
-use crate::host::{sparse, version::Version};
+use super::{
+    Image, Part,
+    layer::{self, PAGE, ZEROS, as_damage},
+};
+use crate::host::{lock, sparse, version::Version};
 
-const NAME: &str = "user.torpor.sum";
+/// Where format 2 kept a base's checksum, after the version that it was of.
+const ATTRIBUTE: &str = "user.torpor.sum";
+/// A file that was read this recently, and has not changed, is not read again. The page cache would answer.
+const FRESH: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+/// The device, the inode and the times. Any change to a file sets its ctime, which no program can set back.
+type Identity = (u64, u64, [i64; 3]);
+
+static RECENT: Mutex<BTreeMap<Identity, (Sum, Instant)>> = Mutex::new(BTreeMap::new());
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Sum(u64);
+
+impl From<Sum> for String {
+    fn from(sum: Sum) -> Self {
+        format!("{:016x}", sum.0)
+    }
+}
+
+impl TryFrom<String> for Sum {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        u64::from_str_radix(&text, 16).map(Self)
+    }
+}
 
 impl Sum {
     pub fn replace(&mut self, page: u32, old: &[u8], new: &[u8]) {
-        let hash = |bytes: &[u8]| if *bytes == ZEROS { 0 } else { xxh3_64_with_seed(bytes, page.into()) };
+        let hash =
+            |bytes: &[u8]| if ZEROS.starts_with(bytes) { 0 } else { xxh3_64_with_seed(bytes, page.into()) };
         self.0 = self.0.wrapping_sub(hash(old)).wrapping_add(hash(new));
     }
 
-    fn compute(base: &Path) -> io::Result<Self> {
-        let (file, mut sum, page) = (fs::File::open(base)?, Self::default(), PAGE as u64);
+    /// Fails soon after `stop` is cancelled.
+    fn of(path: &Path, stop: &CancellationToken) -> io::Result<Self> {
+        let (file, mut sum, page) = (fs::File::open(path)?, Self::default(), PAGE as u64);
+        let found = file.metadata()?;
+        if let Some((sum, _)) = lock(&RECENT).get(&identity(&found)).filter(|(_, at)| at.elapsed() < FRESH) {
+            return Ok(*sum);
+        }
         let data = sparse::data_ranges(&file)?;
-        let pages = data.chunks().map(|run| run.start / page * page..run.end.next_multiple_of(page));
+        let pages =
+            data.chunks().map(|run| run.start / page * page..run.end.next_multiple_of(page).min(found.len()));
         sparse::read(&file, &pages.collect(), |bytes, offset| {
             (layer::page_at(offset)..)
                 .zip(bytes.chunks(PAGE))
                 .for_each(|(page, new)| sum.replace(page, &ZEROS, new));
-            Ok(())
+            if stop.is_cancelled() { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
         })?;
+        sum.remember(&found);
         Ok(sum)
     }
 
-    pub fn stored(base: &Path) -> Option<Self> {
-        let text = String::from_utf8(xattr::get(base, NAME).ok()??).ok()?;
-        let (version, sum) = text.split_once(' ')?;
-        (version.parse() == Ok(fs::metadata(base).ok()?.mtime())).then_some(Self(sum.parse().ok()?))
+    fn remember(self, file: &std::fs::Metadata) {
+        let mut recent = lock(&RECENT);
+        recent.retain(|_, (_, at)| at.elapsed() < FRESH);
+        recent.insert(identity(file), (self, Instant::now()));
     }
 
-    /// Takes it afresh unless it is `known`. A file system with no such attributes goes without. Nothing is synced.
-    pub fn store(known: Option<Self>, base: &Path) -> io::Result<()> {
-        if xattr::get(base, NAME).is_ok() {
-            let (Self(sum), Version(version)) =
-                (known.map_or_else(|| Self::compute(base), Ok)?, Version::settle(base)?);
-            let _ = xattr::set(base, NAME, format!("{version} {sum}").as_bytes());
+    fn in_attribute(base: &Path) -> Option<Entry> {
+        let text = String::from_utf8(xattr::get(base, ATTRIBUTE).ok()??).ok()?;
+        let (version, sum) = text.split_once(' ')?;
+        Some(Entry { modified: version.parse().ok()?, sum: Self(sum.parse().ok()?) })
+    }
+}
+
+fn identity(file: &std::fs::Metadata) -> Identity {
+    (file.dev(), file.ino(), [file.mtime(), file.ctime(), file.ctime_nsec()])
+}
+
+/// The checksums that are known of one image's files.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sums(BTreeMap<Part, Entry>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Entry {
+    /// The [`Version`] that it is of.
+    modified: i64,
+    sum: Sum,
+}
+
+impl Sums {
+    /// Leaves out those of a base or a disk that has been written since.
+    pub fn current(mut self, image: &Image) -> Self {
+        if !self.0.contains_key(&Part::Memory) {
+            self.0.extend(Sum::in_attribute(&image.base()).map(|entry| (Part::Memory, entry)));
+        }
+        self.0.retain(|part, entry| {
+            Part::FIXED.contains(part)
+                || fs::metadata(part.of(image)).is_ok_and(|found| found.mtime() == entry.modified)
+        });
+        self
+    }
+
+    pub fn only(mut self, parts: &[Part]) -> Self {
+        self.0.retain(|part, _| parts.contains(part));
+        self
+    }
+
+    /// Those that still hold once a guest runs.
+    pub fn but_the_disk(mut self) -> Self {
+        self.0.remove(&Part::Disk);
+        self
+    }
+
+    pub(super) fn get(&self, part: Part) -> Option<Sum> {
+        self.0.get(&part).map(|entry| entry.sum)
+    }
+
+    /// For a file that has just been written.
+    pub(super) fn set(&mut self, image: &Image, part: Part, sum: Sum) -> io::Result<()> {
+        self.0.insert(part, Entry { modified: Version::settle(&part.of(image))?.0, sum });
+        Ok(())
+    }
+
+    /// Takes those that are not known yet, of the files among `parts` that hold at most `largest` bytes.
+    pub(super) fn complete(
+        &mut self,
+        image: &Image,
+        parts: &[Part],
+        largest: u64,
+        stop: &CancellationToken,
+    ) -> io::Result<()> {
+        *self = std::mem::take(self).current(image);
+        for part in parts {
+            let path = part.of(image);
+            if !self.0.contains_key(part)
+                && fs::exists(&path)?
+                && fs::metadata(&path)?.blocks() * 512 <= largest
+            {
+                let modified = Version::settle(&path)?.0;
+                self.0.insert(*part, Entry { modified, sum: Sum::of(&path, stop)? });
+            }
         }
         Ok(())
     }
 
-    pub fn verify(base: &Path) -> anyhow::Result<()> {
-        let Some(stored) = Self::stored(base) else { return Ok(()) };
-        ensure!(Self::compute(base)? == stored, "its memory is not what was saved there");
+    /// Notes that `copy`'s disk has just been copied from one that was verified.
+    pub(super) fn vouch_for_disk(&self, copy: &Image) -> io::Result<()> {
+        self.get(Part::Disk).map_or(Ok(()), |sum| fs::metadata(copy.disk()).map(|found| sum.remember(&found)))
+    }
+
+    /// Reads those of `parts` whose checksums are known, and refuses one that has changed.
+    pub fn verify(&self, image: &Image, parts: &[Part]) -> anyhow::Result<()> {
+        self.verify_until(image, parts, &CancellationToken::new())
+    }
+
+    pub(super) fn verify_until(
+        &self,
+        image: &Image,
+        parts: &[Part],
+        stop: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        parts.iter().try_for_each(|part| self.check(image, *part, stop)).map_err(as_damage)
+    }
+
+    /// Each file that has changed, and why it is refused.
+    pub(super) fn flaws(&self, image: &Image) -> impl Iterator<Item = (PathBuf, anyhow::Error)> {
+        let never = CancellationToken::new();
+        self.0.keys().filter_map(move |part| Some((part.of(image), self.check(image, *part, &never).err()?)))
+    }
+
+    fn check(&self, image: &Image, part: Part, stop: &CancellationToken) -> anyhow::Result<()> {
+        let (Some(expected), path) = (self.get(part), part.of(image)) else { return Ok(()) };
+        ensure!(Sum::of(&path, stop)? == expected, "{} has been altered", path.display());
         Ok(())
     }
 }

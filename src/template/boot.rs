@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use anyhow::Context;
 use tokio::io::AsyncReadExt;
 
-use super::{Defaults, Progress, Shape, setup};
+use super::{Defaults, Progress, Shape, VmProfile, setup};
 use crate::{
     guest::{Endpoint, Greeting, protocol::Ability},
     host::{
@@ -17,7 +17,7 @@ use crate::{
     },
     launcher::{Launcher, start_for_base},
     net::Network,
-    snapshot::{self, Image},
+    snapshot::{self, Facts, Image, Sums},
     vmm::{Blueprint, Vmm},
 };
 
@@ -38,13 +38,24 @@ pub struct Payload {
     pub root_key: Option<String>,
     /// What the build leaves out.
     pub notes: Vec<String>,
+    /// Of the files that the image has from another.
+    pub sums: Sums,
 }
 
 /// What is known once a guest has booted.
 pub struct Booted {
     /// Less what its agent keeps by itself.
     pub defaults: Defaults,
-    pub greeting: Greeting,
+    greeting: Greeting,
+    cpu_features: Vec<String>,
+}
+
+impl Booted {
+    /// Adds what the boot has shown to the profile of the guest.
+    pub fn describe(&self, profile: VmProfile) -> VmProfile {
+        let (abilities, savings) = (self.greeting.abilities.clone(), self.greeting.savings);
+        VmProfile { abilities, savings, cpu_features: self.cpu_features.join(" ").into(), ..profile }
+    }
 }
 
 /// Leaves a durable snapshot in `image`, which holds the disks already.
@@ -111,11 +122,18 @@ pub async fn boot(
             setup::run(&guest, command, &defaults, patience).await?;
         }
         progress("saving the snapshot");
-        let mut captured = snapshot::capture_base(&vmm, image).await?;
-        blocking(move || captured.seal(nonces, snapshot::Unsynced::All)).await?;
-        Ok(Booted { defaults, greeting })
+        let flushed = if payload.agent { Some(guest.flush(&greeting.abilities).await?) } else { None };
+        let facts = Facts { nonces, is_flushed: flushed.is_some(), sums: payload.sums, is_urgent: false };
+        let mut captured = snapshot::capture_base(&vmm, image, facts).await?;
+        blocking(move || captured.seal(snapshot::Unsynced::All)).await?;
+        // The stand-in runs no guest.
+        let cpu_features = if launcher.caveat().is_none() { proven.vmm.cpu_features() } else { Vec::new() };
+        Ok(Booted { defaults, greeting, cpu_features })
     };
-    let saved = saved.await;
+    let saved = tokio::select! {
+        saved = saved => saved,
+        () = vmm.blocked_on_disk() => Err(Code::NoDiskSpace.error("the host's disk is full, or has failed a write")),
+    };
     vmm.stop().await;
     // While it boots, the guest's RAM is a file.
     saved.map_err(|error| blame_full_disk(error, image.dir()))

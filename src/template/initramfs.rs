@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    io::Write,
+    io::{Read, Write},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -44,6 +44,24 @@ pub fn pack(agent: &Path, modules: &[Module]) -> anyhow::Result<Vec<u8>> {
     }
     let console = NewcBuilder::new("dev/console").mode(libc::S_IFCHR | 0o600).rdev_major(5).rdev_minor(1);
     Ok(cpio::newc::trailer(console.write(archive, 0).finish()?)?)
+}
+
+/// Gives an initramfs that has the modules of `old`, and today's agent.
+pub fn renew(mut old: &[u8], agent: &Path) -> anyhow::Result<Vec<u8>> {
+    let mut modules = Vec::new();
+    loop {
+        let mut node = cpio::NewcReader::new(old)?;
+        if node.entry().is_trailer() {
+            return pack(agent, &modules);
+        }
+        let file = node.entry().name().strip_prefix(MODULES_DIR).and_then(|file| file.strip_suffix(".ko"));
+        if let Some((_, name)) = file.and_then(|file| file.split_once('-')) {
+            let mut module = Module { name: name.into(), code: Vec::new() };
+            node.read_to_end(&mut module.code)?;
+            modules.push(module);
+        }
+        old = node.finish()?;
+    }
 }
 
 /// Runs the agent from inside the root, whose C library is not its own.

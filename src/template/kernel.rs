@@ -1,12 +1,15 @@
 //! Keeping what a VM was booted with, so that its disk can be booted again.
 
-use std::io::{self, Read};
+use std::{
+    io::{self, Read},
+    path::Path,
+};
 
 use anyhow::Context;
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::{Defaults, Payload};
+use super::{Defaults, Payload, initramfs};
 use crate::{guest::protocol::Env, host::version::Version, snapshot::Image};
 
 const NAMES: [&str; 3] = ["boot.json", "kernel", "initramfs"];
@@ -34,8 +37,8 @@ impl Payload {
         Version::random().put_on(&archive.into_inner()?).map(drop)
     }
 
-    /// It runs none of the set-up commands again.
-    pub fn kept_in(image: &Image) -> anyhow::Result<Self> {
+    /// It has `guest_agent` in place of the one that was kept, and runs none of the set-up commands again.
+    pub fn kept_in(image: &Image, guest_agent: &Path) -> anyhow::Result<Self> {
         let read = || {
             let (mut archive, mut parts) =
                 (tar::Archive::new(fs::File::open(image.boot())?), NAMES.map(|_| Vec::new()));
@@ -45,8 +48,9 @@ impl Payload {
             let [settings, kernel, initramfs] = parts;
             let Settings { format, cmdline, env } = serde_json::from_slice(&settings)?;
             anyhow::ensure!(format == 1, "it has format {format}; upgrade torpor");
-            let (initramfs, defaults) =
-                (Some(initramfs).filter(|bytes| !bytes.is_empty()), Defaults { env, ..Defaults::default() });
+            let initramfs =
+                (!initramfs.is_empty()).then(|| initramfs::renew(&initramfs, guest_agent)).transpose()?;
+            let defaults = Defaults { env, ..Defaults::default() };
             Ok(Self { kernel, initramfs, cmdline, agent: true, defaults, ..Self::default() })
         };
         read().context("cannot read the kernel that it was booted with")

@@ -8,15 +8,17 @@ mod kernel;
 mod modules;
 pub mod pull;
 mod recipe;
+mod repair;
 mod root;
 mod setup;
 mod store;
 
 use serde::{Deserialize, Serialize};
 
-pub use boot::{Booted, Payload, boot};
+pub use boot::{Payload, boot};
 pub use debian::Debian;
 pub use recipe::Recipe;
+pub use repair::repair;
 pub use root::ext4::find_mke2fs;
 pub use store::{Draft, Store, Template};
 
@@ -37,7 +39,7 @@ pub struct Shape {
 }
 
 /// What commands get unless they ask for something else.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Defaults {
     pub env: Env,
     pub user: Option<String>,
@@ -45,7 +47,7 @@ pub struct Defaults {
 }
 
 /// What a sandbox takes from its template, and passes on to its snapshots.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct VmProfile {
     pub shape: Shape,
     /// Whether the guest runs `torpor-guest`.
@@ -61,6 +63,19 @@ pub struct VmProfile {
     /// The optional instructions that its guest was offered as it booted.
     #[serde(default)]
     pub cpu_features: std::sync::Arc<str>,
+}
+
+impl VmProfile {
+    /// What a sandbox becomes when it is rolled back to `snapshot`. Its network stays as it was chosen.
+    pub fn rolled_back_to(&self, snapshot: &TemplateRecord) -> Self {
+        let mut profile = Self { network: self.network, ..snapshot.profile.clone() };
+        // A built template knows nothing of the variables that the sandbox was created with.
+        if snapshot.sandbox.is_none() {
+            profile.defaults.env =
+                self.defaults.env.clone().into_iter().chain(profile.defaults.env).collect();
+        }
+        profile
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -80,7 +95,7 @@ pub struct TemplateRecord {
 
 impl Stored for TemplateRecord {
     const FORMAT: u32 = 1;
-    const IS_RECORD: bool = true;
+    const HAS_CHECKSUM: bool = true;
 }
 
 /// Names are safe in a URL, a table and a shell.

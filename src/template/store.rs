@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::Context;
 
-use super::{Booted, TemplateRecord, fsck, image_of};
+use super::{TemplateRecord, fsck, image_of};
 use crate::{
     host::{
         entry::Entry,
@@ -78,14 +78,10 @@ impl Template {
 }
 
 impl Draft {
-    /// Adds what is known only once the guest has booted. Nothing else may hold the draft yet.
-    pub fn amend(&mut self, booted: Booted, root_key: Option<String>) -> anyhow::Result<()> {
-        let Booted { defaults, greeting } = booted;
+    /// Adds what was not known when it was begun. Nothing else may hold the draft.
+    pub fn amend(&mut self, change: impl FnOnce(&mut TemplateRecord)) -> anyhow::Result<()> {
         let template = Arc::get_mut(&mut self.0).context("the draft is in use")?;
-        template.record.root_key = root_key;
-        let profile = &mut template.record.profile;
-        (profile.defaults, profile.abilities, profile.savings) =
-            (defaults, greeting.abilities, greeting.savings);
+        change(&mut template.record);
         Ok(template.entry.amend(&template.record)?)
     }
 }
@@ -126,6 +122,9 @@ impl Store {
             if let Some(replaced) = by_name.insert(template.record.name.clone(), template) {
                 replaced.condemn()?;
             }
+        }
+        for template in by_name.values() {
+            warn(template.image().restore_holes(), "cannot make a template's disk sparse again");
         }
         Ok(Self { dir, by_name: by_name.into(), nameless: nameless.into(), naming: Mutex::default() })
     }

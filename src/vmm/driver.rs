@@ -87,6 +87,9 @@ pub(super) trait Driver: Debug + Send + Sync {
     async fn save(&self, ram: Ram, outbox: Outbox) -> anyhow::Result<Saved>;
     async fn connect_to_agent(&self) -> io::Result<Channel>;
     fn has_console(&self) -> bool;
+    async fn blocked_on_disk(&self) {
+        std::future::pending().await
+    }
     /// What the guest did to end its VMM, if it was the guest. The process has ended.
     async fn guest_ending(&self, log: &str, was_clean: bool) -> Option<&'static str>;
 }
@@ -153,6 +156,13 @@ impl Vmm {
         self.driver.resume().await
     }
 
+    /// Completes if the VMM has stopped the VM because the host refused a write. [`Self::resume`] tries that again.
+    ///
+    /// Only QEMU can. Cloud Hypervisor passes the error on to its guest, and its process is then ended.
+    pub async fn blocked_on_disk(&self) {
+        self.driver.blocked_on_disk().await;
+    }
+
     /// Hot-plugs the network device into a running VM. One that has it already stays so.
     pub async fn plug_network(&self) -> Result<(), Error> {
         self.driver.plug_network().await
@@ -192,14 +202,14 @@ impl Vmm {
 
     /// Waits for the process to end, and says how it did, with its last words.
     pub async fn exited(&self) -> String {
-        let exit = self.process().exited().await;
-        let log = self.instance.log();
-        if let Some(ending) = self.driver.guest_ending(&log, exit.is_clean()).await {
+        let exit = self.instance.exited().await;
+        if self.instance.lost_write.is_cancelled() {
+            return "the host's disk was full or failed as the guest wrote to it, so the guest was stopped at once".into();
+        }
+        if let Some(ending) = self.driver.guest_ending(&self.instance.log(), exit.is_clean()).await {
             return ending.into();
         }
-        let is_news = |line: &&str| !line.is_empty() && !line.contains(" WARN:");
-        let lines: Vec<_> = log.lines().map(str::trim).filter(is_news).collect();
-        match lines[lines.len().saturating_sub(6)..].join(" ") {
+        match self.instance.last_words() {
             last if last.is_empty() => format!("the VMM {exit}"),
             last => format!("the VMM {exit}: {last}"),
         }
@@ -210,7 +220,7 @@ impl Vmm {
     /// The VMM buffers no guest data, so an orderly shutdown would save nothing, and could hang.
     pub async fn stop(&self) {
         self.process().kill();
-        self.process().exited().await;
+        self.instance.exited().await;
     }
 
     /// A VMM may say that the disk is full and tidy up, or leave it full and not say.

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     ffi::OsString,
-    io::{self, Read},
+    io,
     os::{
         fd::AsRawFd,
         unix::{fs::MetadataExt, net::UnixStream},
@@ -26,20 +26,18 @@ use nix::{
     },
     unistd::Pid,
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Deadlines, Program, cloud, qemu};
+use super::{Deadlines, Program, cloud, log::Log, qemu};
 use crate::{
     host::{
         blocking, durable,
         error::{Code, HostFault},
         jobs,
-        process::Process,
+        process::{Exit, Process},
     },
     jail::{Cell, Launch},
 };
-
-const LOG: &str = "vmm.log";
 
 /// Where a VMM is to run.
 pub struct Site<'a> {
@@ -65,6 +63,10 @@ pub(super) struct Instance {
     pub deadlines: Deadlines,
     dir: fs::File,
     kill_on_drop: AtomicBool,
+    /// With the task that reads it. A VMM that an earlier release started has none.
+    log: Option<(Arc<Log>, AbortOnDropHandle<()>)>,
+    /// Cancelled before the process is ended for a write that it could not make.
+    pub lost_write: CancellationToken,
 }
 
 impl Instance {
@@ -80,14 +82,14 @@ impl Instance {
             cell.create_dir(dir)?;
             files.iter().try_for_each(|(name, contents)| fs::write(dir.join(name), contents))?;
             let opened = fs::File::open(dir)?;
-            let log = fs::File::options().append(true).create_new(true).open(dir.join(LOG))?;
+            let (log, reader) = (Log::create(dir)?, Log::open(dir)?);
             let arguments = [program.leading_arguments.clone(), arguments].concat();
             let only_reads = only_reads.as_deref();
             let pid = cell
                 .spawn(&Launch { program: &path, arguments, dir: &opened, log: &log, writable, only_reads })
                 .with_context(|| Code::VmmUnavailable.with(format!("cannot start {}", path.display())))?;
             match Process::open(pid) {
-                Ok(process) => Ok(Self::new(process, opened, deadlines, true)),
+                Ok(process) => Ok(Self::new(process, opened, Some(reader), deadlines, true)),
                 Err(error) => {
                     let child = Pid::from_raw(pid);
                     let _ = kill(child, SIGKILL).and_then(|()| waitpid(child, None));
@@ -98,11 +100,33 @@ impl Instance {
     }
 
     pub fn adopt(process: Process, dir: &Path, deadlines: Deadlines) -> io::Result<Arc<Self>> {
-        Ok(Self::new(process, fs::File::open(dir)?, deadlines, false))
+        let log = match Log::open(dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            log => Some(log?),
+        };
+        Ok(Self::new(process, fs::File::open(dir)?, log, deadlines, false))
     }
 
-    fn new(process: Process, dir: fs::File, deadlines: Deadlines, kill_on_drop: bool) -> Arc<Self> {
-        Arc::new(Self { process: Arc::new(process), dir, deadlines, kill_on_drop: kill_on_drop.into() })
+    fn new(
+        process: Process,
+        dir: fs::File,
+        log: Option<Log>,
+        deadlines: Deadlines,
+        kill_on_drop: bool,
+    ) -> Arc<Self> {
+        let (process, lost_write) = (Arc::new(process), CancellationToken::new());
+        let log = log.map(Arc::new).map(|log| {
+            let (process, lost_write, read) = (process.clone(), lost_write.clone(), log.clone());
+            let reader = tokio::spawn(async move {
+                // Its guest would drop the data, and go on as if it had been written.
+                if read.read_until(cloud::has_lost_a_write).await {
+                    lost_write.cancel();
+                    process.kill();
+                }
+            });
+            (log, AbortOnDropHandle::new(reader))
+        });
+        Arc::new(Self { process, dir, deadlines, kill_on_drop: kill_on_drop.into(), log, lost_write })
     }
 
     pub fn outlive_the_daemon(&self) {
@@ -140,12 +164,41 @@ impl Instance {
         Ok(stream.try_into()?)
     }
 
-    /// The start of what it has written to standard error.
-    pub fn log(&self) -> String {
-        let mut log = Vec::new();
-        let _ = fs::File::open(self.path(LOG)).and_then(|file| file.take(1 << 16).read_to_end(&mut log));
-        String::from_utf8_lossy(&log).into_owned()
+    /// Waits for the process to end. Its log is then complete.
+    pub async fn exited(&self) -> Exit {
+        let exit = self.process.exited().await;
+        self.log.iter().for_each(|(log, _)| log.finish());
+        exit
     }
+
+    /// The end of what it has written to standard error.
+    pub fn log(&self) -> String {
+        self.log.as_ref().map(|(log, _)| log.text()).unwrap_or_default()
+    }
+
+    /// The last few lines of that, but for warnings.
+    pub fn last_words(&self) -> String {
+        let log = self.log();
+        let is_news = |line: &&str| !line.is_empty() && !line.contains(" WARN:");
+        let lines: Vec<_> = log.lines().map(str::trim).filter(is_news).collect();
+        lines[lines.len().saturating_sub(6)..].join(" ")
+    }
+}
+
+/// Runs a program other than a VMM to its end, confined as a VMM is. Gives how it ended, and its last words.
+pub async fn run_confined(
+    site: &Site<'_>,
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    patience: Duration,
+) -> anyhow::Result<(Exit, String)> {
+    let (command, deadlines) =
+        (Command { arguments, ..Command::default() }, Deadlines { call: patience, snapshot: patience });
+    let instance = Instance::spawn(&Program::at(program), site, command, deadlines)?;
+    if tokio::time::timeout(patience, instance.process.exited()).await.is_err() {
+        instance.process.kill();
+    }
+    Ok((instance.exited().await, crate::host::output::tame(&instance.last_words())))
 }
 
 impl Drop for Instance {

@@ -214,7 +214,7 @@ fn shutdown(tier: Tier) {
         let paused = both.iter().filter(|sandbox| sandbox.state() == "paused").count();
         match fault {
             None => assert!(status.success() && paused == 2),
-            Some(("fail", _)) => assert!(status.success() && paused >= 1, "{fault:?}"),
+            Some(("fail", _)) => assert!(paused >= 1 && status.success() == (paused == 2), "{fault:?}"),
             Some(_) => assert!(!status.success()),
         }
         both.iter().for_each(|sandbox| assert_eq!(sandbox.run("cat mark"), mark));

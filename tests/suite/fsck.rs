@@ -203,9 +203,6 @@ fn a_template_that_rots_is_noticed_but_one_whose_holes_are_filled_is_whole() {
 fn a_sandboxs_own_memory_that_rots_is_noticed_after_any_number_of_pauses() {
     let host = Host::configured("snapshots.merge_threshold = 0");
     let sandbox = host.create();
-    if xattr::get(&host.state, "user.any").is_err() {
-        return crate::fixture::skip("this file system has no extended attributes").unwrap_or_default();
-    }
     for seed in [1, 2, 0, 3] {
         sandbox.probe().write(4096..4100 + seed, seed);
         sandbox.pause_and_settle();

@@ -21,6 +21,7 @@ mod copies;
 mod crashes;
 mod daemon;
 mod density;
+mod durability;
 mod e2b;
 mod episode;
 mod exec;

@@ -1,6 +1,6 @@
 //! Named snapshots, rollbacks and forks.
 
-use std::{fs, io::Write, os::unix::fs::MetadataExt};
+use std::{fs, os::unix::fs::MetadataExt};
 
 use serde_json::{Value, json};
 
@@ -116,14 +116,14 @@ fn a_fork_leaves_its_parents_log_and_sockets_alone(tier: Tier) {
     let inodes = || -> Vec<_> {
         names(&run).into_iter().map(|name| (run.join(&name).metadata().unwrap().ino(), name)).collect()
     };
-    writeln!(fs::File::options().append(true).open(run.join("vmm.log")).unwrap(), "before the fork").unwrap();
+    fs::write(run.join("log.pipe"), "before the fork\n").unwrap();
     let (before, hash) = (inodes(), console.hash(4096..4100));
     for fork in parent.fork(2) {
         fork.probe().write(4096..4100, 9);
         fork.kill();
     }
     assert_eq!((inodes(), console.hash(4096..4100)), (before, hash));
-    assert!(fs::read_to_string(run.join("vmm.log")).unwrap().contains("before the fork"));
+    assert!(parent.get("/logs")["vmm"].as_str().unwrap().contains("before the fork"));
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Shutdowns, labels, and what is left after a failure.
 
-use nix::sys::signal::{SIGKILL, SIGUSR1};
+use nix::sys::signal::SIGUSR1;
 use serde_json::json;
 
-use crate::fixture::{Host, Tier, refused, request, signal, stdout};
+use crate::fixture::{Host, Tier, refused, request, stdout};
 
 tiers!(stand_in, qemu, real: [a_shutdown_pauses_every_sandbox, a_reboot_keeps_the_files]);
 
@@ -41,8 +41,7 @@ fn a_guest_that_panicked_shows_its_trace_and_gives_back_its_files(tier: Tier) {
     let sandbox = host.create();
     sandbox.run(r"echo kept >mark; rm /usr/bin/git; sync; printf 'before\033[2J\n' >/dev/console");
     sandbox.pause();
-    sandbox.post("/exec", json!({ "command": "echo c >/proc/sysrq-trigger" }));
-    sandbox.becomes("failed");
+    sandbox.panic();
     let logs = stdout(host.cli(&["logs", &sandbox.id]));
     assert!(
         [r"console: before\u{1b}[2J", "Kernel panic", "Call Trace"].iter().all(|words| logs.contains(words)),
@@ -63,8 +62,7 @@ fn a_reboot_that_is_cut_short_can_be_repeated() {
         sandbox.run("echo kept >mark");
         sandbox.pause();
         sandbox.resume();
-        signal(sandbox.pid(), SIGKILL);
-        sandbox.becomes("failed");
+        sandbox.kill_vmm();
         host.steps();
         sandbox
     };
@@ -99,9 +97,7 @@ fn many_sandboxes_are_made_and_picked_at_once() {
     assert_eq!(host.get("/v1/templates/kept")["id"], replaced.trim());
     refused(&host.cli(&["snapshot", first, "default", "--replace"]), 1, "built template");
 
-    let failed = host.sandbox(&json!({ "id": third }));
-    signal(failed.pid(), SIGKILL);
-    failed.becomes("failed");
+    host.sandbox(&json!({ "id": third })).kill_vmm();
     cli("pause --all");
     cli("kill --state failed");
     assert_eq!((host.sandboxes().len(), cli("ls -q --state paused").lines().count()), (3, 3));

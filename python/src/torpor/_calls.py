@@ -90,9 +90,13 @@ def resume(id: str) -> Call[Sandbox]:
     return _json(replies.one(Sandbox), "POST", _route(id, "resume"))
 
 
-def reboot(id: str) -> Call[Sandbox]:
-    """Boot a sandbox afresh on its own disk."""
-    return _json(replies.one(Sandbox), "POST", _route(id, "reboot"))
+def reboot(id: str, *, force: bool = False) -> Call[Sandbox]:
+    """Boot a sandbox afresh on its own disk.
+
+    With `force`, do so even if the disk is damaged, or if the last writes to it are in memory that
+    cannot be restored.
+    """
+    return _json(replies.one(Sandbox), "POST", _route(id, "reboot"), {"force": force})
 
 
 def kill(id: str) -> Call[None]:

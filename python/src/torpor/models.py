@@ -30,6 +30,8 @@ class Sandbox:
     runtime_url: str | None = None
     #: Only in what `pause` gives.
     snapshot_sizes: dict[str, Any] | None = field(default=None, compare=False)
+    #: Why its guest is stopped although it is not paused: the host has no room for its writes.
+    stalled: str | None = None
 
 
 @dataclass(frozen=True)

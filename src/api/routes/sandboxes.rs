@@ -141,7 +141,7 @@ async fn snapshot(
     ))
 }
 
-/// Replace a sandbox's memory and disk with a snapshot's.
+/// Replace a sandbox's memory and disk, and its commands' user, directory and variables, with a snapshot's.
 ///
 /// A paused sandbox stays paused; a running or failed one is resumed. If the snapshot is refused, nothing changes.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/rollback", params(("id" = String, Path)),
@@ -157,15 +157,14 @@ async fn rollback(
 
 /// Boot a sandbox afresh on its own disk. Its files are kept, and its memory and processes are lost.
 ///
-/// After a failure it may be failed, with its disk as it was.
+/// Other requests wait for it. After a failure its disk is as it was, and one that was running may be failed.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/reboot", params(("id" = String, Path)),
-    responses((status = 200, description = "It answers commands", body = SandboxInfo)))]
+    request_body = wire::RebootRequest, responses((status = 200, description = "It answers commands", body = SandboxInfo)))]
 async fn reboot(
-    State(service): Service,
     Sandbox(sandbox): Sandbox,
-    _: Body<wire::Nothing>,
+    Body(request): Body<wire::RebootRequest>,
 ) -> Reply<Json<SandboxInfo>> {
-    Ok(Json(service.templates.reboot(sandbox).await?))
+    Ok(Json(sandbox.reboot(request.force == Some(true)).await?))
 }
 
 /// Give the last 64 KiB of the guest's console, and of the VMM's log. This wakes nothing.

@@ -140,6 +140,13 @@ pub struct RollbackRequest {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+pub struct RebootRequest {
+    /// Boot the disk even if it is damaged, or if the last writes to it are in memory that cannot be restored.
+    pub force: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 pub struct ForkRequest {
     /// From 1, the default, to 1000.
     pub count: Option<usize>,

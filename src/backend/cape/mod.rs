@@ -277,7 +277,12 @@ impl Machine for Cape {
             )));
         }
         let endpoint = workload::endpoint(&record, &url, self.request.pool.guest_patience)?;
-        Ok(Guest { endpoint, abilities: Abilities::current(), ended: self.ended.subscribe() })
+        Ok(Guest {
+            endpoint,
+            abilities: Abilities::current(),
+            ended: self.ended.subscribe(),
+            stall: Default::default(),
+        })
     }
 
     async fn stopped(&mut self) -> String {

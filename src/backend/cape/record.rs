@@ -36,7 +36,7 @@ pub struct RequestRecord {
 
 impl Stored for RequestRecord {
     const FORMAT: u32 = 1;
-    const IS_RECORD: bool = true;
+    const HAS_CHECKSUM: bool = true;
 }
 
 impl Plausible for RequestRecord {

@@ -15,7 +15,7 @@ use crate::{
     },
     metrics::Meter,
     snapshot::{
-        Image,
+        Image, Part,
         fsck::{self, Findings, Kind},
     },
 };
@@ -29,7 +29,7 @@ impl Plausible for MachineRecord {
             Meter::new(self.totals.clone()).cpu() < Duration::from_secs(MOST),
             "its CPU time is too large"
         );
-        Ok(())
+        self.profile.iter().try_for_each(|profile| profile.check())
     }
 }
 
@@ -39,14 +39,15 @@ pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Ident
     let image = Image::at(dir.join("vm"));
     let (path, spare) = (image.dir().join("machine.json"), image.dir().with_extension("next"));
     let mut vmm = None;
-    match findings.loaded(&path, MachineRecord::load(&image)).map(|record| record.claim) {
-        Some(Claim::Paused) => fsck::at_rest(&image, findings),
-        Some(Claim::Running(run)) => {
-            fsck::in_use(&image, findings);
+    match findings.loaded(&path, MachineRecord::load(&image)).map(|record| (record.claim, record.sums)) {
+        Some((Claim::Paused, _)) => fsck::at_rest(&image, findings),
+        Some((Claim::Running(run), sums)) => {
+            fsck::in_use(&image, sums, findings);
             vmm = Some(run.vmm);
         }
-        // What is left of a failed machine is kept for whoever asks why it failed.
-        Some(Claim::Failed(_)) | None => {}
+        // A reboot needs these. The rest is kept for whoever asks why it failed.
+        Some((Claim::Failed(_), sums)) => fsck::by_sums(&image, sums.only(&Part::FIXED), findings),
+        None => {}
     }
     if !findings.has(Kind::Newer) {
         let draft = durable::draft_of(&path);
@@ -54,6 +55,9 @@ pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Ident
         fsck::survey(&image, &[path, draft], findings);
     }
     let logs = dir.join(crate::backend::journal::FILE);
+    if logs.exists() {
+        findings.loaded(&logs, durable::load::<crate::backend::Logs>(&logs));
+    }
     findings.unfinished(&durable::draft_of(&logs));
     (vec![image.dir().into(), spare, durable::draft_of(&logs), logs], vmm)
 }

@@ -1,11 +1,13 @@
 //! A sandbox as a VM that has a process only while it runs.
 
+mod brake;
 pub mod fsck;
 mod record;
+mod replace;
 mod save;
 mod start;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::OptionFuture;
@@ -13,7 +15,7 @@ use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 use self::record::{Claim, MachineRecord, RunRecord};
-use super::{Guest, Journal, Machine, SnapshotSizes, State, Status};
+use super::{Guest, Journal, Machine, SnapshotSizes, Stall, State, Status};
 use crate::{
     guest::{Endpoint, protocol::Abilities},
     host::{
@@ -28,8 +30,8 @@ use crate::{
     launcher::Launcher,
     metrics::Meter,
     net::Network,
-    scheduler::{Amounts, Resource, Scheduler},
-    snapshot::{self, Image, ProvenVmm, Unsynced},
+    scheduler::{Amounts, Needs, Resource, Scheduler, Share},
+    snapshot::{self, Image, ProvenVmm, Sums, Unsynced},
     template::{Draft, Template, VmProfile},
     vmm::{Release, Vmm},
 };
@@ -38,7 +40,9 @@ use crate::{
 pub struct Host {
     pub launcher: Launcher,
     pub scheduler: Arc<Scheduler>,
+    pub guest_agent: PathBuf,
     pub guest_patience: Duration,
+    pub boot_patience: Duration,
     pub merge_threshold: Size,
     /// Unset, nothing is packed.
     pub pack_after: Option<Duration>,
@@ -58,6 +62,11 @@ pub struct MicroVm {
     state: State,
     run: Option<Run>,
     sizes: Option<SnapshotSizes>,
+    /// These three are as in its record.
+    profile: Option<Arc<VmProfile>>,
+    sums: Sums,
+    is_flushed: bool,
+    stall: Stall,
     meter: Arc<Meter>,
     journal: Arc<Journal>,
     chore: Option<Chore>,
@@ -73,6 +82,8 @@ struct Run {
     unsynced: Unsynced,
     /// Reads its console.
     listener: Option<JoinHandle<()>>,
+    share: Share,
+    brake: Option<brake::Brake>,
 }
 
 /// Work that no reply waits for.
@@ -104,6 +115,10 @@ impl MicroVm {
             state: State::Creating,
             run: None,
             sizes: None,
+            profile: None,
+            sums: Sums::default(),
+            is_flushed: false,
+            stall: Stall::default(),
             meter,
             journal: Journal::in_dir(&entry.dir),
             chore: None,
@@ -132,7 +147,8 @@ impl MicroVm {
     }
 
     fn take_up(&mut self, record: MachineRecord, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<State> {
-        let MachineRecord { claim, sizes, totals } = record;
+        self.take_facts(&record);
+        let MachineRecord { claim, sizes, totals, .. } = record;
         (self.sizes, self.meter) = (sizes, Arc::new(Meter::new(totals)));
         let record = match claim {
             Claim::Paused => return Ok(State::Paused),
@@ -151,21 +167,42 @@ impl MicroVm {
         Ok(State::Unconfirmed)
     }
 
+    fn take_facts(&mut self, record: &MachineRecord) {
+        (self.sums, self.is_flushed) = (record.sums.clone(), record.is_flushed);
+        self.profile.clone_from(&record.profile);
+        self.profile.iter().for_each(|profile| self.cpu_features = profile.cpu_features.clone());
+    }
+
     /// Removes what a crash left beside the image. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
         durable::remove(self.spare_image().dir())?;
         durable::remove(&durable::draft_of(&self.image.dir().with_file_name(super::journal::FILE)))?;
         durable::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
-        if self.state == State::Paused { self.image.sweep() } else { self.image.sweep_drafts() }
+        if self.state != State::Paused {
+            return self.image.sweep_drafts();
+        }
+        self.image.sweep().and_then(|()| self.image.restore_holes())
     }
 
-    /// Where a rollback prepares the new image, and leaves the old.
+    /// Where a rollback or a reboot prepares the new image, and leaves the old.
     fn spare_image(&self) -> Image {
         Image::at(self.image.dir().with_extension("next"))
     }
 
     fn record(&self, claim: Claim) -> MachineRecord {
-        MachineRecord { claim, sizes: self.sizes.clone(), totals: self.meter.totals() }
+        MachineRecord {
+            claim,
+            sizes: self.sizes.clone(),
+            totals: self.meter.totals(),
+            profile: self.profile.clone(),
+            sums: self.sums.clone(),
+            is_flushed: self.is_flushed,
+        }
+    }
+
+    /// Linux lets a fifth of its RAM be files that it has yet to write out.
+    fn flush_bytes(&self) -> u64 {
+        if self.agent { self.memory.0 / 4 } else { 0 }
     }
 
     async fn store(&self, claim: Claim) -> std::io::Result<()> {
@@ -177,6 +214,7 @@ impl MicroVm {
         vmm.outlive_the_daemon();
         self.meter.attach(&vmm);
         self.journal.attach(&vmm);
+        let needs = Needs { pause: self.memory.0, flush: self.flush_bytes(), disk: self.image.disk_size().0 };
         self.run = Some(Run {
             vmm,
             record,
@@ -184,6 +222,8 @@ impl MicroVm {
             abilities: Abilities::default(),
             unsynced: Unsynced::All,
             listener: None,
+            share: self.host.scheduler.reserve().enter(needs),
+            brake: None,
         });
     }
 
@@ -198,7 +238,8 @@ impl MicroVm {
             self.meter.detach();
             run.vmm.stop().await;
         }
-        self.run = None;
+        // The last run's brake may not have ended yet.
+        (self.run, self.stall) = (None, Stall::default());
     }
 }
 
@@ -226,7 +267,7 @@ fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
 impl Machine for MicroVm {
     fn status(&self) -> Status {
         let (vm, copy) = (
-            Amounts::of_vm(self.memory),
+            Amounts::of_vm(self.memory) + Amounts::of(Resource::Disk, self.flush_bytes()),
             self.template.as_ref().map_or(0, |template| template.image().copy_cost()),
         );
         Status {
@@ -243,6 +284,8 @@ impl Machine for MicroVm {
             sizes: self.sizes.clone(),
             meter: self.meter.clone(),
             journal: self.journal.clone(),
+            stall: self.stall.clone(),
+            profile: self.profile.clone(),
             ..Status::default()
         }
     }
@@ -266,6 +309,7 @@ impl Machine for MicroVm {
             endpoint: Endpoint::new(run.vmm.clone(), self.host.guest_patience),
             abilities: run.abilities.clone(),
             ended: run.ended.subscribe(),
+            stall: self.stall.clone(),
         })
     }
 
@@ -312,12 +356,12 @@ impl Machine for MicroVm {
         self.save_copy(draft).await.map_err(|error| classify(error, "snapshot the sandbox"))
     }
 
-    async fn rollback(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
-        self.swap_image(snapshot).await.map_err(|error| classify(error, "roll the sandbox back"))
+    async fn rollback(&mut self, snapshot: Arc<Template>, profile: VmProfile) -> anyhow::Result<()> {
+        self.roll_back(snapshot, profile).await.map_err(|error| classify(error, "roll the sandbox back"))
     }
 
-    async fn halt(&mut self, draft: &Draft) -> anyhow::Result<()> {
-        self.give_up_disks(draft).await.map_err(|error| classify(error, "reboot the sandbox"))
+    async fn reboot(&mut self, profile: VmProfile, force: bool) -> anyhow::Result<()> {
+        self.boot_afresh(profile, force).await.map_err(|error| classify(error, "reboot the sandbox"))
     }
 
     fn packs_after(&self) -> Option<Duration> {
@@ -341,16 +385,16 @@ impl Machine for MicroVm {
             }
             Chore::Merge(proven) => {
                 let swept = image.clone();
-                let merged = async {
-                    blocking(move || swept.sweep()).await?;
-                    self.settle(&image, proven).await
-                };
-                let (event, done) = match merged.await {
-                    Ok(false) => {
-                        // A kill drops this call, and waits for the job.
-                        let _guard = stop.clone().drop_guard();
-                        ("trim", blocking(move || snapshot::trim(&image, &stop)).await)
-                    }
+                if let Err(error) = blocking(move || swept.sweep()).await {
+                    return Some(("merge", Err(error.into())));
+                }
+                // A kill drops this call, and waits for its jobs.
+                let _guard = stop.clone().drop_guard();
+                if let Err(error) = self.complete_sums(&stop).await {
+                    return Some(("checksum", Err(error)));
+                }
+                let (event, done) = match self.settle(&image, proven).await {
+                    Ok(false) => ("trim", blocking(move || snapshot::trim(&image, &stop)).await),
                     merged => ("merge", merged),
                 };
                 match done {

@@ -1,6 +1,6 @@
 //! What a microVM keeps on disk about itself. It lives in the image, so a rollback swaps both at once.
 
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,8 @@ use crate::{
         process::Identity,
     },
     metrics::Totals,
-    snapshot::{Image, ProvenVmm},
+    snapshot::{Image, ProvenVmm, Sums},
+    template::VmProfile,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,6 +21,14 @@ pub struct MachineRecord {
     pub sizes: Option<SnapshotSizes>,
     /// Up to the start of the current VMM.
     pub totals: Totals,
+    /// In place of the one in the sandbox's record, since a rollback or a reboot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Arc<VmProfile>>,
+    /// These two are from its last manifest, which is gone while it runs.
+    #[serde(default)]
+    pub sums: Sums,
+    #[serde(default)]
+    pub is_flushed: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,7 +55,7 @@ pub struct RunRecord {
 
 impl Stored for MachineRecord {
     const FORMAT: u32 = 1;
-    const IS_RECORD: bool = true;
+    const HAS_CHECKSUM: bool = true;
 }
 
 impl MachineRecord {
@@ -62,7 +71,7 @@ impl MachineRecord {
         durable::replace(&Self::path(image), self)
     }
 
-    /// For a sandbox that has never paused, and so has nothing that a power cut could spare.
+    /// For a new sandbox, which has no record to replace.
     pub fn store_unsynced(&self, image: &Image) -> io::Result<()> {
         durable::create(&Self::path(image), self).map(drop)
     }

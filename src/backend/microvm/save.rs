@@ -1,8 +1,5 @@
-//! Saving a machine: to pause it, to copy it, and to put a copy in its place.
+//! Saving a machine: to pause it, and to copy it.
 
-use std::sync::Arc;
-
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -10,14 +7,10 @@ use super::{
     record::{Claim, MachineRecord},
 };
 use crate::{
-    backend::{Machine, SnapshotSizes, State},
-    host::{
-        blocking, durable,
-        error::{Code, warn},
-        fault,
-    },
-    snapshot::{self, Image, ProvenVmm, Unsynced},
-    template::{Draft, Template},
+    backend::{SnapshotSizes, State},
+    host::{blocking, error::warn, fault},
+    snapshot::{self, Facts, Image, ProvenVmm, Unsynced},
+    template::Draft,
 };
 
 impl MicroVm {
@@ -34,19 +27,23 @@ impl MicroVm {
     }
 
     async fn save_in_place(&mut self) -> anyhow::Result<()> {
+        // A guest that did not answer after its resume would not answer this either.
+        let flushed = if self.state == State::Running { self.flush().await } else { None };
+        let facts = Facts { is_urgent: true, ..self.facts(flushed.is_some())? };
         let (unsynced, run) = (self.take_unsynced(), self.run()?);
         let claim = Claim::Running(run.record.clone());
         run.vmm.pause().await?;
         fault::step("pause.frozen")?;
         // Not sooner, or a VMM that hangs would keep it from the others.
         let _slot = self.host.scheduler.slot().await;
-        let mut captured = snapshot::capture(&run.vmm, &run.record.proven, &self.image, None).await?;
+        run.share.spend();
+        let mut captured = snapshot::capture(&run.vmm, &run.record.proven, &self.image, None, facts).await?;
+        (self.sums, self.is_flushed) = (captured.sums(), flushed.is_some());
 
-        let (image, nonces, written_bytes) =
-            (self.image.clone(), run.record.nonces.clone(), captured.written());
+        let (image, written_bytes) = (self.image.clone(), captured.written());
         let pause_seq = self.sizes.as_ref().map_or(0, |sizes| sizes.pause_seq) + 1;
         let sealed = blocking(move || {
-            captured.seal(nonces, unsynced)?;
+            captured.seal(unsynced)?;
             if pause_seq == 1 {
                 image.sync_root_and_entry()?;
             }
@@ -67,6 +64,15 @@ impl MicroVm {
             }
         }
         Ok(recorded.map(|()| captured.keep())?)
+    }
+
+    fn facts(&self, is_flushed: bool) -> anyhow::Result<Facts> {
+        Ok(Facts {
+            nonces: self.run()?.record.nonces.clone(),
+            is_flushed,
+            sums: self.sums.clone(),
+            is_urgent: false,
+        })
     }
 
     /// A capture that fails, or that is for a copy, may leave files that it never synced.
@@ -94,12 +100,12 @@ impl MicroVm {
 
     /// Restarts the vCPUs after a freeze. If the VMM or guest does not answer, it is asked again later.
     async fn thaw(&mut self) {
-        let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
-        let thawed = async {
-            vmm.resume().await?;
-            self.greet().await
-        };
-        match thawed.await {
+        self.take_control().await;
+        if self.agent && self.state == State::Running && self.host.scheduler.reserve().is_short() {
+            self.stall.set(true);
+            return self.watch_room();
+        }
+        match self.run_and_greet(false).await {
             Ok(()) => self.state = State::Running,
             Err(_) if self.run.is_none() => {}
             Err(error) => {
@@ -113,29 +119,38 @@ impl MicroVm {
         let (image, copy, scheduler) = (self.image.clone(), draft.0.image(), self.host.scheduler.clone());
         let threshold = self.host.merge_threshold;
         self.take_unsynced();
-        let Some(run) = &self.run else {
+        if self.run.is_none() {
             let (_, proven) = self.host.launcher.for_image(&image).await?;
             let _held = (scheduler.hold_disk(image.copy_cost())?, scheduler.slot().await);
             return blocking(move || {
                 snapshot::verify(&image)?;
                 snapshot::prepare(&image, &proven, threshold)?;
+                snapshot::complete_sums(&image, &CancellationToken::new())?;
                 image.clone_to(&copy)?;
                 fault::step("snapshot.copied")?;
                 Ok(copy.sync_snapshot()?)
             })
             .await;
-        };
-        let (proven, nonces) = (run.record.proven.clone(), run.record.nonces.clone());
+        }
+        let (vmm, proven) = self.run().map(|run| (run.vmm.clone(), run.record.proven.clone()))?;
         let held = (scheduler.hold_disk(image.copy_cost() + self.memory.0)?, scheduler.slot().await);
         let source = image.clone();
-        let copy = blocking(move || snapshot::Copy::begin(&source, copy)).await?;
+        let mut copy = blocking(move || snapshot::Copy::begin(&source, copy)).await?;
+        let flushed = self.flush().await;
         let captured = async {
-            run.vmm.pause().await?;
+            let (source, is_flushed) = (image.clone(), flushed.is_some());
+            // Only its writers wait for this.
+            let copy =
+                blocking(move || if is_flushed { copy.catch_up(&source) } else { Ok(()) }.map(|()| copy));
+            let copy = copy.await?;
+            vmm.pause().await?;
             fault::step("snapshot.frozen")?;
-            snapshot::capture(&run.vmm, &proven, &image, Some(copy)).await
+            snapshot::capture(&vmm, &proven, &image, Some(copy), self.facts(is_flushed)?).await
         };
         let captured = captured.await;
+        drop(flushed);
         self.thaw().await;
+        captured.iter().for_each(|captured| self.sums = captured.sums());
         let (source, by) = (image.clone(), proven.clone());
         let (mut captured, cost) = blocking(move || {
             source.empty_outbox()?;
@@ -145,9 +160,10 @@ impl MicroVm {
         .await?;
         // Clones share a base, and would each hold a private copy of the layers.
         let space = cost.and_then(|cost| scheduler.hold_disk(cost).ok());
-        blocking(move || {
+        self.sums = blocking(move || {
             captured.share_memory(&image, space.is_some())?;
-            anyhow::Ok(captured.seal(nonces, Unsynced::All)?)
+            captured.seal(Unsynced::All)?;
+            anyhow::Ok(captured.sums().but_the_disk())
         })
         .await?;
         drop(held);
@@ -166,18 +182,26 @@ impl MicroVm {
         blocking(move || snapshot::merge(&image)).await.map(|()| true)
     }
 
+    /// Takes the checksums that a paused machine's manifest lacks, unless `stop` is cancelled first.
+    pub(super) async fn complete_sums(&self, stop: &CancellationToken) -> anyhow::Result<()> {
+        let (image, stop) = (self.image.clone(), stop.clone());
+        let Some(_slot) = stop.run_until_cancelled(self.host.scheduler.slot()).await else { return Ok(()) };
+        blocking(move || snapshot::complete_sums(&image, &stop)).await
+    }
+
     /// One sandbox is packed at a time, so that pauses keep their slots.
     pub(super) async fn pack_memory(&mut self, stop: CancellationToken) -> anyhow::Result<bool> {
         let (image, scheduler) = (self.image.clone(), &self.host.scheduler);
         let Some(_turn) = stop.run_until_cancelled(self.host.packing.lock()).await else { return Ok(false) };
+        // A kill drops this call, and waits for its jobs.
+        let _guard = stop.clone().drop_guard();
+        self.complete_sums(&stop).await?;
         let cost = blocking({
             let image = image.clone();
             move || snapshot::pack_cost(&image)
         });
         let Some(Ok(_space)) = cost.await?.map(|cost| scheduler.hold_disk(cost)) else { return Ok(false) };
         let Some(_slot) = stop.run_until_cancelled(scheduler.slot()).await else { return Ok(false) };
-        // A kill drops this call, and waits for the job.
-        let _guard = stop.clone().drop_guard();
         fault::note_when("pack.stopped", &stop);
         blocking(move || snapshot::pack(&image, &stop)).await
     }
@@ -188,55 +212,5 @@ impl MicroVm {
         let sizes = blocking(move || image.sizes()).await?;
         self.sizes.iter_mut().for_each(|recorded| recorded.sizes = sizes.clone());
         Ok(self.store(Claim::Paused).await?)
-    }
-
-    pub(super) async fn give_up_disks(&mut self, draft: &Draft) -> anyhow::Result<()> {
-        let (image, copy) = (self.image.clone(), draft.0.image());
-        if !image.boot().exists() {
-            return Err(Code::NotSupported.error(format!(
-                "its template kept no kernel, as only those with a root do that were built by this release; what it \
-                 wrote is under upper/ in the ext4 image {}",
-                image.disk().display()
-            )));
-        }
-        let _held = (self.host.scheduler.hold_disk(image.copy_cost())?, self.host.scheduler.slot().await);
-        if !matches!(self.state, State::Failed(_)) {
-            self.fail("it was stopped for a reboot; reboot it again if that has not finished".into()).await;
-        }
-        Ok(blocking(move || image.share_disks(&copy)).await?)
-    }
-
-    pub(super) async fn swap_image(&mut self, snapshot: Arc<Template>) -> anyhow::Result<()> {
-        let (_, proven) = self.host.launcher.for_image(&snapshot.image()).await?;
-        let threshold = self.host.merge_threshold;
-        self.meter.update().await;
-        let _held =
-            (self.host.scheduler.hold_disk(snapshot.image().copy_cost())?, self.host.scheduler.slot().await);
-        let (image, spare, record) = (self.image.clone(), self.spare_image(), self.record(Claim::Paused));
-        let swapped = blocking(move || {
-            durable::remove(spare.dir())?;
-            snapshot.image().clone_to(&spare)?;
-            snapshot::verify(&spare)?;
-            snapshot::prepare(&spare, &proven, threshold)?;
-            record.store(&spare)?;
-            spare.sync_snapshot()?;
-            spare.sync_root_and_entry()?;
-            fault::step("rollback.prepared")?;
-            fs_err::create_dir_all(image.dir())?;
-            renameat2(AT_FDCWD, spare.dir(), AT_FDCWD, image.dir(), RenameFlags::RENAME_EXCHANGE)
-                .map_err(std::io::Error::from)?;
-            anyhow::Ok(fault::step("rollback.swapped").and_then(|()| durable::sync_parent(image.dir())))
-        })
-        .await;
-        if swapped.is_ok() {
-            self.end_run("was rolled back").await;
-            (self.state, self.chore) = (State::Paused, None);
-        }
-        let spare = self.spare_image();
-        warn(
-            blocking(move || durable::remove(spare.dir())).await,
-            "cannot remove a spare image until the next start",
-        );
-        swapped.map(|synced| warn(synced, "a power cut may undo this rollback"))
     }
 }

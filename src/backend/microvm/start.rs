@@ -4,7 +4,7 @@ use anyhow::Context;
 
 use super::{
     Chore, MicroVm,
-    record::{Claim, RunRecord},
+    record::{Claim, MachineRecord, RunRecord},
 };
 use crate::{
     backend::{Machine, State},
@@ -29,7 +29,12 @@ impl MicroVm {
         blocking(move || template.image().clone_to(&image)).await?;
         fault::step("create.cloned")?;
         self.restore().await?;
-        self.wake().await
+        // What its guest syncs must outlast a power cut, and so must the way to it.
+        let (image, has_disk) = (self.image.clone(), self.agent);
+        let synced =
+            blocking(move || if has_disk { image.sync_disks(&MachineRecord::path(&image)) } else { Ok(()) });
+        let (synced, woken) = tokio::join!(synced, self.wake());
+        woken.and(Ok(synced?))
     }
 
     pub(super) async fn start_from_pause(&mut self) -> anyhow::Result<()> {
@@ -63,6 +68,9 @@ impl MicroVm {
         if is_wired {
             self.cell.wire(self.network).await?;
         }
+        // Starting a VMM gives the disk another owner, which would look like a change to it.
+        let image = self.image.clone();
+        blocking(move || snapshot::verify_disk(&image)).await?;
         let prepared = blocking({
             let (image, proven, threshold) = (self.image.clone(), proven.clone(), self.host.merge_threshold);
             move || snapshot::prepare(&image, &proven, threshold)
@@ -72,7 +80,8 @@ impl MicroVm {
         let record =
             RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
         self.begin_run(vmm.clone(), record);
-        let snapshot::Prepared { mut nonces, overlay } = prepared.await?;
+        let snapshot::Prepared { mut nonces, overlay, sums } = prepared.await?;
+        self.sums = sums.but_the_disk();
         fault::step("start.spawned")?;
 
         nonces.push(Id::random().to_string());
@@ -95,18 +104,37 @@ impl MicroVm {
         if let Some(run) = self.run.as_mut().filter(|run| self.agent && run.listener.is_none()) {
             run.listener = self.journal.listen(&run.vmm).await;
         }
-        let run = self.run()?;
-        run.vmm.resume().await?;
-        fault::step("start.resumed")?;
-        if self.network == Network::Outbound && !self.image.needs_tap() {
-            run.vmm.plug_network().await?;
-            fault::step("start.plugged")?;
-        }
-        self.greet().await?;
+        self.run_and_greet(true).await?;
         fault::step("start.greeted")?;
         self.invalidate().await?;
         (self.state, self.chore) = (State::Running, Some(Chore::ExpireSnapshot));
         Ok(())
+    }
+
+    /// Lets the vCPUs run, and waits for the guest to answer. Whether it does or not, it is then held to the
+    /// host's free space.
+    pub(super) async fn run_and_greet(&mut self, is_starting: bool) -> anyhow::Result<()> {
+        self.take_control().await;
+        self.stall.set(false);
+        let (vmm, out_of_room) = (self.run()?.vmm.clone(), self.out_of_room());
+        let greeted = async {
+            vmm.resume().await?;
+            if is_starting {
+                fault::step("start.resumed")?;
+                if self.network == Network::Outbound && !self.image.needs_tap() {
+                    vmm.plug_network().await?;
+                    fault::step("start.plugged")?;
+                }
+            }
+            self.greet().await
+        };
+        let greeted = tokio::select! {
+            biased;
+            error = out_of_room => Err(error),
+            greeted = greeted => greeted,
+        };
+        self.watch_room();
+        greeted
     }
 
     async fn invalidate(&self) -> std::io::Result<()> {
@@ -115,7 +143,7 @@ impl MicroVm {
     }
 
     /// Reseeds the guest and sets its clock. One that has lost its memory fails the sandbox.
-    pub(super) async fn greet(&mut self) -> anyhow::Result<()> {
+    async fn greet(&mut self) -> anyhow::Result<()> {
         let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
         let nonce = run.record.nonces.last().cloned().unwrap_or_default();
         let guest = Endpoint::new(run.vmm.clone(), self.host.guest_patience);
@@ -141,6 +169,7 @@ impl MicroVm {
     async fn undo_wake(&mut self) {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
         let image = self.image.clone();
+        self.take_control().await;
         let frozen = vmm.pause().await;
         let undone = if blocking(move || snapshot::verify(&image)).await.is_ok() {
             self.fall_back("its VMM stopped answering during a resume").await
@@ -148,7 +177,7 @@ impl MicroVm {
             // The VMM has the only copy of the guest's memory now. If it cannot be saved, it is asked again later.
             self.state = State::Unconfirmed;
             async {
-                frozen?;
+                frozen.inspect_err(|_| self.watch_room())?;
                 self.pause_to_disk().await
             }
             .await

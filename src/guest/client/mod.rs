@@ -1,6 +1,7 @@
 //! The daemon's side of the guest protocol. The guest is hostile: every wait for something that it
 //! owes has a deadline, and everything kept in memory has a bound.
 
+mod flush;
 mod process;
 
 use std::{
@@ -21,6 +22,7 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 
+pub use self::flush::Flushed;
 use super::{
     Error, Flow, Greeting, Listing, Output, Secret, Upload,
     protocol::{

@@ -3,6 +3,7 @@
 //! It never executes itself again, so it keeps the C library that it started with, whatever the
 //! root file system has.
 
+mod disk;
 mod furnish;
 pub mod modprobe;
 mod network;
@@ -14,7 +15,7 @@ use std::{
     os::fd::AsRawFd,
     path::Path,
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -33,7 +34,10 @@ use super::{
     protocol::{Hello, Savings},
     server::{Platform, Server},
 };
-use crate::{host::lock, vmm::VSOCK_PORT};
+use crate::{
+    host::{blocking, lock},
+    vmm::VSOCK_PORT,
+};
 
 /// Holds the kernel modules, whose names sort in the order to load them.
 pub const MODULES_DIR: &str = "modules";
@@ -65,28 +69,34 @@ pub fn run() -> anyhow::Result<()> {
     load_modules()?;
     let random = fs::File::open("/dev/urandom")?;
     let initramfs = fs::File::open("/")?;
-    let root_by_dax = root::enter()?;
+    let (disk, root_by_dax) = root::enter()?;
     // Relative paths lead into the initramfs, and absolute ones into the root.
     nix::unistd::fchdir(initramfs)?;
     furnish::all()?;
     std::env::set_current_dir("/")?;
     let savings = Savings { root_by_dax, zeroes_freed_memory: zeroes_freed_memory()? };
-    let machine = Machine { random, nonce: Mutex::default(), is_connected: false.into(), savings };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    let machine = Machine { random, disk, nonce: Mutex::default(), is_connected: false.into(), savings };
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime()?.block_on(async {
         let server = Server::start(machine)?;
-        if serial::is_wanted()? {
-            return serial::serve(server).await;
-        }
-        let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))
-            .context("cannot listen on vsock; the kernel needs virtio vsock")?;
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(server.clone().serve(stream))),
-                // Out of descriptors or memory, which passes. PID 1 must not exit.
-                Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
-            }
-        }
+        // The host is listened to on a thread of its own; see `Server::serve`.
+        blocking(move || runtime()?.block_on(listen(server))).await
     })
+}
+
+async fn listen(server: Arc<Server>) -> anyhow::Result<()> {
+    if serial::is_wanted()? {
+        return serial::serve(server).await;
+    }
+    let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))
+        .context("cannot listen on vsock; the kernel needs virtio vsock")?;
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(server.clone().serve(stream))),
+            // Out of descriptors or memory, which passes. PID 1 must not exit.
+            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+    }
 }
 
 /// The kernel hands PID 1, as a variable, any word that it does not know. Of several, the last counts.
@@ -120,6 +130,7 @@ fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) 
 
 struct Machine {
     random: fs::File,
+    disk: disk::Disk,
     nonce: Mutex<Option<String>>,
     is_connected: AtomicBool,
     savings: Savings,
@@ -132,6 +143,10 @@ impl Platform for Machine {
 
     fn savings(&self) -> Option<Savings> {
         Some(self.savings)
+    }
+
+    fn flush(&self, then: Box<dyn FnOnce(io::Result<()>)>) {
+        self.disk.flush(then);
     }
 
     fn greet(&self, hello: Hello) -> io::Result<Option<String>> {

@@ -12,12 +12,16 @@ use nix::{
     sys::stat::{Mode, SFlag, mknod},
 };
 
-use super::{ALL_MODULES_DIR, mount};
+use super::{
+    ALL_MODULES_DIR,
+    disk::{self, Disk},
+    mount,
+};
 use crate::host::durable;
 
-/// Makes it the root, and says whether the image is mapped.
-pub fn enter() -> anyhow::Result<bool> {
-    ensure!(appears("/dev/vdb"), "no disks appeared; the kernel needs virtio_pci and virtio_blk");
+/// Makes it the root. Gives the disk, and whether the image is mapped.
+pub fn enter() -> anyhow::Result<(Disk, bool)> {
+    ensure!(appears(disk::DEVICE), "no disks appeared; the kernel needs virtio_pci and virtio_blk");
     // The image is offered both ways. Mapped, its pages are the host's, and one copy serves all guests.
     let is_mapped = has_persistent_memory()?
         && appears("/dev/pmem0")
@@ -25,8 +29,7 @@ pub fn enter() -> anyhow::Result<bool> {
     if !is_mapped {
         mount("/dev/vda", "/image", "ext4", MsFlags::MS_RDONLY, "")?;
     }
-    // Initialising the inode tables would fill in the sparse disk.
-    mount("/dev/vdb", "/disk", "ext4", MsFlags::MS_NOATIME, "noinit_itable")?;
+    let disk = Disk::mount("/disk")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     // This is a whiteout.
@@ -39,7 +42,7 @@ pub fn enter() -> anyhow::Result<bool> {
     std::env::set_current_dir("/root")?;
     mount(".", "/", "", MsFlags::MS_MOVE, "")?;
     nix::unistd::chroot(".")?;
-    Ok(is_mapped)
+    Ok((disk, is_mapped))
 }
 
 /// Whether there is such a device, and both of the drivers that it takes.

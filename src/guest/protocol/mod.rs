@@ -55,6 +55,9 @@ pub enum Operation {
     /// With the watcher's id.
     Watch(String, WatchAction),
     Load,
+    /// Writes all files out to the disk, and gives the host the blocks of deleted ones. After the reply, writers
+    /// wait until this connection closes or the next handshake comes.
+    Flush,
 }
 
 /// Something that an agent may be able to do. A template keeps the agent that it was built with.
@@ -68,6 +71,8 @@ pub enum Ability {
     Containers,
     /// Keeps processes, sessions and watchers that outlive their connections.
     Processes,
+    /// Answers [`Operation::Flush`].
+    Flush,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -87,6 +92,7 @@ impl Ability {
                  kernel modules, and why a command died)"
             }
             Self::Processes => "sessions, detached processes, terminals and the rest of the E2B SDKs' calls",
+            Self::Flush => "a journal on its disk, and giving the space of deleted files back to the host",
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -102,9 +108,8 @@ impl Default for Abilities {
 impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
-        Self(
-            [Ability::Exec, Ability::Files, Ability::Forward, Ability::Containers, Ability::Processes].into(),
-        )
+        use Ability::*;
+        Self([Exec, Files, Forward, Containers, Processes, Flush].into())
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -118,7 +123,7 @@ impl Abilities {
 }
 
 /// How a guest keeps its RAM small, where its kernel allows.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Savings {
     /// It maps the shared root, and keeps no copy of what it reads there.

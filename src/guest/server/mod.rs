@@ -1,10 +1,11 @@
-//! The guest's side of the protocol. It runs on one thread, as PID 1, on a CAPE node or in the stand-in.
+//! The guest's side of the protocol. It runs as PID 1, on a CAPE node or in the stand-in.
 
 mod accounts;
 mod children;
 mod exec;
 mod family;
 mod files;
+mod flush;
 mod forward;
 mod load;
 mod process;
@@ -37,6 +38,11 @@ pub trait Platform: Send + Sync + 'static {
         None
     }
 
+    /// Writes all files out to the disk, and keeps writers waiting until `then` has returned. This blocks.
+    fn flush(&self, then: Box<dyn FnOnce(io::Result<()>)>) {
+        then(Ok(()));
+    }
+
     /// Whether the agent is PID 1, and so may use the machine's sessions, groups and cgroups as it likes.
     fn owns_machine(&self) -> bool {
         false
@@ -61,6 +67,8 @@ pub struct Server {
     processes: process::Processes,
     watchers: watch::Watchers,
     gauge: load::Gauge,
+    flushes: flush::Flushes,
+    runtime: tokio::runtime::Handle,
 }
 
 type Incoming = FramedRead<Box<dyn AsyncRead + Send + Unpin>, Codec<Request>>;
@@ -77,15 +85,35 @@ impl Server {
             processes: process::Processes::default(),
             watchers: watch::Watchers::default(),
             gauge: load::Gauge::default(),
+            flushes: flush::Flushes::default(),
+            runtime: tokio::runtime::Handle::current(),
         }))
     }
 
     /// Serves one connection to its end.
+    ///
+    /// Handshakes and flushes are answered on the caller's thread, and all else on the one that started the
+    /// server. That one may be waiting for a frozen disk, and it is a handshake that thaws the disk.
     pub async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + 'static) {
         let (from, to) = tokio::io::split(stream);
         let mut incoming: Incoming = FramedRead::new(Box::new(from), Codec::default());
-        let mut outgoing: Outgoing = FramedWrite::new(Box::new(to), Codec::default());
-        let last = self.answer(&mut incoming, &mut outgoing).await.unwrap_or_else(|error| {
+        let outgoing: Outgoing = FramedWrite::new(Box::new(to), Codec::default());
+        let operation = match incoming.next().await {
+            Some(Ok(Frame::Message(Request { operation, .. }))) => Some(operation),
+            _ => None,
+        };
+        let is_urgent = matches!(operation, Some(Operation::Hello(_) | Operation::Flush));
+        let (runtime, work) = (self.runtime.clone(), self.finish(operation, incoming, outgoing));
+        if is_urgent { work.await } else { drop(runtime.spawn(work).await) }
+    }
+
+    async fn finish(
+        self: Arc<Self>,
+        operation: Option<Operation>,
+        mut incoming: Incoming,
+        mut outgoing: Outgoing,
+    ) {
+        let last = self.answer(operation, &mut incoming, &mut outgoing).await.unwrap_or_else(|error| {
             let named =
                 error.get_ref().and_then(|inner| inner.downcast_ref()).map(|Refused(reason, _)| *reason);
             let reason = named.unwrap_or(match error.kind() {
@@ -104,19 +132,28 @@ impl Server {
         }
     }
 
-    async fn answer(self: &Arc<Self>, incoming: &mut Incoming, outgoing: &mut Outgoing) -> io::Result<Reply> {
-        let Some(Ok(Frame::Message(Request { operation, .. }))) = incoming.next().await else {
+    async fn answer(
+        self: &Arc<Self>,
+        operation: Option<Operation>,
+        incoming: &mut Incoming,
+        outgoing: &mut Outgoing,
+    ) -> io::Result<Reply> {
+        let Some(operation) = operation else {
             let message =
                 format!("this template's guest agent (protocol {VERSION}) cannot do that; rebuild it");
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         };
         match operation {
-            Operation::Hello(hello) => Ok(Reply::Welcome {
-                version: VERSION,
-                nonce: self.platform.greet(hello)?,
-                abilities: Abilities::current(),
-                savings: self.platform.savings(),
-            }),
+            Operation::Hello(hello) => {
+                self.flushes.release();
+                Ok(Reply::Welcome {
+                    version: VERSION,
+                    nonce: self.platform.greet(hello)?,
+                    abilities: Abilities::current(),
+                    savings: self.platform.savings(),
+                })
+            }
+            Operation::Flush => flush::run(self, incoming, outgoing).await.map(|()| Reply::Done),
             Operation::Exec(exec) => exec::run(self, exec, incoming, outgoing).await.map(Reply::Exited),
             Operation::File(request) => {
                 files::carry_out(self, request, incoming, outgoing).await.map(|()| Reply::Done)

@@ -27,6 +27,7 @@ use crate::{
         error::{Code, Coded, warn},
         fault,
         jobs::{self, Ending},
+        lock,
     },
     scheduler::{Amounts, Grant, InUse},
 };
@@ -186,7 +187,14 @@ impl Owner {
         let runs = matches!(self.handle.state(), State::Running | State::Unconfirmed);
         if runs && self.handle.record().backend.saves() && self.registry.pauses_at_stop.load(Ordering::SeqCst)
         {
-            warn(self.pause(Some("for a shutdown")).await, "a sandbox will be lost with the host");
+            let paused = self.pause(Some("for a shutdown")).await;
+            if paused.is_err() {
+                lock(&self.registry.not_paused).push(self.entry.id.clone());
+            }
+            warn(paused, "a sandbox's processes will be lost with the host");
+            // Nobody waits for this pause's checksums, and no later daemon would take them soon.
+            self.commands.close();
+            self.tidy().await;
         }
         Leave::Stopping
     }
@@ -311,7 +319,12 @@ impl Owner {
             .map(|after| Instant::now() + after);
         tenant.may_leave_from((status.state == State::Running).then_some(self.not_before));
         let guest = (status.state == State::Running).then(|| self.machine.guest().ok()).flatten();
-        self.handle.published.send_modify(|published| (published.status, published.guest) = (status, guest));
+        self.handle.published.send_modify(|published| {
+            if let Some(profile) = status.profile.as_deref().filter(|new| **new != published.record.profile) {
+                Arc::make_mut(&mut published.record).profile = profile.clone();
+            }
+            (published.status, published.guest) = (status, guest);
+        });
         match &self.holding {
             _ if holds == Amounts::default() => self.holding = None,
             Some(grant) => grant.resize(holds),

@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::{MAKE_ROOM, Owner};
 use crate::{
     backend::{Request, State, Verdict},
-    host::{blocking, error::Code, fault},
+    host::{blocking, durable, error::Code, fault},
     sandbox::{
         SandboxInfo,
-        handle::{Amendment, Command, Reply, Woken},
+        handle::{Amendment, Command, Original, Reply, Woken},
         record::SandboxRecord,
     },
     scheduler::Grant,
@@ -34,8 +34,8 @@ impl Owner {
             }
             Command::Pause(reply) => drop(reply.send(self.pause(None).await.map(|()| self.info()))),
             Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
-            Command::Halt(draft, reply) => drop(reply.send(self.halt(draft).await)),
-            Command::Rollback(snapshot, reply) => drop(reply.send(self.rollback(snapshot).await)),
+            Command::Rollback(snapshot, room, reply) => drop(reply.send(self.rollback(snapshot, room).await)),
+            Command::Reboot(force, room, reply) => drop(reply.send(self.reboot(force, room).await)),
             Command::Amend(change, reply) => drop(reply.send(self.amend(change).await.map(|()| self.info()))),
         }
         Ok(())
@@ -86,6 +86,8 @@ impl Owner {
         }
         let (start, entry, record) = (Instant::now(), self.entry.clone(), self.handle.record());
         self.creator = Some(reply);
+        // Only a guest with a disk has anything that a power cut could spare.
+        let has_files = record.backend.saves() && record.profile.agent;
         let created = async {
             blocking({
                 let entry = entry.clone();
@@ -95,7 +97,12 @@ impl Owner {
             fault::step("create.begun")?;
             self.machine.create().await?;
             fault::step("create.started")?;
-            Ok(blocking(move || entry.commit()).await?)
+            Ok(blocking(move || {
+                entry
+                    .commit()
+                    .and_then(|()| if has_files { durable::sync_parent(&entry.record()) } else { Ok(()) })
+            })
+            .await?)
         };
         match created.await {
             Ok(()) => self.report("create", None, start, Ok(()))?,
@@ -148,33 +155,60 @@ impl Owner {
         self.report("resume", None, start, resumed)
     }
 
-    async fn snapshot(&mut self, draft: Draft) -> anyhow::Result<()> {
+    async fn snapshot(&mut self, draft: Draft) -> anyhow::Result<Original> {
         self.permits(Request::Snapshot).await?;
+        let original =
+            Original { record: self.handle.record(), is_paused: self.handle.state() == State::Paused };
         let start = Instant::now();
         let saved = self.machine.snapshot(&draft).await;
-        self.report("snapshot", None, start, saved)
+        self.report("snapshot", None, start, saved).map(|()| original)
     }
 
-    async fn halt(&mut self, draft: Draft) -> anyhow::Result<()> {
+    async fn rollback(
+        &mut self,
+        snapshot: Arc<Template>,
+        room: Option<Grant>,
+    ) -> anyhow::Result<Woken<SandboxInfo>> {
         self.permits(Request::Rollback).await?;
-        let start = Instant::now();
-        let halted = self.machine.halt(&draft).await;
-        self.report("halt", None, start, halted)
+        let will_run = self.handle.state() != State::Paused;
+        if will_run && let Some(needs_room) = self.keep_or_settle_in(room) {
+            return Ok(needs_room);
+        }
+        let (start, name) = (Instant::now(), snapshot.record.name.clone());
+        let profile = self.handle.record().profile.rolled_back_to(&snapshot.record);
+        let swapped = self.machine.rollback(snapshot, profile).await;
+        self.go_on("rollback", Some(&name), start, swapped, will_run).await
     }
 
-    async fn rollback(&mut self, snapshot: Arc<Template>) -> anyhow::Result<Woken<SandboxInfo>> {
+    async fn reboot(&mut self, force: bool, room: Option<Grant>) -> anyhow::Result<Woken<SandboxInfo>> {
         self.permits(Request::Rollback).await?;
-        let (start, before, name) = (Instant::now(), self.machine.status(), snapshot.record.name.clone());
-        let swapped = self.machine.rollback(snapshot).await;
-        if swapped.is_ok() && before.vmm_pid.is_some() {
-            // It keeps its room, and does not queue again.
-            self.emit("rollback", Some(&name), start, swapped)?;
+        if let Some(needs_room) = self.keep_or_settle_in(room) {
+            return Ok(needs_room);
+        }
+        let start = self.announce(State::Resuming);
+        let booted = self.machine.reboot(self.handle.record().profile.clone(), force).await;
+        self.go_on("reboot", None, start, booted, true).await
+    }
+
+    /// A sandbox that has a VMM keeps its room, and does not queue again.
+    fn keep_or_settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
+        if self.machine.status().vmm_pid.is_some() { None } else { self.settle_in(room) }
+    }
+
+    /// Finishes an operation that has left the machine paused with another image. No request comes in between.
+    async fn go_on(
+        &mut self,
+        event: &str,
+        detail: Option<&str>,
+        start: Instant,
+        outcome: anyhow::Result<()>,
+        will_run: bool,
+    ) -> anyhow::Result<Woken<SandboxInfo>> {
+        if outcome.is_ok() && will_run {
+            self.emit(event, detail, start, outcome)?;
             self.resume().await?;
         } else {
-            self.report("rollback", Some(&name), start, swapped)?;
-            if before.state != State::Paused {
-                return Ok(Woken::NeedsRoom(before.needs));
-            }
+            self.report(event, detail, start, outcome)?;
         }
         Ok(Woken::Running(self.info()))
     }

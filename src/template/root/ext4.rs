@@ -15,17 +15,19 @@ use crate::host::{error::blame_full_disk, find_tool, size::Size, sparse};
 
 pub const BLOCK: u64 = 4096;
 pub const INODE: usize = 256;
-/// With no journal, backups or inode tables written, an empty disk allocates almost nothing, and
-/// a clone has almost nothing to copy. A disk is only ever used with the RAM that it was paused
-/// with, so it never needs recovery.
-const DISK_FEATURES: &str = "^has_journal,^resize_inode,sparse_super2";
+/// With no backups, and with the inode tables and the journal left unwritten, an empty disk allocates almost
+/// nothing, and a clone has almost nothing to copy.
+const DISK_FEATURES: &str = "has_journal,^resize_inode,sparse_super2";
 /// All are named, and none adds a checksum to an inode, because torpor writes into those itself.
 const ROOT_FEATURES: &str = "none,dir_index,dir_nlink,ext_attr,extent,extra_isize,filetype,flex_bg,huge_file,\
                              large_file,sparse_super,sparse_super2,uninit_bg";
 const OPTIONS: &str = "lazy_itable_init=1,num_backup_sb=0,root_owner=0:0";
 
 pub fn make_writable(image: &Path, size: Size) -> anyhow::Result<()> {
-    mke2fs(image, size, &["-O", DISK_FEATURES, "-E", OPTIONS].map(OsStr::new))
+    // Each pause discards the journal, which takes the longer the larger that is.
+    let journal = if size < Size::mib(128) { "size=4" } else { "size=16" };
+    let options = format!("{OPTIONS},lazy_journal_init=1");
+    mke2fs(image, size, &["-O", DISK_FEATURES, "-J", journal, "-E", &options].map(OsStr::new))
 }
 
 /// Makes an image that holds `tree`, and has room for `later` too. The host's extended attributes are

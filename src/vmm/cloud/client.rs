@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{Overrides, SnapshotType, config};
 use crate::vmm::{
-    Blueprint, Deadlines, DeviceCounters, Dialect, Error, MEMORY_FILE, VmState,
+    Deadlines, DeviceCounters, Dialect, Error, MEMORY_FILE, VmState,
     error::{Cause, Reason},
 };
 
@@ -95,8 +95,8 @@ impl Client {
         Ok(devices)
     }
 
-    pub async fn boot(&self, blueprint: &Blueprint, dialect: Dialect) -> Result<(), Error> {
-        self.put("vm.create", Some(config::to_boot(blueprint, dialect)), self.deadlines.call).await?;
+    pub async fn boot(&self, config: Value) -> Result<(), Error> {
+        self.put("vm.create", Some(config), self.deadlines.call).await?;
         self.put("vm.boot", None, self.deadlines.call).await
     }
 

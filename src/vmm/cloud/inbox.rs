@@ -27,13 +27,22 @@ pub struct Missed;
 #[derive(Debug)]
 pub struct Gate(fs::File);
 
-pub fn make(working_dir: &Path, source: &Source, is_held: bool) -> anyhow::Result<Option<Gate>> {
+pub fn make(
+    working_dir: &Path,
+    source: &Source,
+    is_held: bool,
+    is_cube: bool,
+) -> anyhow::Result<Option<Gate>> {
     let dir = working_dir.join(DIR);
     let link = |name, to| {
         fs::os::unix::fs::symlink(Path::new("..").join(&source.from_inside).join(to), dir.join(name))
     };
     fs::create_dir(&dir)?;
-    link(CONFIG_FILE, CONFIG_FILE)?;
+    let mut config = serde_json::from_slice(&fs::read(source.dir.join(CONFIG_FILE))?)?;
+    if !is_cube {
+        super::disk::write_directly(&mut config, working_dir);
+    }
+    fs::write(dir.join(CONFIG_FILE), config.to_string())?;
     link(STATE_FILE, STATE_FILE)?;
     if !source.takes_overlay {
         // That is right whether the VMM maps it or reads it.

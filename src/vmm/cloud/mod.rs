@@ -3,6 +3,7 @@
 mod arm;
 mod client;
 mod config;
+mod disk;
 mod inbox;
 mod options;
 mod peer;
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::{
     client::{Client, Info},
     config::{VSOCK_SOCKET, has_network_device},
+    disk::has_lost_a_write,
     options::{Overrides, SnapshotType},
     vsock::VSOCK_PORT,
 };
@@ -118,12 +120,16 @@ impl Driver for Cloud {
     }
 
     async fn boot(&self, blueprint: &Blueprint) -> anyhow::Result<()> {
-        Ok(self.api.boot(blueprint, self.release.dialect).await?)
+        let mut config = config::to_boot(blueprint, self.release.dialect);
+        if !self.is_cube() {
+            disk::write_directly(&mut config, self.instance.dir());
+        }
+        Ok(self.api.boot(config).await?)
     }
 
     async fn stage(&self, source: &Source, has_overlay: bool) -> anyhow::Result<()> {
-        let (dir, from) = (self.instance.dir().to_owned(), source.clone());
-        *lock(&self.gate) = blocking(move || inbox::make(&dir, &from, has_overlay)).await?;
+        let (dir, from, is_cube) = (self.instance.dir().to_owned(), source.clone(), self.is_cube());
+        *lock(&self.gate) = blocking(move || inbox::make(&dir, &from, has_overlay, is_cube)).await?;
         Ok(())
     }
 

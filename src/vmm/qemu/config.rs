@@ -202,13 +202,15 @@ impl Config {
             .add("-global", "apic-common.vapic=off")
             .socket("console", CONSOLE_SOCKET)
             .add("-serial", "chardev:console");
-        for (id, path, address, read_only) in [("root", &self.root, 3, "on"), ("disk", &self.disk, 4, "off")]
+        // A guest's flush reaches the host's device. A write that the host refuses stops the VM, and is kept.
+        let writable = "cache=writeback,discard=unmap,werror=stop";
+        for (id, path, address, access) in
+            [("root", &self.root, 3, "read-only=on"), ("disk", &self.disk, 4, writable)]
         {
             let Some(path) = path.as_deref().map(escaped_path) else { continue };
-            // A disk is used only with the RAM that it was saved with, and is synced with that.
-            let options = "format=raw,if=none,cache=unsafe,file.locking=off,werror=report,rerror=report";
+            let options = "format=raw,if=none,file.locking=off,rerror=report";
             arguments
-                .add("-drive", format!("id={id},file.filename={path},read-only={read_only},{options}"))
+                .add("-drive", format!("id={id},file.filename={path},{access},{options}"))
                 .add("-device", format!("virtio-blk-pci,drive={id},addr={address}"));
         }
         if let Some((root, Size(bytes))) = self.root.as_deref().map(escaped_path).zip(self.mapped_root) {

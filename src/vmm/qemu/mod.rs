@@ -335,6 +335,10 @@ impl Driver for Qemu {
         true
     }
 
+    async fn blocked_on_disk(&self) {
+        self.qmp.blocked_on_disk().await;
+    }
+
     async fn guest_ending(&self, _: &str, _: bool) -> Option<&'static str> {
         match self.qmp.shutdown_reason().await? {
             "guest-reset" | "guest-panic" => Some("the guest panicked or rebooted"),

@@ -1,8 +1,16 @@
 //! QEMU's machine protocol: one JSON object to a line, with a deadline on every command.
 
-use std::{io, path::PathBuf, sync::OnceLock, time::Duration};
+use std::{
+    io,
+    path::PathBuf,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use futures_util::{SinkExt, StreamExt};
+use futures_util::{FutureExt, SinkExt, StreamExt};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{net::UnixStream, sync::Mutex};
@@ -14,6 +22,7 @@ use crate::{
 };
 
 const LONGEST_LINE: usize = 1 << 20;
+const EVENT_POLL: Duration = Duration::from_millis(250);
 
 type Lines = Framed<UnixStream, LinesCodec>;
 
@@ -25,6 +34,8 @@ pub struct Qmp {
     lines: Mutex<Option<Lines>>,
     /// Why QEMU said that it was shutting down.
     shutdown: OnceLock<String>,
+    /// Whether a failed write has stopped the VM since it last ran.
+    is_blocked: AtomicBool,
 }
 
 /// A reply, or an event.
@@ -47,7 +58,13 @@ struct Complaint {
 impl Qmp {
     /// Connects at the first command.
     pub fn new(socket: PathBuf, deadlines: Deadlines) -> Self {
-        Self { socket, deadlines, lines: Mutex::default(), shutdown: OnceLock::new() }
+        Self {
+            socket,
+            deadlines,
+            lines: Mutex::default(),
+            shutdown: OnceLock::new(),
+            is_blocked: false.into(),
+        }
     }
 
     /// Uses a connection that is made already. Nothing is sent before the first command.
@@ -110,6 +127,16 @@ impl Qmp {
         self.shutdown.get().map(String::as_str)
     }
 
+    /// Waits until a failed write has stopped the VM. Events are read only between commands, hence the timer.
+    pub async fn blocked_on_disk(&self) {
+        while !self.is_blocked.load(Ordering::Relaxed) {
+            tokio::time::sleep(EVENT_POLL).await;
+            if let Some(lines) = self.lines.try_lock().ok().as_mut().and_then(|lines| lines.as_mut()) {
+                while let Some(Ok(_)) = self.receive(lines).now_or_never() {}
+            }
+        }
+    }
+
     pub async fn run(&self, command: &'static str, arguments: Value) -> Result<(), Error> {
         self.call::<Value>(command, arguments).await.map(drop)
     }
@@ -170,8 +197,13 @@ impl Qmp {
         tokio::task::coop::consume_budget().await;
         let line = lines.next().await.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))??;
         let message: Message = serde_json::from_str(&line).unwrap_or_default();
-        if let ("SHUTDOWN", Some(reason)) = (message.event.as_str(), message.data["reason"].as_str()) {
-            let _ = self.shutdown.set(reason.into());
+        match (message.event.as_str(), message.data["reason"].as_str()) {
+            ("SHUTDOWN", Some(reason)) => drop(self.shutdown.set(reason.into())),
+            ("BLOCK_IO_ERROR", _) if message.data["action"] == "stop" => {
+                self.is_blocked.store(true, Ordering::Relaxed)
+            }
+            ("RESUME", _) => self.is_blocked.store(false, Ordering::Relaxed),
+            _ => {}
         }
         Ok(message)
     }

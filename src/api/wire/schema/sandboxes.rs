@@ -86,7 +86,8 @@ describe! {
 describe! {
     struct Event for Event {
         time: String,
-        /// `create`, `pause`, `resume`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `adopt`, `fail`, `kill`,
+        /// `create`, `pause`, `resume`, `checksum`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `reboot`,
+        /// `adopt`, `fail`, `kill`,
         /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. More may be added.
         event: String,
         /// The sandbox.
@@ -108,6 +109,8 @@ describe! {
         state: StateName,
         /// Why the state is `failed`.
         error: Option<String>,
+        /// Why its guest is stopped although it is not paused: the host has no room for its writes.
+        stalled: Option<String>,
         backend: Backend,
         /// On CAPE, the image.
         template: String,
