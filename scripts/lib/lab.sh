@@ -64,6 +64,7 @@ write_job() {
         cat <<'SCRATCH'
 TMPDIR=$(mktemp -d -p /var/tmp) && export TMPDIR && trap 'rm -rf "$TMPDIR"' EXIT
 chmod 755 "$TMPDIR"
+[[ -e /dev/loop0 ]] || modprobe loop
 SCRATCH
         declare -p "${!TORPOR_MODEL_@}" HOME | grep TORPOR_MODEL_ || true
     } >"$1/run"

@@ -134,6 +134,7 @@ impl Manifest {
     ) -> io::Result<Sums> {
         /// Reading this much takes about as long as the rest of a pause's writing.
         const QUICK: u64 = 32 << 20;
+        sums.settle(image)?;
         sums.complete(
             image,
             &Part::ALL,

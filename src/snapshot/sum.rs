@@ -141,6 +141,16 @@ impl Sums {
         Ok(())
     }
 
+    /// Gives each file that has been written a new version, for a new manifest. Checksums that hold are kept.
+    pub(super) fn settle(&mut self, image: &Image) -> io::Result<()> {
+        *self = std::mem::take(self).current(image);
+        for part in Part::ALL.into_iter().filter(|part| part.of(image).exists()) {
+            let Version(modified) = Version::settle(&part.of(image))?;
+            self.0.entry(part).and_modify(|entry| entry.modified = modified);
+        }
+        Ok(())
+    }
+
     /// Takes those that are not known yet, of the files among `parts` that hold at most `largest` bytes.
     pub(super) fn complete(
         &mut self,
@@ -156,7 +166,7 @@ impl Sums {
                 && fs::exists(&path)?
                 && fs::metadata(&path)?.blocks() * 512 <= largest
             {
-                let modified = Version::settle(&path)?.0;
+                let modified = fs::metadata(&path)?.mtime();
                 self.0.insert(*part, Entry { modified, sum: Sum::of(&path, stop)? });
             }
         }

@@ -86,6 +86,13 @@ struct Run {
     brake: Option<brake::Brake>,
 }
 
+impl Run {
+    /// Says why the run is about to end. The first reason stands.
+    fn tell_commands(&self, why: &str) {
+        self.ended.send_modify(|reason| _ = reason.get_or_insert_with(|| why.into()));
+    }
+}
+
 /// Work that no reply waits for.
 enum Chore {
     ExpireSnapshot,
@@ -234,7 +241,7 @@ impl MicroVm {
     /// Ends the VMM, if there is one, after telling the commands in it why.
     async fn end_run(&mut self, why: &str) {
         if let Some(run) = &self.run {
-            run.ended.send_replace(Some(why.to_owned()));
+            run.tell_commands(why);
             self.meter.detach();
             run.vmm.stop().await;
         }

@@ -63,6 +63,7 @@ impl MicroVm {
             if flushed.is_some() {
                 warn(vmm.pause().await, "cannot stop a guest before its reboot");
             }
+            self.run()?.tell_commands("was rebooted");
             self.fail("it was stopped for a reboot; reboot it again if that has not finished".into()).await;
         }
         let booted = self.boot_copy(payload, profile).await;
