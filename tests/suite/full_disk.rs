@@ -105,10 +105,12 @@ impl Trial {
     fn files(&self) -> BTreeSet<PathBuf> {
         let walk =
             walkdir::WalkDir::new(&self.host.state).into_iter().flatten().map(|found| found.into_path());
-        walk.filter(|path| {
-            !path.ancestors().skip(1).any(|dir| dir.ends_with("run")) || path.ends_with("outbox")
-        })
-        .collect()
+        // The reserve is empty space, which comes and goes with the disk's size.
+        walk.filter(|path| !path.ends_with("reserve"))
+            .filter(|path| {
+                !path.ancestors().skip(1).any(|dir| dir.ends_with("run")) || path.ends_with("outbox")
+            })
+            .collect()
     }
 
     /// Says whether there was room for all of it, and gives the steps that it went through.
