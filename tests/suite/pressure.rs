@@ -34,7 +34,7 @@ fn a_daemon_with_too_few_descriptors_for_its_vmms_does_not_start_and_ends_none()
         refused(&daemon.wait_with_output().unwrap(), 1, "LimitNOFILE=");
         assert_eq!(host.processes(), vmms);
     }
-    host.start_with(serve_with_files(&host, 340));
+    host.start_with(serve_with_files(&host, 400));
     fleet[..60].iter().for_each(|sandbox| sandbox.becomes("running"));
     assert_eq!(host.processes(), vmms);
     fleet.iter().for_each(|sandbox| drop(sandbox.pause()));
@@ -65,7 +65,7 @@ fn a_record_that_cannot_be_read_is_not_taken_for_damaged() {
 #[test]
 fn creates_are_refused_while_pauses_and_kills_still_have_descriptors() {
     let host = Host::configured("admission.memory_budget = '64G'");
-    host.allow_files(256);
+    host.allow_files(288);
     let (made, turned_down): (Vec<_>, Vec<_>) =
         (0..120).map(|_| host.post("/v1/sandboxes", json!({}))).partition(|reply| reply.status == 201);
     assert!(made.len() >= 10 && !turned_down.is_empty());
