@@ -213,3 +213,19 @@ def test_a_dead_node_fails_its_own_sandboxes_until_it_is_back(site, pool):
     assert "c" not in {pool.create().host for _ in range(6)}
     site.nodes["c"] = site.join("c")
     assert lost.exec("cat note").stdout == "kept\n"
+
+
+def test_rays_other_losses_count_as_a_lost_host(monkeypatch):
+    from ray.exceptions import ObjectLostError, OutOfMemoryError
+    from torpor.pool import _cluster
+
+    cluster = _cluster.Cluster()
+    monkeypatch.setattr(cluster, "_recover", _cluster.Unanswered)
+    for loss in (OutOfMemoryError("the node is nearly full"), ObjectLostError("00", None, "")):
+
+        def get(_, loss=loss):
+            raise loss
+
+        monkeypatch.setattr(_cluster.ray, "get", get)
+        with pytest.raises(_cluster.TransportError):
+            cluster.finish("a", None)

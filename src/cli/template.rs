@@ -110,6 +110,12 @@ impl Template {
 /// Turns the request's image into a path that the daemon can read, for as long as the result is kept.
 async fn find_image(recipe: &mut TemplateRequest) -> anyhow::Result<Option<Pulled>> {
     let Some(image) = &recipe.image else { return Ok(None) };
+    if ["Dockerfile", "Containerfile"].iter().any(|name| image.join(name).is_file()) {
+        anyhow::bail!(
+            "{image:?} is a directory with a Dockerfile, which torpor does not build; run `docker build -t NAME` on \
+             it and give --image NAME, or give --image docker://NAME for an image in a registry"
+        );
+    }
     // A directory that only happens to have an image's name, as `python` might, is not meant.
     let is_at_hand =
         image.is_file() || ["index.json", "manifest.json"].iter().any(|name| image.join(name).exists());

@@ -61,6 +61,10 @@ impl Cgroup {
     /// Makes it if need be, with its limits, and opens it.
     pub fn open(&self) -> io::Result<fs::File> {
         fs::create_dir_all(&self.dir)?;
+        // A restart of the unit that delegates the parent makes it afresh, with no controllers handed down.
+        if let Some(parent) = self.dir.parent().filter(|_| !self.dir.join("memory.max").exists()) {
+            claim(parent).map_err(io::Error::other)?;
+        }
         let vcpus = u32::from(self.vcpus);
         for (file, value) in [
             ("memory.max", self.memory.0.to_string()),

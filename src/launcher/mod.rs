@@ -22,11 +22,11 @@ pub use self::{
 use crate::{
     host::{blocking, durable, error::warn, lock},
     snapshot::{self, Image, Method, ProvenVmm},
-    vmm::{Program, Release, Starter},
+    vmm::{Kvm, Program, Release, Starter},
 };
 
 /// Changes when the binary is replaced.
-type Stamp = (u64, u64, i64, i64);
+type Stamp = (u64, u64, i64, i64, bool);
 
 pub struct Launcher {
     pub starter: Starter,
@@ -119,7 +119,8 @@ impl Launcher {
     pub async fn proof(&self) -> anyhow::Result<ProofReport> {
         let program = self.starter.program.locate()?;
         let binary = fs::metadata(&program)?;
-        let stamp = (binary.ino(), binary.len(), binary.mtime(), binary.mtime_nsec());
+        // KVM's module may load after the daemon has started, and QEMU must then stop emulating.
+        let stamp = (binary.ino(), binary.len(), binary.mtime(), binary.mtime_nsec(), Kvm::opens());
         let known = || lock(&self.proved).clone().filter(|(proved, _)| *proved == stamp);
         if let Some((_, report)) = known() {
             return Ok(report);

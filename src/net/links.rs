@@ -33,7 +33,11 @@ pub fn add_tap(name: &str, group: u32, mac: [u8; 6]) -> anyhow::Result<()> {
 
 /// Makes a pair of devices: `near` here, and `far` in `namespace`.
 pub fn add_pair(near: &str, far: &str, namespace: &fs::File) -> anyhow::Result<()> {
-    let pair = LinkVeth::new(far, near).setns_by_fd(namespace.as_raw_fd()).build();
+    // udev would replace a random address, after `near` had learnt it.
+    let pair = LinkVeth::new(far, near)
+        .address(super::DOWNLINK_MAC.into())
+        .setns_by_fd(namespace.as_raw_fd())
+        .build();
     ask(async |kernel| kernel.link().add(pair).execute().await)
         .with_context(|| format!("cannot make the link {far}"))
 }

@@ -10,6 +10,7 @@
 //! while the daemon or the VMM holds it, and the kernel then removes its devices. So no crash can
 //! leak one, and since the daemon holds it through a pause, a resume has only to enter it.
 
+mod firewall;
 mod links;
 mod namespace;
 mod rules;
@@ -34,6 +35,7 @@ const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const UPLINK: &str = "uplink";
 /// Starts the name of each uplink's other end.
 const DOWNLINK: &str = "torpor-";
+const DOWNLINK_MAC: [u8; 6] = [2, 0, 0, 0, 0, 3];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

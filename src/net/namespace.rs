@@ -10,7 +10,7 @@ use anyhow::Context;
 use fs_err as fs;
 
 use super::{
-    DOWNLINK, GATEWAY, GATEWAY_MAC, NETMASK, Network, Settings, TAP, UPLINK, links, rules,
+    DOWNLINK, GATEWAY, GATEWAY_MAC, NETMASK, Network, Settings, TAP, UPLINK, firewall, links, rules,
     tools::{in_new_namespace, inside, nft, this_namespace},
 };
 use crate::host::{fault, lock, on_own_thread};
@@ -49,8 +49,10 @@ impl Namespace {
             nix::ifaddrs::getifaddrs()?.filter_map(|found| Some(found.address?.as_sockaddr_in()?.ip()));
         let host: Vec<_> = addresses.filter(|address| !settings.range.contains(address)).collect();
         let resolver = settings.resolver();
-        inside(&self.0, || nft(&rules::for_sandbox(settings, resolver, &host)))?;
-        nft(&rules::for_host(settings, resolver))
+        inside(&self.0, || nft(&[], &rules::for_sandbox(settings, resolver, &host)).map(drop))?;
+        nft(&[], &rules::for_host(settings, resolver))?;
+        firewall::let_guests_pass()
+            .context("the host's firewall drops forwarded packets, and cannot be opened")
     }
 
     fn link(&self, settings: &Settings) -> anyhow::Result<()> {

@@ -19,6 +19,8 @@ const CLOSED: [&str; 11] = [
     "198.18.0.0/15",
     "224.0.0.0/3",
 ];
+/// Guests take every link for 1500 bytes, and clouds and VPNs have smaller ones.
+const CLAMP: &str = "tcp flags syn / syn,rst tcp option maxseg size set rt mtu";
 const PORT: &str = "meta l4proto { tcp, udp } th dport";
 
 /// For a sandbox's namespace. They hold its VMM as they hold its guest.
@@ -74,7 +76,9 @@ pub fn for_host(settings: &Settings, resolver: Option<Ipv4Addr>) -> String {
             }}
             chain forward {{
                 type filter hook forward priority filter;
+                iifname {links:?} {CLAMP}
                 oifname != {links:?} accept
+                {CLAMP}
                 ct state established,related accept
                 drop
             }}

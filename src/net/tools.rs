@@ -14,14 +14,19 @@ use nix::{
 
 use crate::host::{find_tool, on_own_thread};
 
-pub fn nft(rules: &str) -> anyhow::Result<()> {
+/// Runs `rules` as one transaction, and gives what that prints.
+pub fn nft(options: &[&str], rules: &str) -> anyhow::Result<String> {
     let mut input = std::fs::File::from(memfd_create("nft", MFdFlags::MFD_CLOEXEC)?);
     writeln!(input, "{rules}")?;
     input.rewind()?;
-    let ran =
-        Command::new(find_tool("nft", "nftables")?).args(["-f", "-"]).env_clear().stdin(input).output()?;
+    let ran = Command::new(find_tool("nft", "nftables")?)
+        .args(options)
+        .args(["-f", "-"])
+        .env_clear()
+        .stdin(input)
+        .output()?;
     ensure!(ran.status.success(), "nft failed: {}", String::from_utf8_lossy(&ran.stderr).trim_end());
-    Ok(())
+    Ok(String::from_utf8(ran.stdout)?)
 }
 
 /// The calling thread's.

@@ -36,12 +36,15 @@ pub fn pull(name: &str, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
     let remote = name.strip_prefix("docker://");
     for engine in ["docker", "podman"].into_iter().filter(|_| remote.is_none()) {
-        if run(Command::new(engine).args(["image", "inspect", name]).stdout(Stdio::null())).is_ok() {
+        // By a name with no tag, `save` would take every tag.
+        if let Ok(id) = run(Command::new(engine)
+            .args(["image", "inspect", "--format", "{{.Id}}", name])
+            .stdout(Stdio::piped()))
+        {
             note(&format!("saving {name} from {engine}'s store"));
             let saved = tempfile::Builder::new().prefix("saved").tempdir_in(&dir)?;
             let image = saved.path().join("image.tar");
-            run(Command::new(engine).args(["save", "-o"]).arg(&image).arg(name).stdout(Stdio::null()))
-                .with_context(|| format!("`{engine} save {name}` failed"))?;
+            save(engine, id.trim(), &image).with_context(|| format!("`{engine} save {name}` failed"))?;
             return Ok(Pulled { image, tag: None, _saved: Some(saved) });
         }
     }
@@ -79,7 +82,7 @@ fn from_registry(name: &str, dir: &Path, note: impl Fn(&str)) -> anyhow::Result<
         }
         match run(skopeo.stdout(std::io::stderr())) {
             Err(error) if is_cached => note(&format!("using the cached {name}, since {error:#}")),
-            outcome => outcome?,
+            outcome => drop(outcome?),
         }
         nix::unistd::syncfs(&lock)?;
     }
@@ -104,9 +107,19 @@ fn without_idle_tag(name: &str) -> String {
     format!("{bare}@{digest}")
 }
 
-fn run(command: &mut Command) -> anyhow::Result<()> {
+/// Through a pipe, since Ubuntu's snap of Docker may not write to files outside its own directories.
+fn save(engine: &str, id: &str, to: &Path) -> anyhow::Result<()> {
+    let ((mut archive, output), mut file) = (std::io::pipe()?, fs::File::create(to)?);
+    let copy = std::thread::spawn(move || std::io::copy(&mut archive, &mut file));
+    let saved = run(Command::new(engine).args(["save", id]).stdout(output));
+    copy.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    saved.map(drop)
+}
+
+/// Gives its standard output, if that is piped.
+fn run(command: &mut Command) -> anyhow::Result<String> {
     let output = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn()?.wait_with_output()?;
     let words = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}", words.lines().last().unwrap_or("it failed").trim());
-    Ok(())
+    Ok(String::from_utf8(output.stdout)?)
 }

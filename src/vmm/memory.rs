@@ -14,7 +14,7 @@ use nix::{
     sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev},
     unistd::Pid,
 };
-use procfs::process::{MMPermissions, Process};
+use procfs::process::{MMPermissions, MMapPath, Process};
 
 use crate::host::{
     ranges::Ranges,
@@ -35,6 +35,13 @@ pub struct GuestMemory {
     mappings: Vec<Mapping>,
 }
 
+/// A library on another file system may have the base's inode number. The device does not tell them apart, since
+/// btrfs and overlayfs report another one here than to `stat`.
+fn is_a_base(mapped: &MMapPath) -> bool {
+    let MMapPath::Path(path) = mapped else { return false };
+    path.to_string_lossy().trim_end_matches(" (deleted)").ends_with(".mem")
+}
+
 impl GuestMemory {
     /// Succeeds only if the process maps all of `base` privately, and can be read.
     pub fn open(pid: i32, base: &Path) -> io::Result<Self> {
@@ -43,7 +50,9 @@ impl GuestMemory {
         let mut mappings: Vec<_> = maps
             .into_iter()
             .filter(|map| {
-                map.inode == base.ino() && map.perms.contains(MMPermissions::PRIVATE | MMPermissions::WRITE)
+                map.inode == base.ino()
+                    && is_a_base(&map.pathname)
+                    && map.perms.contains(MMPermissions::PRIVATE | MMPermissions::WRITE)
             })
             .map(|map| Mapping {
                 address: map.address.0,

@@ -13,6 +13,8 @@ use crate::host::{arch::IS_ARM, error::Code};
 /// What the stand-in is called, in either dialect.
 pub const STAND_IN: &str = "stand-in";
 const QEMU: &str = "qemu-system-x86_64";
+/// Where RHEL and its relatives keep it.
+const QEMU_KVM: &str = "/usr/libexec/qemu-kvm";
 pub(super) const ON_ARM: &str = "on arm64 torpor does not drive QEMU, so install Cloud Hypervisor, name it with \
     --vmm PATH, or try torpor on its stand-in with --vmm sim";
 
@@ -48,13 +50,15 @@ impl Program {
     pub fn locate(&self) -> anyhow::Result<PathBuf> {
         let remedy = match self.path == Path::new(QEMU) {
             _ if IS_ARM => ON_ARM,
-            true => "install the package qemu-system-x86, or name the program with --vmm PATH",
+            true => "install the package qemu-system-x86 or qemu-kvm, or name the program with --vmm PATH",
             false => {
                 "install Cloud Hypervisor, name it with --vmm PATH, use QEMU with --vmm qemu, or try torpor on \
                  its stand-in with --vmm sim"
             }
         };
-        let found = which::which(&self.path).map_err(|_| {
+        let elsewhere =
+            |missing| if self.path == Path::new(QEMU) { which::which(QEMU_KVM) } else { Err(missing) };
+        let found = which::which(&self.path).or_else(elsewhere).map_err(|_| {
             Code::VmmUnavailable
                 .error(format!("cannot find the VMM {:?}, or it is not executable; {remedy}", self.path))
         })?;
@@ -87,6 +91,10 @@ impl Kvm {
             Ok(_) if Path::new("/sys/module/kvm_pvm").exists() => Self::Pvm,
             Ok(_) => Self::Usable,
         }
+    }
+
+    pub fn opens() -> bool {
+        !matches!(Self::find(), Self::Unusable(_))
     }
 
     /// Why Linux does not boot on it, if it does not.

@@ -139,6 +139,8 @@ fn a_vmm_has_limits_and_an_oom_kill_is_named(tier: Tier) {
     other.pause();
     host.crash_and_restart();
     sandbox.pause();
+    // This is what a restart of torpor-vmms.service leaves.
+    fs::write(cgroup.0.join("cgroup.subtree_control"), "-memory -cpu -pids").unwrap();
     sandbox.resume();
     assert!(read("cgroup.procs").lines().any(|pid| pid == sandbox.pid().to_string()));
     fs::write(cgroup.of(&sandbox).join("memory.swap.max"), "0").unwrap();

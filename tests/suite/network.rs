@@ -123,6 +123,27 @@ fn only_the_public_and_the_allowed_are_reached(tier: Tier) {
 }
 
 #[test]
+fn guests_pass_a_firewall_that_forwards_nothing_and_fit_the_hosts_link() {
+    on_own_network(|| {
+        let host = Host::configured(&config(""));
+        // The first is what Docker and ufw do.
+        shell("iptables-nft -P FORWARD DROP; ip link set wan mtu 1400");
+        shell(
+            "nft 'add table inet own; add chain inet own pass { type filter hook forward priority 5; policy drop; }'",
+        );
+        let [sandbox, other] = [(); 2].map(|()| online(&host));
+        [&sandbox, &other].into_iter().for_each(assert_online);
+        assert_eq!(call(&sandbox, PRIVATE, PORT), None);
+        assert_eq!(shell("iptables-nft -S FORWARD").matches("torpor-+ -j ACCEPT").count(), 2);
+        // 1400, less the headers of IP and TCP, and TCP's timestamps.
+        let connection = sandbox.run(&format!("exec 3<>/dev/tcp/{PUBLIC}/{PORT}; ss -ti"));
+        assert!(connection.contains(" mss:1348 "), "{connection}");
+        // udev leaves alone an address that it did not find to be random.
+        assert_eq!(shell("ip -o link").matches("link/ether 02:00:00:00:00:03").count(), 2);
+    });
+}
+
+#[test]
 fn failed_creates_leave_no_link_and_no_descriptor() {
     on_own_network(|| {
         let host = Host::configured(&config(""));

@@ -43,7 +43,7 @@ pub fn make(
         super::disk::write_directly(&mut config, working_dir);
     }
     fs::write(dir.join(CONFIG_FILE), config.to_string())?;
-    link(STATE_FILE, STATE_FILE)?;
+    fs::write(dir.join(STATE_FILE), super::clock::stop(fs::read(source.dir.join(STATE_FILE))?))?;
     if !source.takes_overlay {
         // That is right whether the VMM maps it or reads it.
         link(MEMORY_FILE, source.base)?;

@@ -2,6 +2,7 @@
 
 mod arm;
 mod client;
+mod clock;
 mod config;
 mod disk;
 mod inbox;

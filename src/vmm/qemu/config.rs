@@ -106,7 +106,7 @@ impl Arguments {
         arguments
             .add("-accel", accelerator)
             .add("-display", "none")
-            .add("-name", "torpor,debug-threads=on")
+            .add("-name", "torpor")
             .add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny")
             .socket("api", API_SOCKET)
             .add("-mon", "chardev=api,mode=control");
@@ -144,8 +144,8 @@ impl Config {
         Self { hardware, vcpus, memory, memory_file, root, mapped_root, disk, agent, network }
     }
 
-    pub fn to_boot(&self, blueprint: &Blueprint) -> Vec<OsString> {
-        let mut arguments = self.machine("share=on");
+    pub fn to_boot(&self, release: &Release, blueprint: &Blueprint) -> Vec<OsString> {
+        let mut arguments = self.machine(release, "share=on");
         // An emulator on a busy host misses the timer ticks that Linux looks for as it boots.
         let mut own_words =
             if self.agent { format!("{} no_timer_check ", mux::KERNEL_WORD) } else { String::new() };
@@ -164,9 +164,9 @@ impl Config {
     }
 
     /// Only since 8.2 can QEMU be told that a file which it maps privately need not be writable.
-    pub fn to_restore(&self, opens_read_only: bool) -> Vec<OsString> {
-        let mut arguments =
-            self.machine(if opens_read_only { "share=off,readonly=on,rom=off" } else { "share=off" });
+    pub fn to_restore(&self, release: &Release, opens_read_only: bool) -> Vec<OsString> {
+        let mut arguments = self
+            .machine(release, if opens_read_only { "share=off,readonly=on,rom=off" } else { "share=off" });
         arguments.add("-incoming", format!("unix:{STATE_SOCKET}"));
         arguments.finish()
     }
@@ -177,7 +177,7 @@ impl Config {
     }
 
     /// Saved state is matched to devices by their addresses, so those are fixed.
-    fn machine(&self, sharing: &str) -> Arguments {
+    fn machine(&self, release: &Release, sharing: &str) -> Arguments {
         let Hardware { accelerator, machine, cpu } = &self.hardware;
         let (mut arguments, file, size) =
             (Arguments::new(*accelerator), escaped_path(&self.memory_file), self.memory.0);
@@ -202,6 +202,10 @@ impl Config {
             .add("-global", "apic-common.vapic=off")
             .socket("console", CONSOLE_SOCKET)
             .add("-serial", "chardev:console");
+        // Later versions always name their threads, and have dropped the option.
+        if release.series() < [11, 0] {
+            arguments.add("-name", "debug-threads=on");
+        }
         // A guest's flush reaches the host's device. A write that the host refuses stops the VM, and is kept.
         let writable = "cache=writeback,discard=unmap,werror=stop";
         for (id, path, address, access) in
@@ -228,8 +232,11 @@ impl Config {
                 .add("-device", "virtserialport,chardev=agent,name=torpor");
         }
         if self.network {
-            let [backend, device] = network_device();
-            arguments.add("-netdev", backend.to_string()).add("-device", device.to_string());
+            // Before 7.2, `-netdev` takes no JSON.
+            let [_, device] = network_device();
+            arguments
+                .add("-netdev", format!("tap,id={NETWORK_ID},ifname={},script=no,downscript=no", net::TAP))
+                .add("-device", device.to_string());
         }
         arguments
     }

@@ -114,7 +114,10 @@ pub fn to_boot(
     let mut files = vec![(CONFIG_FILE, durable::encode(&config)?.into()), (KERNEL, blueprint.kernel.clone())];
     files.extend(blueprint.initramfs.clone().map(|bytes| (INITRAMFS, bytes)));
     Ok(drive(
-        starter.spawn(site, Command { arguments: config.to_boot(blueprint), files, only_reads: None })?,
+        starter.spawn(
+            site,
+            Command { arguments: config.to_boot(release, blueprint), files, only_reads: None },
+        )?,
         release,
     ))
 }
@@ -123,7 +126,7 @@ pub fn to_restore(starter: &Starter, site: &Site, release: &Release, source: &So
     let config: Config = durable::load(&source.dir.join(CONFIG_FILE))?;
     let opens_read_only = release.series() >= [8, 2];
     let command = Command {
-        arguments: config.to_restore(opens_read_only),
+        arguments: config.to_restore(release, opens_read_only),
         files: vec![(CONFIG_FILE, durable::encode(&config)?.into())],
         only_reads: (!opens_read_only).then_some(config.memory_file),
     };

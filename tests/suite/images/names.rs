@@ -53,11 +53,12 @@ fn registry(host: &Host, layer: Vec<u8>) -> Option<(Registry, String)> {
     Some((registry, name))
 }
 
-/// The machine's own Docker and Podman are hidden behind scripts, of which `holder` has `local:v1`.
+/// The machine's own Docker and Podman are hidden behind scripts, of which `holder` has `local`. As a snap
+/// does, it opens no file, and it saves only by id, which picks one tag.
 fn build(host: &Host, image: &str, holder: &str) -> Output {
     fs::create_dir_all(host.path("bin")).unwrap();
     for engine in ["docker", "podman"] {
-        let script = r#"case $* in "image inspect local:v1") ;; "save -o "*" local:v1") tar -C layout -cf "$3" . ;;
+        let script = r#"case $* in "image inspect --format {{.Id}} local") echo 5a1e ;; "save 5a1e") tar -C layout -cf - . ;;
                         *) exit 1 ;; esac"#;
         let file = host.path("bin").join(engine);
         fs::write(&file, format!("#!/bin/sh\n{}\n", if engine == holder { script } else { "exit 1" }))
@@ -103,7 +104,15 @@ fn a_name_in_a_local_store_is_saved_from_there() {
     let host = Host::plain();
     write_layout(&host.path("layout"), OURS, &[layer(&[("bin", "dir")])]);
     for engine in ["docker", "podman"] {
-        refused(&build(&host, "local:v1", engine), 0, &format!("from {engine}'s store"));
+        refused(&build(&host, "local", engine), 0, &format!("from {engine}'s store"));
     }
     assert_eq!(crate::fixture::names(&host.path("ca:che/images")), [""; 0]);
+}
+
+#[test]
+fn a_directory_with_a_dockerfile_is_not_taken_for_a_name() {
+    let host = Host::plain();
+    fs::create_dir(host.path("local")).unwrap();
+    fs::write(host.path("local/Dockerfile"), "FROM scratch").unwrap();
+    refused(&build(&host, "local", "docker"), 1, "a directory with a Dockerfile");
 }

@@ -7,7 +7,14 @@ import time
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnschedulableError, RayActorError, RayTaskError
+from ray.exceptions import (
+    ActorUnschedulableError,
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..errors import Error, TransportError
@@ -15,7 +22,8 @@ from ..errors import Error, TransportError
 LABEL = NAMESPACE = "torpor"
 #: Seconds for which Ray's list of nodes is taken to hold.
 _FRESH = 5.0
-_LOST = (RayActorError, ActorUnschedulableError)
+#: Ray's memory monitor may kill an actor, and a large reply is lost with the node that holds it.
+_LOST = (RayActorError, ActorUnschedulableError, OutOfMemoryError, ObjectLostError, NodeDiedError)
 
 
 class HostDownError(Error):
