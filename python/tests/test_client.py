@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
+import errno
 import inspect
 import json
 import os
+import pickle
 import queue
 import re
 import shlex
@@ -90,6 +92,22 @@ def test_sessions_and_processes(daemon):
     client.signal(id, terminal.id, "TERM")
     assert client.wait(id, terminal.id).exit_code == 143
     assert [process.pid for process in client.processes(id)] == [terminal.pid]
+
+
+def test_a_file_error_is_the_matching_os_error(stand_in):
+    client = stand_in.client
+    with client.sandbox() as sandbox:
+        for path, kinds in [
+            (".", (IsADirectoryError, ApiError)),
+            ("none", (FileNotFoundError, NotFoundError)),
+        ]:
+            with pytest.raises(kinds[0]) as raised:
+                client.read_file(sandbox.id, path)
+            # The pool's errors cross between processes.
+            error = pickle.loads(pickle.dumps(raised.value))
+            assert all(isinstance(error, kind) for kind in kinds) and str(error) == raised.value.message
+        assert error.errno == errno.ENOENT
+        assert client.set_kill(sandbox.id, unused=900).kill_unused_s == 900
 
 
 def test_files_copies_and_archives(stand_in):

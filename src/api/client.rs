@@ -41,6 +41,10 @@ impl Client {
         self.send(Method::POST, path, serde_json::to_vec(body)?.into()).await?.json().await
     }
 
+    pub async fn put<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> anyhow::Result<T> {
+        self.send(Method::PUT, path, serde_json::to_vec(body)?.into()).await?.json().await
+    }
+
     pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
         self.send(Method::DELETE, path, Body::empty()).await.map(drop)
     }

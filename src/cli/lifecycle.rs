@@ -14,7 +14,10 @@ use super::{
 use crate::{
     api::{
         Client,
-        wire::{CreateRequest, ForkRequest, RebootRequest, RollbackRequest, SnapshotRequest, Template},
+        wire::{
+            CreateRequest, ForkRequest, IdleRequest, RebootRequest, RollbackRequest, SnapshotRequest,
+            Template,
+        },
     },
     backend::Backend,
     host::{id::Id, output, size::Size},
@@ -47,12 +50,8 @@ pub struct Create {
     /// A variable for every command
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
-    /// How long it may go unused; 0 is for ever
-    #[arg(long, value_name = "TIME", value_parser = seconds)]
-    idle_ttl: Option<f64>,
-    /// What happens then [default: the daemon's, which is pause]
-    #[arg(long, value_enum)]
-    idle_action: Option<IdleAction>,
+    #[command(flatten)]
+    timers: Timers,
     /// What the guest can reach [default: the template's]
     #[arg(long, value_enum)]
     network: Option<Network>,
@@ -71,6 +70,31 @@ pub struct Create {
     /// Run this Agentix bundle, a directory on the nodes, in place of the guest agent
     #[arg(long, value_name = "DIR", help_heading = CAPE)]
     bundle: Option<String>,
+}
+
+#[derive(clap::Args)]
+struct Timers {
+    /// How long it may go unused before it is paused; 0 is for ever
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    idle_ttl: Option<f64>,
+    /// What happens then; at first, the daemon's default, which is pause
+    #[arg(long, value_enum)]
+    idle_action: Option<IdleAction>,
+    /// Kill it this long from now, even if it is in use; 0 is never
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    kill_after: Option<f64>,
+    /// Kill it once it has gone unused for this long, running or paused; 0 is never
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    kill_unused: Option<f64>,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("changes").required(true).multiple(true)
+    .args(["idle_ttl", "idle_action", "kill_after", "kill_unused"]))]
+pub struct Update {
+    id: String,
+    #[command(flatten)]
+    timers: Timers,
 }
 
 #[derive(clap::Args)]
@@ -120,8 +144,10 @@ impl Create {
             backend: self.backend,
             metadata: Some(self.labels.into_iter().collect()),
             env: Some(self.env.into_iter().collect()),
-            idle_ttl_s: self.idle_ttl,
-            idle_action: self.idle_action,
+            idle_ttl_s: self.timers.idle_ttl,
+            idle_action: self.timers.idle_action,
+            kill_after_s: self.timers.kill_after,
+            kill_unused_s: self.timers.kill_unused,
             network: self.network,
             image: self.image,
             gpus: self.gpus,
@@ -227,6 +253,21 @@ impl Fork {
         } else {
             Ok(forks.iter().try_for_each(|fork| output::line(&fork.id))?)
         }
+    }
+}
+
+impl Update {
+    pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
+        let Timers {
+            idle_ttl: idle_ttl_s,
+            idle_action,
+            kill_after: kill_after_s,
+            kill_unused: kill_unused_s,
+        } = self.timers;
+        let path = format!("/v1/sandboxes/{}/idle", resolve(client, &self.id).await?);
+        let request = IdleRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s };
+        let view: SandboxInfo = client.put(&path, &request).await?;
+        if *json { output::json(&view) } else { Ok(()) }
     }
 }
 

@@ -53,6 +53,8 @@ enum Command {
     Ls(report::Ls),
     /// Describe a sandbox, as JSON
     Inspect { id: String },
+    /// Change when a sandbox is paused or killed
+    Update(lifecycle::Update),
     /// Run a command in a sandbox, waking it if it is paused
     Exec(exec::Exec),
     /// Open a shell in a sandbox, on this terminal
@@ -185,6 +187,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Create(create) => create.run(context).await?,
         Command::Ls(ls) => ls.run(context).await?,
         Command::Inspect { id } => report::inspect(context, &id).await?,
+        Command::Update(update) => update.run(context).await?,
         Command::Cp(copy) => copy.run(context).await?,
         Command::PortForward(forward) => forward.run(context).await?,
         Command::Snapshot(snapshot) => snapshot.run(context).await?,

@@ -92,7 +92,7 @@ async fn drain<T: Debug>(
 /// Has the daemon's client take `replies` as the answer to each operation.
 fn converse(replies: Vec<u8>) -> [Result<(), Error>; 6] {
     let guest = Endpoint::recorded(replies.into());
-    let file = |action| FileRequest { action, path: "p".into(), user: None, cwd: None };
+    let file = |action| FileRequest { action, path: "p".into(), user: None, cwd: None, is_limited: false };
     let input = || -> Upload { stream::iter([Ok("in".into())]).boxed() };
     let exec = async {
         drain(guest.exec(Exec::default(), Some(input())).await?, |last| matches!(last, Output::Exited(_)))
@@ -103,7 +103,7 @@ fn converse(replies: Vec<u8>) -> [Result<(), Error>; 6] {
         async { drain(guest.forward(1, input()).await?, |last| matches!(last, Flow::Closed)).await };
     run(async {
         [
-            guest.greet("n", false).await.map(drop),
+            guest.greet("n", false, None).await.map(drop),
             exec.await,
             read.await.map(drop),
             guest.file(file(FileAction::List), None).await.map(drop),

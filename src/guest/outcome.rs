@@ -25,7 +25,7 @@ pub enum Error {
     #[error("the upload was cut short")]
     Upload(#[source] io::Error),
     #[error("{message}")]
-    Refused { reason: Refusal, message: String },
+    Refused { reason: Refusal, message: String, errno: Option<i32> },
 }
 
 #[derive(Default)]

@@ -49,7 +49,7 @@ impl Code {
 
     /// A context that gives this code to the error under it.
     pub fn with(self, message: impl Into<String>) -> Coded {
-        Coded { code: self, message: message.into() }
+        Coded { code: self, message: message.into(), errno: None }
     }
 }
 
@@ -59,6 +59,9 @@ impl Code {
 pub struct Coded {
     pub code: Code,
     pub message: String,
+    /// Why a call failed in the guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub errno: Option<i32>,
 }
 
 /// Something that the host lacks or refuses. It says nothing about a sandbox or its files, and it can pass.
@@ -74,10 +77,8 @@ pub enum HostFault {
 
 impl HostFault {
     pub fn of(error: &(dyn Error + 'static)) -> Option<Self> {
-        std::iter::successors(Some(error), |error| (*error).source()).find_map(|cause| {
-            let number =
-                cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error).map(Errno::from_raw);
-            Some(match number.or(cause.downcast_ref().copied())? {
+        errnos(error).find_map(|number| {
+            Some(match number {
                 Errno::ENOSPC | Errno::EDQUOT => Self::DiskFull,
                 Errno::EMFILE | Errno::ENFILE => Self::TooManyFiles,
                 Errno::ENOMEM => Self::OutOfMemory,
@@ -103,15 +104,24 @@ impl HostFault {
 
 impl From<&anyhow::Error> for Coded {
     fn from(error: &anyhow::Error) -> Self {
-        let given = error.downcast_ref::<Coded>().map_or(Code::Internal, |coded| coded.code);
+        let (given, errno) =
+            error.downcast_ref::<Coded>().map_or((Code::Internal, None), |coded| (coded.code, coded.errno));
         let (code, fault) = match HostFault::of(error.as_ref()) {
             Some(fault @ HostFault::DiskFull) => (Code::NoDiskSpace, fault),
             Some(fault @ (HostFault::TooManyFiles | HostFault::OutOfMemory)) => (Code::Busy, fault),
             Some(fault) if given == Code::Internal => (given, fault),
-            _ => return given.with(format!("{error:#}")),
+            _ => return Self { errno, ..given.with(format!("{error:#}")) },
         };
         code.with(format!("{error:#}; {}", fault.remedy()))
     }
+}
+
+/// The system's error numbers among an error and its causes.
+pub fn errnos<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = Errno> + 'a {
+    std::iter::successors(Some(error), |error| (*error).source()).filter_map(|cause| {
+        let number = cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error).map(Errno::from_raw);
+        number.or(cause.downcast_ref().copied())
+    })
 }
 
 /// An error with all of its causes.

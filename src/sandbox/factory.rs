@@ -1,11 +1,12 @@
 //! Making new sandboxes: from a template, on CAPE, and as forks.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
 use futures_util::future::{join_all, try_join_all};
 
 use super::{
-    Handle, IdleAction, Labels, Registry, SandboxInfo, Templates, owner::Owner, record::SandboxRecord,
+    Handle, IdleAction, Labels, Registry, SandboxInfo, Templates, TimerChanges, owner::Owner,
+    record::SandboxRecord, timers::Timers,
 };
 use crate::{
     backend::{
@@ -36,9 +37,8 @@ pub struct Spec {
     pub backend: Backend,
     pub metadata: Labels,
     pub env: Env,
-    /// Unset, it is the daemon's default. Zero is never.
-    pub idle_ttl: Option<Duration>,
-    pub idle_action: Option<IdleAction>,
+    /// To the daemon's defaults.
+    pub timers: TimerChanges,
     /// Unset, it is the template's.
     pub network: Option<Network>,
     /// For that backend, in place of a template.
@@ -73,23 +73,30 @@ impl Factory {
             vmm: template.record.vmm.clone(),
             metadata: spec.metadata,
             profile,
-            idle_ttl: spec.idle_ttl.or(self.idle.ttl).filter(|ttl| !ttl.is_zero()),
-            idle_action: spec.idle_action.unwrap_or(self.idle.action),
+            timers: self.timers(spec.timers, spec.backend),
             ports: spec.ports,
         };
         let mut views = self.create_all(template, record, 1).await?;
         Ok(views.remove(0))
     }
 
+    /// A default TTL that pauses does not apply to a backend that cannot.
+    fn timers(&self, asked: TimerChanges, backend: Backend) -> Timers {
+        let idle_action = asked.idle_action.unwrap_or(self.idle.action);
+        let applies = backend.saves() || idle_action == IdleAction::Kill;
+        let idle_ttl = self.idle.ttl.filter(|ttl| applies && !ttl.is_zero());
+        let mut timers = Timers { idle_ttl, idle_action, ..Timers::default() };
+        asked.dated()(&mut timers);
+        timers
+    }
+
     async fn create_on_cape(&self, spec: Spec) -> anyhow::Result<SandboxInfo> {
-        let (order, idle_action) =
-            (self.cape.complete(spec.cape), spec.idle_action.unwrap_or(self.idle.action));
+        let order = self.cape.complete(spec.cape);
         let shape = Shape {
             vcpus: order.cpu_cores.map_or(0, |cores| cores.try_into().unwrap_or(u8::MAX)),
             memory: Size::gib(order.memory_gib.unwrap_or_default()),
         };
         let defaults = Defaults { env: spec.env.clone(), ..Defaults::default() };
-        let default_ttl = self.idle.ttl.filter(|_| idle_action == IdleAction::Kill);
         let record = SandboxRecord {
             created_at: timestamp(),
             backend: Backend::Cape,
@@ -98,8 +105,7 @@ impl Factory {
             vmm: cape::NAME.into(),
             metadata: spec.metadata,
             profile: VmProfile { shape, agent: order.bundle.is_none(), defaults, ..VmProfile::default() },
-            idle_ttl: spec.idle_ttl.or(default_ttl).filter(|ttl| !ttl.is_zero()),
-            idle_action,
+            timers: self.timers(spec.timers, spec.backend),
             ports: spec.ports,
         };
         record.check_idle()?;
@@ -123,6 +129,7 @@ impl Factory {
             parent: Some(id),
             metadata: labels,
             created_at: timestamp(),
+            timers: original.record.timers.for_a_copy(),
             ..(*original.record).clone()
         };
         let forks = self.create_all(image.clone(), record, count).await;

@@ -8,12 +8,12 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, ensure};
 
-use super::record::SandboxRecord;
+use super::{record::SandboxRecord, timers::Timers};
 use crate::{
     backend::{
         Backend,
@@ -38,7 +38,11 @@ const EXIT_WAIT: Duration = Duration::from_secs(10);
 
 impl Plausible for SandboxRecord {
     fn check(&self) -> anyhow::Result<()> {
-        ensure!(self.idle_ttl.is_none_or(|ttl| ttl <= LONGEST_WAIT), "its idle TTL is over a year");
+        let Timers { idle_ttl, kill_unused, kill_at, .. } = self.timers;
+        let left = kill_at.and_then(|at| at.duration_since(SystemTime::now()).ok());
+        ensure!(idle_ttl.max(kill_unused) <= Some(LONGEST_WAIT), "its idle TTL is over a year");
+        // The host's clock may have been set back, even to 1970.
+        ensure!(left <= Some(200 * LONGEST_WAIT), "its deadline is centuries away");
         // On CAPE the shape is only what was asked of the pool, and nothing is charged for it.
         if self.backend == Backend::Microvm { self.profile.check() } else { Ok(()) }
     }

@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Event, IdleAction, Labels, Lease, Ports, SandboxInfo, StateName, events::Events, info::Published,
+    Event, Labels, Lease, Ports, SandboxInfo, StateName, TimerChanges, events::Events, info::Published,
     record::SandboxRecord,
 };
 use crate::{
@@ -52,6 +52,8 @@ pub struct Original {
 
 pub enum Command {
     Pause(Reply<SandboxInfo>),
+    /// As [`Handle::keep`].
+    Keep(Reply<SandboxInfo>),
     /// The first one creates the sandbox.
     Resume(Option<Grant>, Reply<Woken<SandboxInfo>>),
     Lease(Option<Grant>, Reply<Woken<Guest>>),
@@ -175,9 +177,16 @@ impl Handle {
         self.tenant.begin()
     }
 
-    /// When its idle TTL runs out, if nothing uses it from now on.
+    /// When its first timer runs out, if nothing uses it from now on.
     pub fn expiry(&self) -> Option<SystemTime> {
-        Some(self.tenant.last_used() + self.record().idle_ttl?)
+        let timers = &self.record().timers;
+        let idle = timers.active_ttl().into_iter().chain(timers.kill_unused);
+        idle.map(|time| self.tenant.last_used() + time).chain(timers.kill_at).min()
+    }
+
+    /// Whether [`Self::keep`] is in force.
+    pub fn is_kept(&self) -> bool {
+        self.record().timers.is_kept
     }
 
     pub fn ports(&self) -> Ports {
@@ -217,16 +226,16 @@ impl Handle {
         Ok(self.wake(|room, reply| Command::Reboot(force, room, reply)).await?.0)
     }
 
-    /// Replaces the idle TTL, and starts it afresh.
-    pub async fn set_idle(
-        &self,
-        ttl: Option<Duration>,
-        action: Option<IdleAction>,
-    ) -> anyhow::Result<SandboxInfo> {
-        self.amend(move |record| {
-            (record.idle_ttl, record.idle_action) = (ttl, action.unwrap_or(record.idle_action));
-        })
-        .await
+    /// This counts as use.
+    pub async fn set_timers(&self, changes: TimerChanges) -> anyhow::Result<SandboxInfo> {
+        let change = changes.dated();
+        self.amend(move |record| change(&mut record.timers)).await
+    }
+
+    /// Pauses it, and puts off an idle TTL that would kill it until it next runs.
+    pub async fn keep(&self) -> anyhow::Result<SandboxInfo> {
+        self.record().backend.check_saves("pause")?;
+        self.ask(Command::Keep).await
     }
 
     pub async fn set_labels(&self, labels: Labels) -> anyhow::Result<SandboxInfo> {

@@ -17,7 +17,7 @@ use crate::{
             Refusal, Reply, WATCH_WAIT, WatchAction,
         },
     },
-    host::error::{Code, HostFault, in_full},
+    host::error::{Code, Coded, HostFault, in_full},
     scheduler::InUse,
     template::Defaults,
 };
@@ -91,7 +91,7 @@ impl Lease {
         user: Option<String>,
     ) -> anyhow::Result<(FileEntry, impl Stream<Item = anyhow::Result<Bytes>> + Send + use<>)> {
         self.require(Ability::Files)?;
-        let request = self.request(FileAction::Read, path, user);
+        let request = self.request(FileAction::Read, path, user)?;
         let (entry, contents) = self.explain(self.guest.endpoint.read(request)).await?;
         Ok((entry, self.explain_each(contents)))
     }
@@ -108,7 +108,7 @@ impl Lease {
             FileAction::MakeDirWith { .. } if !self.can(Ability::Containers) => FileAction::MakeDir,
             other => other,
         };
-        self.explain(self.guest.endpoint.file(self.request(action, path, user), contents)).await
+        self.explain(self.guest.endpoint.file(self.request(action, path, user)?, contents)).await
     }
 
     pub fn can(&self, ability: Ability) -> bool {
@@ -120,18 +120,24 @@ impl Lease {
             return Ok(());
         }
         Err(Code::NotSupported.error(format!(
-            "the guest agent in this sandbox's template is too old for {}; rebuild the template, and create a new sandbox",
+            "the guest agent in this sandbox's template is too old for {}; rebuild the template and create a new sandbox, or reboot this one",
             ability.description()
         )))
     }
 
-    pub fn request(&self, action: FileAction, path: Name, user: Option<String>) -> FileRequest {
-        FileRequest {
-            action,
-            path,
-            user: user.or(self.defaults.user.clone()),
-            cwd: self.defaults.cwd.clone(),
+    /// A call that names a user has that user's rights. One that names none has root's, as `docker cp` does.
+    pub fn request(
+        &self,
+        action: FileAction,
+        path: Name,
+        user: Option<String>,
+    ) -> anyhow::Result<FileRequest> {
+        let is_limited = user.as_deref().is_some_and(|user| !["", "root", "0"].contains(&user));
+        if is_limited {
+            self.require(Ability::Rights)?;
         }
+        let (user, cwd) = (user.or(self.defaults.user.clone()), self.defaults.cwd.clone());
+        Ok(FileRequest { action, path, user, cwd, is_limited })
     }
 
     fn explain_each<T: Send>(
@@ -167,13 +173,14 @@ impl Lease {
         if let (Error::Silent(_), Some(reason)) = (&error, self.guest.stall.reason()) {
             return Err(Code::NoDiskSpace.error(reason));
         }
+        let errno = if let Error::Refused { errno, .. } = error { errno } else { None };
         let code = match &error {
             Error::Refused { reason: Refusal::NotFound, .. } => Code::FileNotFound,
             Error::Refused { reason: Refusal::NoProcess, .. } => Code::ProcessNotFound,
             Error::Refused { reason: Refusal::Exists | Refusal::Limit, .. } => Code::Conflict,
             Error::Refused { reason: Refusal::Unsupported, .. } => Code::NotSupported,
             Error::Refused { reason: Refusal::NoSpace, .. } => {
-                return Err(Code::NoDiskSpace.error(format!("{error}; {DISK_FULL}")));
+                return Err(Coded { errno, ..Code::NoDiskSpace.with(format!("{error}; {DISK_FULL}")) }.into());
             }
             Error::Refused { reason: Refusal::Invalid, .. } | Error::Upload(_) => Code::BadRequest,
             Error::Refused { reason: Refusal::Unreachable, .. } => Code::GuestFailed,
@@ -190,7 +197,7 @@ impl Lease {
         }
         Err(match HostFault::of(&error) {
             Some(HostFault::TooManyFiles | HostFault::OutOfMemory) => error.into(),
-            _ => code.error(in_full(error)),
+            _ => Coded { errno, ..code.with(in_full(error)) }.into(),
         })
     }
 }

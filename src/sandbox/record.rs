@@ -1,13 +1,13 @@
 //! What a sandbox was asked to be. Where its machine stands is the backend's to record.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
+use super::timers::Timers;
 use crate::{
     backend::Backend,
-    config::IdleAction,
     host::{durable::Stored, id::Id},
     template::VmProfile,
 };
@@ -27,8 +27,8 @@ pub struct SandboxRecord {
     /// The template's, with the sandbox's own environment added.
     #[serde(rename = "traits")]
     pub profile: VmProfile,
-    pub idle_ttl: Option<Duration>,
-    pub idle_action: IdleAction,
+    #[serde(flatten)]
+    pub timers: Timers,
     #[serde(default, skip_serializing_if = "Ports::is_default")]
     pub ports: Ports,
 }
@@ -51,7 +51,7 @@ impl Ports {
 impl SandboxRecord {
     /// Refuses an idle TTL that could never be acted on.
     pub fn check_idle(&self) -> anyhow::Result<()> {
-        if self.idle_ttl.is_none() || self.idle_action == IdleAction::Kill {
+        if self.timers.pause_after_idle().is_none() {
             return Ok(());
         }
         self.backend.check_saves("pause").context("an idle TTL needs the idle action kill here")

@@ -171,8 +171,16 @@ impl Services {
             ..Blueprint::default()
         };
         let sandbox = sandbox.map(|(own, is_paused)| {
+            let timers = own.timers.for_a_copy();
             (
-                SandboxRecord { created_at: timestamp(), backend: Backend::Microvm, vmm, profile, ..own },
+                SandboxRecord {
+                    created_at: timestamp(),
+                    backend: Backend::Microvm,
+                    vmm,
+                    profile,
+                    timers,
+                    ..own
+                },
                 is_paused,
             )
         });

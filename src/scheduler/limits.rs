@@ -92,14 +92,14 @@ impl Limits {
     }
 
     /// For a claim that has waited for as long as it may.
-    pub fn overdue(&self, need: Amounts, held: Amounts) -> anyhow::Error {
+    pub fn overdue(&self, need: Amounts, held: Amounts, wait: Duration) -> anyhow::Error {
         let capacity = self.capacity();
         let limit = match (held + need - capacity).overlap(need) {
             Some(Resource::Disk) => format!("the free disk space of {}", Size(capacity.get(Resource::Disk))),
             Some(Resource::Descriptors) => format!("the limit of {} open files", file_limit()),
             _ => format!("the memory budget of {}", self.budget),
         };
-        let wait = humantime::format_duration(self.settings.wait);
+        let wait = humantime::format_duration(wait);
         Code::Busy
             .error(format!("temporarily unavailable: busy sandboxes filled {limit} for {wait}; try again"))
     }

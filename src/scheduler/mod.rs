@@ -116,6 +116,11 @@ impl Ledger {
     }
 }
 
+tokio::task_local! {
+    /// Shortens `admission.wait` for the request of a client that would give up sooner.
+    pub static LONGEST_QUEUE: Duration;
+}
+
 impl Scheduler {
     pub fn start(
         settings: Settings,
@@ -142,10 +147,11 @@ impl Scheduler {
         &self.limits.reserve
     }
 
-    pub fn tenant(self: &Arc<Self>) -> Arc<Tenant> {
+    /// `last_used` is for a sandbox that an earlier daemon had.
+    pub fn tenant(self: &Arc<Self>, last_used: Option<std::time::SystemTime>) -> Arc<Tenant> {
         // One that is used all the time is idle only for an instant.
         let scheduler = self.clone();
-        Tenant::new(move || scheduler.reconsider(&mut lock(&scheduler.ledger)))
+        Tenant::new(last_used, move || scheduler.reconsider(&mut lock(&scheduler.ledger)))
     }
 
     pub fn usage(&self) -> Usage {
@@ -162,14 +168,15 @@ impl Scheduler {
 
     /// Waits for room to run a VM, while idle sandboxes are paused to make it.
     pub async fn admit(self: &Arc<Self>, request: Request) -> anyhow::Result<Grant> {
-        let (need, deadline) = (request.need, request.arrival + self.limits.settings.wait);
+        let wait = LONGEST_QUEUE.try_get().into_iter().fold(self.limits.settings.wait, Duration::min);
+        let (need, deadline) = (request.need, request.arrival + wait);
         let (grant, verdict) = self.enqueue(request);
         let verdict = self.stopping.run_until_cancelled(timeout_at(deadline, verdict)).await;
         let held = || lock(&self.ledger).held();
         match verdict.filter(|_| !self.stopping.is_cancelled()).ok_or_else(stopping)? {
             Ok(Ok(Ok(()))) => Ok(grant),
             Ok(Ok(Err(resource))) => Err(self.limits.refusal(resource, need, held())),
-            _ => Err(self.limits.overdue(need, held())),
+            _ => Err(self.limits.overdue(need, held(), wait)),
         }
     }
 

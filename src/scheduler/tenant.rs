@@ -30,11 +30,15 @@ struct Use {
 pub struct InUse(Arc<Tenant>);
 
 impl Tenant {
-    pub(super) fn new(on_idle: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+    pub(super) fn new(
+        last_used: Option<SystemTime>,
+        on_idle: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let last_by_clock = last_used.into_iter().fold(SystemTime::now(), SystemTime::min);
         let use_of = Use {
             users: 0,
-            last: Instant::now(),
-            last_by_clock: SystemTime::now(),
+            last: Instant::now() - last_by_clock.elapsed().unwrap_or_default(),
+            last_by_clock,
             may_leave_from: None,
             is_leaving: false,
         };
@@ -42,7 +46,11 @@ impl Tenant {
     }
 
     pub fn begin(self: &Arc<Self>) -> InUse {
-        lock(&self.use_of).users += 1;
+        let mut use_of = lock(&self.use_of);
+        use_of.users += 1;
+        if use_of.users == 1 {
+            self.changed.notify_one();
+        }
         InUse(self.clone())
     }
 
@@ -55,7 +63,7 @@ impl Tenant {
         (use_of.users == 0).then_some(use_of.last)
     }
 
-    /// For showing to clients.
+    /// Now, if it is in use.
     pub fn last_used(&self) -> SystemTime {
         let use_of = lock(&self.use_of);
         if use_of.users == 0 { use_of.last_by_clock } else { SystemTime::now() }

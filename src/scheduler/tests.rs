@@ -115,7 +115,7 @@ proptest! {
             for step in steps {
                 match step {
                     Step::Vm { memory, is_new } => {
-                        let (need, tenant) = (Amounts::of_vm(Size(memory)), Some(scheduler.tenant()));
+                        let (need, tenant) = (Amounts::of_vm(Size(memory)), Some(scheduler.tenant(None)));
                         waiting.push(scheduler.admit(Request { need, arrival: Instant::now(), is_new, tenant }).boxed());
                     }
                     Step::Slot => waiting.push(scheduler.slot().map(Ok).boxed()),

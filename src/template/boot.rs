@@ -155,7 +155,7 @@ async fn await_guest(
             };
         }
         let nonce = Id::random().to_string();
-        let greeting = Endpoint::new(vmm.clone(), patience).handshake(&nonce, network).await?;
+        let greeting = Endpoint::new(vmm.clone(), patience).handshake(&nonce, network, None).await?;
         Ok((vec![nonce], greeting))
     };
     let mut console = VecDeque::new();

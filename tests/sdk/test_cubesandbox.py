@@ -211,6 +211,15 @@ def test_code_keeps_its_state_and_reports_each_outcome(daemon, sandbox):
     assert sandbox.run_code("x").error.name == "NameError"
 
 
+def test_copies_of_a_kernel_have_their_own_random_numbers(daemon, sandbox):
+    if not daemon.is_real:
+        pytest.skip("the stand-in does not copy processes")
+    sandbox.run_code("import os, random")
+    copies = [Sandbox.connect(id) for id in daemon.cli("fork", "-n2", sandbox.sandbox_id).split()]
+    assert len({each.run_code("random.random()").text for each in [sandbox, *copies]}) == 3
+    assert copies[0].run_code("os.environ['E2B_SANDBOX_ID']").text == repr(copies[0].sandbox_id)
+
+
 def test_a_watcher_sees_a_write(sandbox):
     with sandbox.files.watch_dir(".") as watcher:
         sandbox.files.write("seen", "x")

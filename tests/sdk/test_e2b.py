@@ -114,8 +114,14 @@ def test_output_arrives_while_the_command_runs(sandbox):
 
 def test_commands_and_files_have_their_user(sandbox, other_user):
     assert sandbox.commands.run("id -un", user=other_user, cwd="/").stdout == f"{other_user}\n"
-    path = sandbox.files.write("theirs", "", user=other_user).path
+    theirs = sandbox.commands.run("mktemp -d -p /tmp", user=other_user, cwd="/").stdout.strip()
+    path = sandbox.files.write(f"{theirs}/file", "", user=other_user).path
     assert sandbox.files.get_info(path).owner == other_user
+    sandbox.commands.run(f"mkdir -m 700 {theirs}/hidden && touch {theirs}/hidden/key", user="root")
+    for call, name in [(sandbox.files.read, "hidden/key"), (sandbox.files.watch_dir, "hidden")]:
+        with pytest.raises(InvalidArgumentException, match="Permission denied"):
+            call(f"{theirs}/{name}", user=other_user)
+    sandbox.files.remove(theirs, user="root")
 
 
 def is_alive(sandbox, pid):

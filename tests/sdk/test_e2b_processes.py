@@ -178,3 +178,14 @@ def test_the_javascript_sdk(daemon):
         "KEEPS_MEMORY": json.dumps(daemon.is_real),
     }
     subprocess.run(["node", Path(__file__).with_name("e2b.cjs")], env=env, check=True)
+
+
+def test_a_handle_that_is_never_read_holds_up_nobody(sandbox):
+    sandbox.commands.run("yes | head -c 8M; touch done", background=True, timeout=0)
+    sandbox.commands.run("until [ -e done ]; do sleep 0.2; done", timeout=240)
+
+
+def test_a_command_that_has_ended_gives_its_status(sandbox):
+    command = sandbox.commands.run("echo result", background=True)
+    assert command.wait().stdout == "result\n"
+    assert sandbox.commands.connect(command.pid).wait().exit_code == 0

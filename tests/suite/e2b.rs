@@ -376,3 +376,63 @@ fn a_failed_sandbox_says_why_and_can_be_killed() {
     port.send(&format!("DELETE {path}"), &[WITH_KEY], "").expect(204);
     assert!(host.sandboxes().is_empty());
 }
+
+const AS_E2B: [(&str, &str); 2] = [WITH_KEY, ("publisher", "e2b")];
+
+impl Port {
+    fn create<'a>(&self, host: &'a Host, request: Value) -> Sandbox<'a> {
+        let made = self.send("/sandboxes", &AS_E2B, request.to_string()).expect(201);
+        host.sandbox(&json!({ "id": made["sandboxID"] }))
+    }
+
+    fn ask(&self, sandbox: &Sandbox, verb: &str, request: Value) -> Reply {
+        self.send(&format!("/sandboxes/{}/{verb}", sandbox.id), &AS_E2B, request.to_string())
+    }
+}
+
+#[test]
+fn an_eviction_changes_no_timeout() {
+    let host = stopped("127.0.0.1:0", KEY);
+    host.configure("admission.memory_budget = '128M'");
+    let port = Port::start(&host);
+    for (request, ttl) in [(json!({}), json!(300.0)), (json!({ "timeout": -1 }), Value::Null)] {
+        let all = [(); 3].map(|()| port.create(&host, request.clone()));
+        assert_eq!([all[0].state(), all[2].state()], ["paused", "running"]);
+        for sandbox in [&all[2], &all[0]] {
+            port.ask(sandbox, "connect", json!({ "timeout": 2 })).expect(200);
+            assert_eq!(sandbox.get("")["idle_ttl_s"], ttl);
+        }
+        all.iter().for_each(Sandbox::kill);
+    }
+}
+
+#[test]
+fn a_timeout_waits_out_the_sdks_pause_and_then_goes_on() {
+    let (host, port) = serving();
+    let [kept, running] = [(); 2].map(|()| port.create(&host, json!({ "timeout": 2 })));
+    port.ask(&kept, "pause", json!({})).expect(204);
+    running.run("true");
+    host.crash_and_restart();
+    until("the other has expired", || crate::timers::is_gone(&running));
+    assert_eq!(kept.run("echo awake"), "awake");
+    until("it has expired", || crate::timers::is_gone(&kept));
+}
+
+#[test]
+fn a_full_host_answers_before_the_sdk_gives_up() {
+    let host = stopped("127.0.0.1:0", KEY);
+    host.configure("admission = { memory_budget = '64M', evict_after = '1h' }");
+    let port = Port::start(&host);
+    host.create();
+    fails(port.send("/sandboxes", &AS_E2B, "{}"), 503, "for 45s");
+}
+
+#[test]
+fn the_code_interpreters_template_and_the_internet_can_be_asked_for() {
+    crate::fixture::wan::on_own_network(|| {
+        let (host, port) = serving();
+        let request = json!({ "templateID": "code-interpreter-v1", "allow_internet_access": true });
+        let view = port.create(&host, request).get("");
+        assert_eq!([&view["template"], &view["network"]], ["default", "outbound"]);
+    });
+}

@@ -109,6 +109,15 @@ def set_idle(id: str, ttl: float, action: str | None = None) -> Call[Sandbox]:
     return _json(replies.one(Sandbox), "PUT", _route(id, "idle"), {"idle_ttl_s": ttl, "idle_action": action})
 
 
+def set_kill(id: str, *, after: float | None = None, unused: float | None = None) -> Call[Sandbox]:
+    """Kill it `after` seconds from now, or once it has been `unused` for so many. 0 is never.
+
+    Both are independent of the idle TTL. One that is left out stays as it is.
+    """
+    body = {"kill_after_s": after, "kill_unused_s": unused}
+    return _json(replies.one(Sandbox), "PUT", _route(id, "idle"), body)
+
+
 def set_labels(id: str, metadata: Env) -> Call[Sandbox]:
     """Replace its labels, without waking it."""
     return _json(replies.one(Sandbox), "PUT", _route(id, "metadata"), {"metadata": metadata})

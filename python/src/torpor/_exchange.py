@@ -93,7 +93,7 @@ def by_line(read: Callable[[Any], T | None]) -> Callable[[bytes], Iterable[T]]:
 def failure(status: int, text: bytes) -> Error:
     try:
         error = parse(text)["error"]
-        return refusal(status, error["code"], error["message"])
+        return refusal(status, error["code"], error["message"], error.get("errno"))
     except (LookupError, TypeError):
         return _stranger(text)
 

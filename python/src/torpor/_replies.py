@@ -31,7 +31,7 @@ def process(reply: Any) -> Process:
 def _tagged(line: Any) -> tuple[Any, Any]:
     ((kind, body),) = line.items()
     if kind == "error":
-        raise refusal(200, body["code"], body["message"])
+        raise refusal(200, body["code"], body["message"], body.get("errno"))
     return kind, body
 
 

@@ -68,6 +68,7 @@ class AsyncClient:
     reboot = _call(_calls.reboot)
     kill = _call(_calls.kill)
     set_idle = _call(_calls.set_idle)
+    set_kill = _call(_calls.set_kill)
     set_labels = _call(_calls.set_labels)
     snapshot = _call(_calls.snapshot)
     rollback = _call(_calls.rollback)

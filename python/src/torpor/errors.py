@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+from functools import cache
+from typing import Any
+
 
 class Error(RuntimeError):
     """A request was not carried out."""
@@ -12,11 +16,18 @@ class TransportError(Error):
 
 
 class ApiError(Error):
-    """The daemon refused or failed a request. `code` is the API's word for why, such as `busy`."""
+    """The daemon refused or failed a request. `code` is the API's word for why, such as `busy`.
 
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(status, code, message)
-        self.status, self.code, self.message = status, code, message
+    If a call failed in the guest, this is also the matching `OSError`, such as `PermissionError`.
+    """
+
+    def __init__(self, status: int, code: str, message: str, errno: int | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message, self.errno = status, code, message, errno
+        self.strerror = errno and os.strerror(errno)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return refusal, (self.status, self.code, self.message, self.errno)
 
     def __str__(self) -> str:
         return self.message
@@ -66,5 +77,13 @@ _CLASSES: dict[type[ApiError], tuple[str, ...]] = {
 }
 
 
-def refusal(status: int, code: str, message: str) -> ApiError:
-    return next((kind for kind, codes in _CLASSES.items() if code in codes), ApiError)(status, code, message)
+@cache
+def _also(kind: type[ApiError], system: type[OSError]) -> type[ApiError]:
+    return type(kind.__name__, (kind, system), {"__module__": __name__})
+
+
+def refusal(status: int, code: str, message: str, errno: int | None = None) -> ApiError:
+    kind = next((kind for kind, codes in _CLASSES.items() if code in codes), ApiError)
+    if errno:
+        kind = _also(kind, type(OSError(errno, "")))
+    return kind(status, code, message, errno)

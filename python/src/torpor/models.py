@@ -32,6 +32,9 @@ class Sandbox:
     snapshot_sizes: dict[str, Any] | None = field(default=None, compare=False)
     #: Why its guest is stopped although it is not paused: the host has no room for its writes.
     stalled: str | None = None
+    #: When it is killed even if it is in use, and after how long without use.
+    kill_at: str | None = None
+    kill_unused_s: float | None = None
 
 
 @dataclass(frozen=True)

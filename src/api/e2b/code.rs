@@ -92,7 +92,7 @@ pub async fn serve(sandbox: Arc<Handle>, request: Request) -> Reply<Response> {
     let mut parting =
         Parting::new(&sandbox, Operation::Process(ProcessRequest::Act(kernel.id.clone(), cancel)));
     // It starts a line afresh, in case an earlier request was cut short.
-    let line = format!("\n{}\n", json!({ "run": run, "cell": cell }));
+    let line = format!("\n{}\n", json!({ "run": run, "cell": cell, "sandbox": sandbox.id }));
     let sent = sandbox.send_input(&kernel.id, line.as_bytes(), false, run.as_str()).await;
     // If the kernel has ended, its output says how.
     if sent.as_ref().is_err_and(|error| Coded::from(error).code != Code::ProcessNotFound) {

@@ -48,8 +48,7 @@ pub fn routes() -> Routes {
 #[derive(Deserialize)]
 struct Start {
     process: Process,
-    #[serde(default)]
-    stdin: bool,
+    stdin: Option<bool>,
     pty: Option<Pty>,
     tag: Option<String>,
     #[serde(flatten)]
@@ -103,7 +102,13 @@ struct Label {
 type Tethered = Arc<Mutex<Vec<Weak<(Id, u32, CancellationToken)>>>>;
 
 impl Start {
-    fn into_guests(self, user: Option<String>, timeout_s: Option<f64>) -> Result<protocol::Start, Coded> {
+    /// envd gives a command input unless it is told not to. cubesandbox says nothing, and sends none.
+    fn into_guests(
+        self,
+        sdk: Sdk,
+        user: Option<String>,
+        timeout_s: Option<f64>,
+    ) -> Result<protocol::Start, Coded> {
         self.others.refuse()?;
         let label = |config| json!(Label { config, tag: self.tag.clone() }).to_string();
         let label = [Some(self.process.clone()), None]
@@ -125,7 +130,7 @@ impl Start {
             ),
         };
         let (cwd, terminal) = (cwd.filter(|cwd| !cwd.is_empty()), self.pty.map(|pty| pty.size));
-        let (stdin, session) = (self.stdin, None);
+        let (stdin, session) = (self.stdin.unwrap_or(sdk == Sdk::E2b), None);
         let request = StartRequest {
             command,
             timeout_s,
@@ -148,16 +153,24 @@ impl Label {
 }
 
 impl Selector {
-    /// To the SDKs a process that has ended is gone.
+    /// To the SDKs a process that has ended is gone, except that they can still connect for its status.
     async fn find(self, sandbox: &Handle) -> anyhow::Result<ProcessInfo> {
-        let found = match self {
-            Self::Pid(pid) => Some(sandbox.process(pid.to_string()).await?),
-            Self::Tag(tag) => running(sandbox).await?.find(|info| Label::of(info).tag.as_ref() == Some(&tag)),
-        };
-        found
-            .filter(|info| info.exit.is_none())
-            .ok_or_else(|| Code::ProcessNotFound.error("no such process is running"))
+        Some(self.find_even_ended(sandbox).await?).filter(|info| info.exit.is_none()).ok_or_else(not_running)
     }
+
+    async fn find_even_ended(self, sandbox: &Handle) -> anyhow::Result<ProcessInfo> {
+        match self {
+            Self::Pid(pid) => sandbox.process(pid.to_string()).await,
+            Self::Tag(tag) => running(sandbox)
+                .await?
+                .find(|info| Label::of(info).tag.as_ref() == Some(&tag))
+                .ok_or_else(not_running),
+        }
+    }
+}
+
+fn not_running() -> anyhow::Error {
+    Code::ProcessNotFound.error("no such process is running")
 }
 
 async fn running(sandbox: &Handle) -> anyhow::Result<impl Iterator<Item = ProcessInfo>> {
@@ -182,7 +195,7 @@ async fn start(
     body: axum::body::Body,
 ) -> Reply<Response> {
     let mut start =
-        frames::request::<Start>(&headers, body).await?.into_guests(user, timeout_s(&headers)?)?;
+        frames::request::<Start>(&headers, body).await?.into_guests(sdk, user, timeout_s(&headers)?)?;
     let (view, lease, timeout) = (sandbox.info(), sandbox.lease().await?, start.exec.timeout);
     code::introduce(&view, &mut start.exec.env);
     let relay = Relay {
@@ -233,7 +246,7 @@ async fn connect(
     headers: HeaderMap,
     body: axum::body::Body,
 ) -> Reply<Response> {
-    let info = frames::request::<About>(&headers, body).await?.process.find(&sandbox).await?;
+    let info = frames::request::<About>(&headers, body).await?.process.find_even_ended(&sandbox).await?;
     let reading = Reading { process: info.id, offset: info.output_end, follow: true, is_passive: false };
     let (outputs, in_use) = (sandbox.read(reading, None).await?.1, (!info.terminal).then(|| sandbox.hold()));
     Ok(Relay { sandbox, sdk, timeout: None, is_pty: info.terminal, is_tethered: false }
@@ -318,7 +331,7 @@ mod tests {
         fn fuzz_a_connect_frames_command(json in mutated(&STARTS)) {
             let Ok(start) = extract::parse::<Start>(&json) else { return Ok(()) };
             let words = [&["exec".into(), start.process.cmd.clone()], &start.process.args[..]].concat();
-            let Ok(protocol::Start { exec, .. }) = start.into_guests(None, None) else { return Ok(()) };
+            let Ok(protocol::Start { exec, .. }) = start.into_guests(Sdk::E2b, None, None) else { return Ok(()) };
             match &words[1..] {
                 [shell @ .., text] if shell == ["/bin/bash", "-l", "-c"] => prop_assert_eq!(&exec.command, text),
                 _ => prop_assert_eq!(shlex::split(&exec.command), Some(words)),

@@ -93,7 +93,7 @@ impl Files {
         let entries = self.lease.file(action, named(path)?, self.user.clone(), contents).await;
         entries.map(|listing| listing.entries).map_err(|error| match Coded::from(&error) {
             // Something is in the way. To e2b a conflict would mean that all is as it wanted.
-            Coded { code: Code::Conflict, message } => Code::BadRequest.with(message),
+            Coded { code: Code::Conflict, message, .. } => Code::BadRequest.with(message),
             other => other,
         })
     }

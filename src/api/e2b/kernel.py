@@ -41,6 +41,7 @@ class Kernel:
         self.pipes = {self.capture(1): "stdout", self.capture(2): "stderr"}
         self.decoders = {pipe: codecs.getincrementaldecoder("utf-8")("replace") for pipe in self.pipes}
         self.module = types.ModuleType("__main__")
+        self.sandbox = os.environ["E2B_SANDBOX_ID"]
 
     @staticmethod
     def capture(descriptor: int) -> int:
@@ -149,8 +150,18 @@ class Kernel:
         while True:
             request = self.cells.get()
             self.run = request["run"]
+            if request["sandbox"] != self.sandbox:
+                self.sandbox = os.environ["E2B_SANDBOX_ID"] = request["sandbox"]
+                reseed()
             self.execute(request["cell"])
             self.wanted.discard(self.run)
+
+
+def reseed() -> None:
+    """Copies of one kernel would all give the same numbers."""
+    for name in ("random", "numpy.random", "torch"):
+        with contextlib.suppress(Exception):
+            sys.modules[name].seed()
 
 
 def renderings(value: object) -> Iterator[tuple[str, object]]:

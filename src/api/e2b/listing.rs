@@ -93,11 +93,11 @@ pub fn describe(site: &Site, view: &SandboxInfo) -> Value {
     })
 }
 
-/// The name that a template's sandboxes carry. `base` is what e2b asks for when it is given none.
+/// The name that a template's sandboxes carry. e2b and its code interpreter each have a default of their own.
 pub fn template_name(service: &Services, wanted: String) -> String {
     match service.templates.store.get(&wanted) {
         Ok(template) => template.record.name.clone(),
-        Err(_) if wanted == "base" => "default".into(),
+        Err(_) if ["base", "code-interpreter-v1"].contains(&&*wanted) => "default".into(),
         Err(_) => wanted,
     }
 }

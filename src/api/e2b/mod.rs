@@ -46,6 +46,8 @@ use crate::{
 
 /// How long requests in flight get at a stop.
 const GRACE: Duration = Duration::from_secs(10);
+/// e2b gives up on a request after a minute, and would never learn that the host was full.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(45);
 
 type Routes = Router<Arc<Services>>;
 type Service = axum::extract::State<Arc<Services>>;
@@ -106,7 +108,8 @@ impl Adapter {
         let planes = [guard(app).layer(from_fn(record)), guard(Router::new().fallback(ports::reach))];
         let planes = planes.map(TowerToHyperService::<Router>::new);
         let app = Router::new().fallback(async move |request: Request| {
-            planes[usize::from(caller::guest_port(request.headers()).is_some())].call(request).await
+            let plane = &planes[usize::from(caller::guest_port(request.headers()).is_some())];
+            crate::scheduler::LONGEST_QUEUE.scope(WAIT_FOR_ROOM, plane.call(request)).await
         });
         tracing::info!("serving the E2B API on http://{address}");
         tokio::select! {

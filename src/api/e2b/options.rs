@@ -9,6 +9,7 @@ use super::not_supported;
 use crate::{
     api::wire,
     host::error::{Code, Coded},
+    sandbox::{Handle, SandboxInfo, TimerChanges},
 };
 
 /// The fields of a request that torpor has no use for.
@@ -39,6 +40,17 @@ impl Others {
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "f64")]
 pub struct Timeout(pub Option<Duration>);
+
+impl Timeout {
+    /// What E2B's cloud gives a sandbox that names none. e2b leaves that to the server.
+    pub const E2B: Self = Self(Some(Duration::from_secs(300)));
+
+    pub async fn set_on(self, sandbox: &Handle) -> anyhow::Result<SandboxInfo> {
+        sandbox
+            .set_timers(TimerChanges { idle_ttl: Some(self.0.unwrap_or_default()), ..Default::default() })
+            .await
+    }
+}
 
 impl TryFrom<f64> for Timeout {
     type Error = Coded;

@@ -41,7 +41,7 @@ pub async fn reach(State(service): Service, mut request: Request) -> Reply<Respo
         Err(Coded { code: Code::GuestFailed, .. }) if port == code::PORT => {
             return code::serve(sandbox, request).await;
         }
-        Err(Coded { code: code @ Code::GuestFailed, message }) => {
+        Err(Coded { code: code @ Code::GuestFailed, message, .. }) => {
             return Err(code
                 .with(format!("the sandbox is running, but its port is not open: {message}"))
                 .into());

@@ -26,7 +26,7 @@ use crate::{
         wire::{CreateRequest, MOST_FORKS},
     },
     guest::protocol::Env,
-    host::{detached, error::Code},
+    host::error::Code,
     net::Network,
     sandbox::{self, IdleAction, Labels, Ports, SandboxInfo, Spec},
 };
@@ -56,7 +56,7 @@ struct Create {
     auto_pause: Option<bool>,
     /// How cubesandbox does.
     lifecycle: Option<Lifecycle>,
-    /// True unless the caller says otherwise, so it can only take the template's network away.
+    /// Unset, the sandbox has its template's network.
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
     network: Option<Traffic>,
@@ -140,12 +140,13 @@ async fn create(
     let asked = request.auto_pause.map(|pause| if pause { IdleAction::Pause } else { IdleAction::Kill });
     // The SDKs' timeouts kill. The daemon's own default TTL keeps the action that it was set with.
     let is_daemons = request.timeout.is_none() && service.config.idle.ttl.is_some();
+    let timeout = request.timeout.or((Sdk::of(&headers) == Sdk::E2b && !is_daemons).then_some(Timeout::E2B));
     let spec = Spec::try_from(CreateRequest {
         template: request.template.map(|name| listing::template_name(&service, name)),
         metadata: request.metadata,
         env: request.env_vars,
-        network: (request.internet == Some(false)).then_some(Network::None),
-        idle_ttl_s: request.timeout.map(|Timeout(ttl)| ttl.unwrap_or_default().as_secs_f64()),
+        network: request.internet.map(|is_wanted| if is_wanted { Network::Outbound } else { Network::None }),
+        idle_ttl_s: timeout.map(|Timeout(ttl)| ttl.unwrap_or_default().as_secs_f64()),
         idle_action: lifecycle.on_timeout.or(asked).or((!is_daemons).then_some(IdleAction::Kill)),
         ..CreateRequest::default()
     })?;
@@ -171,13 +172,14 @@ async fn connect(
     if has_time && sandbox.glimpse().is_some() {
         return Ok(Json(connection(&sandbox.info(), &site)));
     }
-    let was_paused = sandbox.info().state == sandbox::StateName::Paused;
+    let was_kept = sandbox.is_kept();
     let mut view = sandbox.resume().await?;
-    if let Some(Timeout(ttl)) = request.timeout {
-        // Connecting never shortens a timeout, but it may replace one that a pause cancelled.
-        if view.idle_ttl_s.map_or(was_paused, |old| ttl.is_none_or(|new| new.as_secs_f64() > old)) {
-            view = sandbox.set_idle(ttl, None).await?;
-        }
+    // Connecting never shortens a timeout, but it replaces one that the SDK's own pause had put off.
+    let is_longer = |Timeout(new): &Timeout| {
+        view.idle_ttl_s.is_some_and(|old| new.is_none_or(|new| new.as_secs_f64() > old))
+    };
+    if let Some(timeout) = request.timeout.filter(|timeout| was_kept || is_longer(timeout)) {
+        view = timeout.set_on(&sandbox).await?;
     }
     Ok(Json(connection(&view, &site)))
 }
@@ -192,8 +194,8 @@ async fn resume(
         return Err(Code::Conflict.with("the sandbox is running already; connect works in any state").into());
     }
     let mut view = sandbox.resume().await?;
-    if let Some(Timeout(ttl)) = request.timeout {
-        view = sandbox.set_idle(ttl, None).await?;
+    if let Some(timeout) = request.timeout {
+        view = timeout.set_on(&sandbox).await?;
     }
     Ok((StatusCode::CREATED, Json(connection(&view, &site))))
 }
@@ -202,15 +204,8 @@ async fn resume(
 async fn pause(Sandbox(sandbox): Sandbox, sdk: Sdk, Body(others): Body<Others>) -> Reply<StatusCode> {
     others.refuse()?;
     let was_paused = sandbox.info().state == sandbox::StateName::Paused;
-    detached(async move {
-        let view = sandbox.pause().await?;
-        // On E2B no timeout kills a paused sandbox, and an idle TTL would.
-        if view.idle_action == IdleAction::Kill && view.idle_ttl_s.is_some() {
-            sandbox.set_idle(None, None).await?;
-        }
-        anyhow::Ok(())
-    })
-    .await?;
+    // On E2B no timeout kills a paused sandbox.
+    sandbox.keep().await?;
     // e2b turns this into False, where cubesandbox would raise.
     if was_paused && sdk == Sdk::E2b {
         return Err(Code::Conflict.with("the sandbox is paused already").into());
@@ -220,8 +215,8 @@ async fn pause(Sandbox(sandbox): Sandbox, sdk: Sdk, Body(others): Body<Others>) 
 
 async fn set_timeout(Sandbox(sandbox): Sandbox, Body(request): Body<Timed>) -> Reply<StatusCode> {
     request.others.refuse()?;
-    let Timeout(ttl) = request.timeout.ok_or_else(|| Code::BadRequest.with("the request needs `timeout`"))?;
-    sandbox.set_idle(ttl, None).await?;
+    let timeout = request.timeout.ok_or_else(|| Code::BadRequest.with("the request needs `timeout`"))?;
+    timeout.set_on(&sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -239,8 +234,8 @@ async fn fork(
     let mut forks = Vec::new();
     for view in service.factory.fork(sandbox.clone(), count, sandbox.info().metadata).await? {
         let timed = async {
-            let Some(Timeout(ttl)) = request.timeout else { return Ok(view) };
-            service.sandboxes.get(view.id.as_str())?.set_idle(ttl, None).await
+            let Some(timeout) = request.timeout else { return Ok(view) };
+            timeout.set_on(&*service.sandboxes.get(view.id.as_str())?).await
         };
         // Each has its own result, so that one failure does not hide the others' ids.
         forks.push(match timed.await {

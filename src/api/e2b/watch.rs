@@ -58,7 +58,7 @@ async fn start(
     let (path, lease) = (files::named(&watch.path)?, sandbox.lease().await?);
     let parting = Parting::new(sandbox, Operation::Watch(id.clone(), WatchAction::Remove));
     let create =
-        WatchAction::Create { dir: lease.request(FileAction::Stat, path, user), recursive: watch.recursive };
+        WatchAction::Create { dir: lease.request(FileAction::Stat, path, user)?, recursive: watch.recursive };
     sandbox.ask_guest(Operation::Watch(id.clone(), create), true).await?;
     Ok((id, parting))
 }

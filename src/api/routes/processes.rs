@@ -14,7 +14,7 @@ use crate::{
     },
     guest::{
         Output,
-        protocol::{KEPT_BYTES, ProcessAction, ProcessInfo, SessionInfo, TerminalSize},
+        protocol::{ProcessAction, ProcessInfo, SessionInfo, TerminalSize},
     },
     host::{
         LONGEST_WAIT,
@@ -180,7 +180,9 @@ async fn wait_for_process(
     };
     let limit = limit.filter(|limit| !limit.is_zero()).unwrap_or(LONGEST_WAIT);
     tokio::time::timeout(limit, exited).await.unwrap_or(Ok(()))?;
-    info.output_start = info.output_end.saturating_sub(KEPT_BYTES);
+    if let Ok(now) = sandbox.process(info.id.clone()).await {
+        info.output_start = now.output_start;
+    }
     Ok(Json(info))
 }
 

@@ -99,12 +99,11 @@ async fn resume(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json
     Ok(Json(sandbox.resume().await?))
 }
 
-/// Replace a sandbox's idle TTL, and start it afresh.
+/// Change a sandbox's timers. This counts as use of it, and does not wake it.
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/idle", params(("id" = String, Path)), request_body = IdleRequest,
     responses((status = 200, description = "The sandbox", body = SandboxInfo)))]
 async fn set_idle(Sandbox(sandbox): Sandbox, Body(request): Body<IdleRequest>) -> Reply<Json<SandboxInfo>> {
-    let ttl = Some(wire::seconds("idle_ttl_s", request.idle_ttl_s)?).filter(|ttl| !ttl.is_zero());
-    Ok(Json(sandbox.set_idle(ttl, request.idle_action).await?))
+    Ok(Json(sandbox.set_timers(request.try_into()?).await?))
 }
 
 /// Replace a sandbox's labels. This does not wake it.
@@ -176,7 +175,7 @@ async fn logs(Sandbox(sandbox): Sandbox) -> Json<Logs> {
 
 /// Make copies of a running or paused sandbox, leaving it as it was.
 ///
-/// They take its labels, environment and idle TTL. After a failure, or if the client leaves first, none exists.
+/// They take its labels, environment and timers. After a failure, or if the client leaves first, none exists.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Option<ForkRequest>,
     responses((status = 201, description = "Each answers commands", body = [SandboxInfo])))]
 async fn fork(

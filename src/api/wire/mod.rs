@@ -30,7 +30,7 @@ use crate::{
     },
     jail::Measure,
     net::Network,
-    sandbox::{IdleAction, Labels, Spec, StateName},
+    sandbox::{IdleAction, Labels, Spec, StateName, TimerChanges},
     scheduler::Usage,
     snapshot::Method,
     template,
@@ -72,6 +72,10 @@ pub struct CreateRequest {
     /// Seconds without a request before `idle_action` is taken. 0 is never; the default is the daemon's.
     pub idle_ttl_s: Option<f64>,
     pub idle_action: Option<IdleAction>,
+    /// Seconds from now at which it is killed, even if it is in use. The default is never.
+    pub kill_after_s: Option<f64>,
+    /// Seconds without a request after which it is killed, whether it is running or paused. The default is never.
+    pub kill_unused_s: Option<f64>,
     /// For `microvm`. The default is the template's.
     pub network: Option<Network>,
     /// For `cape`. The default is the pool's.
@@ -88,13 +92,17 @@ pub struct CreateRequest {
     pub task_id: Option<String>,
 }
 
+/// What is left out stays as it is, and 0 is never.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IdleRequest {
-    /// 0 is never.
-    pub idle_ttl_s: f64,
-    /// The default is to leave it as it is.
+    /// Seconds without a request before `idle_action` is taken.
+    pub idle_ttl_s: Option<f64>,
     pub idle_action: Option<IdleAction>,
+    /// Seconds from now at which it is killed, even if it is in use.
+    pub kill_after_s: Option<f64>,
+    /// Seconds without a request after which it is killed, whether it is running or paused.
+    pub kill_unused_s: Option<f64>,
 }
 
 #[derive(Debug, Deserialize, ToSchema)]
@@ -334,16 +342,30 @@ impl TryFrom<CreateRequest> for Spec {
 
     fn try_from(request: CreateRequest) -> Result<Self, Coded> {
         let cape = request.order()?;
+        let CreateRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s, .. } = request;
         Ok(Self {
             template: request.template,
             backend: request.backend.unwrap_or_default(),
             metadata: check_labels(request.metadata)?,
             env: check_env(request.env)?,
-            idle_ttl: request.idle_ttl_s.map(|ttl| seconds("idle_ttl_s", ttl)).transpose()?,
-            idle_action: request.idle_action,
+            timers: IdleRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s }.try_into()?,
             network: request.network,
             cape,
             ports: Default::default(),
+        })
+    }
+}
+
+impl TryFrom<IdleRequest> for TimerChanges {
+    type Error = Coded;
+
+    fn try_from(request: IdleRequest) -> Result<Self, Coded> {
+        let time = |field, value: Option<f64>| value.map(|value| seconds(field, value)).transpose();
+        Ok(Self {
+            idle_ttl: time("idle_ttl_s", request.idle_ttl_s)?,
+            idle_action: request.idle_action,
+            kill_after: time("kill_after_s", request.kill_after_s)?,
+            kill_unused: time("kill_unused_s", request.kill_unused_s)?,
         })
     }
 }

@@ -113,7 +113,7 @@ pub fn endpoint(record: &RequestRecord, url: &str, patience: Duration) -> anyhow
 pub async fn probe(record: &RequestRecord, url: &str) -> anyhow::Result<()> {
     let asked = async {
         if record.order.bundle.is_none() {
-            return Ok(endpoint(record, url, PROBE_WAIT)?.greet("", false).await.map(drop)?);
+            return Ok(endpoint(record, url, PROBE_WAIT)?.greet("", false, None).await.map(drop)?);
         }
         let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
         let status = client.get(format!("{url}/health").parse()?).await?.status();

@@ -36,7 +36,8 @@ impl MicroVm {
         let task = tokio::spawn(async move {
             let mut was_stopped = false;
             loop {
-                let set_clock = was_stopped.then(|| guest.handshake(&nonce, network == Network::Outbound));
+                let set_clock =
+                    was_stopped.then(|| guest.handshake(&nonce, network == Network::Outbound, None));
                 let running = async {
                     OptionFuture::from(set_clock).await;
                     std::future::pending().await

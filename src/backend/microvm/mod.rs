@@ -23,6 +23,7 @@ use crate::{
         durable::{self, LoadError},
         entry::Entry,
         error::{Code, Coded, in_full, warn},
+        id::Id,
         process::Process,
         size::Size,
     },
@@ -50,6 +51,7 @@ pub struct Host {
 }
 
 pub struct MicroVm {
+    id: Id,
     host: Arc<Host>,
     image: Image,
     memory: Size,
@@ -112,6 +114,7 @@ impl MicroVm {
                 profile.shape.vcpus,
                 profile.shape.memory,
             ),
+            id: entry.id.clone(),
             host,
             image,
             memory: profile.shape.memory,

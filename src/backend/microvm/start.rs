@@ -147,7 +147,7 @@ impl MicroVm {
         let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
         let nonce = run.record.nonces.last().cloned().unwrap_or_default();
         let guest = Endpoint::new(run.vmm.clone(), self.host.guest_patience);
-        let greeting = guest.handshake(&nonce, self.network == Network::Outbound).await?;
+        let greeting = guest.handshake(&nonce, self.network == Network::Outbound, Some(&self.id)).await?;
         if greeting.nonce.is_some_and(|held| run.record.nonces.contains(&held)) {
             (run.record.nonces, run.abilities) = (vec![nonce], greeting.abilities);
             return Ok(());

@@ -32,7 +32,9 @@ impl Endpoint {
         let last = self.exec(sync, None).await?.try_fold(None, async |_, output| Ok(Some(output))).await?;
         match last {
             Some(Output::Exited(exit)) if exit.exit_code == 0 => Ok(()),
-            _ => Err(Error::Refused { reason: Refusal::Invalid, message: "`sync` failed".into() }),
+            _ => {
+                Err(Error::Refused { reason: Refusal::Invalid, message: "`sync` failed".into(), errno: None })
+            }
         }
     }
 }

@@ -31,7 +31,7 @@ use super::{
     },
 };
 use crate::{
-    host::{output::tame, random},
+    host::{id::Id, output::tame, random},
     vmm::{Channel, Vmm},
 };
 
@@ -83,24 +83,25 @@ impl Endpoint {
     }
 
     /// Reseeds the guest, sets its clock and leaves `nonce` with it.
-    pub async fn handshake(&self, nonce: &str, network: bool) -> Result<Greeting, Error> {
+    pub async fn handshake(&self, nonce: &str, network: bool, id: Option<&Id>) -> Result<Greeting, Error> {
         let mut start = Instant::now();
-        let greeting = self.persist(|| self.greet(nonce, network)).await?;
+        let greeting = self.persist(|| self.greet(nonce, network, id)).await?;
         // The clock is behind by as long as the guest took, and it is slowest just after a restore.
         for _ in 0..2 {
             if std::mem::replace(&mut start, Instant::now()).elapsed() < CLOCK_ERROR {
                 break;
             }
-            self.persist(|| self.greet(nonce, network)).await?;
+            self.persist(|| self.greet(nonce, network, id)).await?;
         }
         Ok(greeting)
     }
 
     /// One try at a handshake. The caller sets the deadline.
-    pub async fn greet(&self, nonce: &str, network: bool) -> Result<Greeting, Error> {
+    pub async fn greet(&self, nonce: &str, network: bool, id: Option<&Id>) -> Result<Greeting, Error> {
         let (mut requests, mut replies) = self.connect().await?;
         let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let hello = Hello { entropy: random(), unix_time, nonce: nonce.into(), network };
+        let sandbox = id.map(Id::to_string);
+        let hello = Hello { entropy: random(), unix_time, nonce: nonce.into(), network, sandbox };
         send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {
             Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),
@@ -304,8 +305,8 @@ impl Replies {
         // One read can bring thousands of frames, and a flood of them must not keep the thread.
         tokio::task::coop::consume_budget().await;
         match self.frames.next().await.unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into())) {
-            Ok(Frame::Message(Reply::Refused { reason, message })) => {
-                Err(Error::Refused { reason, message: quote(&message) })
+            Ok(Frame::Message(Reply::Refused { reason, message, errno })) => {
+                Err(Error::Refused { reason, message: quote(&message), errno })
             }
             // The parser's own message would repeat the guest's text, at any length.
             Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(Error::Confused),

@@ -39,6 +39,8 @@ use crate::{
     vmm::VSOCK_PORT,
 };
 
+/// Holds the sandbox's id. It is in RAM, so a handshake never waits for the disk.
+const ID_FILE: &str = "/dev/torpor-id";
 /// Holds the kernel modules, whose names sort in the order to load them.
 pub const MODULES_DIR: &str = "modules";
 /// In the root image, and hidden from the guest: all of the kernel's modules.
@@ -157,6 +159,8 @@ impl Platform for Machine {
         // Without this, the generator would go on from the state that all clones share.
         // SAFETY: this ioctl takes no argument.
         unsafe { ioctl::reseed(self.random.as_raw_fd()) }?;
+        // A guest that has made a mess of /dev must still answer.
+        hello.sandbox.iter().for_each(|id| _ = fs::write(ID_FILE, format!("{id}\n")));
         if hello.network && !self.is_connected.load(Ordering::Relaxed) {
             network::connect().map_err(|error| io::Error::other(format!("{error:#}")))?;
             self.is_connected.store(true, Ordering::Relaxed);

@@ -73,6 +73,8 @@ pub enum Ability {
     Processes,
     /// Answers [`Operation::Flush`].
     Flush,
+    /// Heeds [`FileRequest::is_limited`].
+    Rights,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -93,6 +95,9 @@ impl Ability {
             }
             Self::Processes => "sessions, detached processes, terminals and the rest of the E2B SDKs' calls",
             Self::Flush => "a journal on its disk, and giving the space of deleted files back to the host",
+            Self::Rights => {
+                "file calls with a user's own rights, and keeping more than 1 MiB of a process's output"
+            }
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -109,7 +114,7 @@ impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
         use Ability::*;
-        Self([Exec, Files, Forward, Containers, Processes, Flush].into())
+        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights].into())
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -142,6 +147,9 @@ pub struct Hello {
     /// The VM has a network device, which the agent waits for and sets up if it has not yet.
     #[serde(default)]
     pub network: bool,
+    /// The sandbox's id. A guest that is told another than before is a copy.
+    #[serde(default)]
+    pub sandbox: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -186,6 +194,9 @@ pub struct FileRequest {
     /// Owns whatever is created.
     pub user: Option<String>,
     pub cwd: Option<String>,
+    /// Whether it may do only what `user` may. If not, it has the agent's rights.
+    #[serde(default)]
+    pub is_limited: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -244,6 +255,8 @@ pub enum Reply {
     Refused {
         reason: Refusal,
         message: String,
+        #[serde(default)]
+        errno: Option<i32>,
     },
 }
 

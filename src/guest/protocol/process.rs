@@ -8,8 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Env, Exec, Exit, FileEntry, FileRequest};
 
-/// Of each process's output.
-pub const KEPT_BYTES: u64 = 1 << 20;
 /// The longest that a guest holds back its reply to a [`WatchAction::Take`].
 pub const WATCH_WAIT: Duration = Duration::from_secs(20);
 

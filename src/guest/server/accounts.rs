@@ -3,10 +3,14 @@
 
 use std::{io, path::PathBuf};
 
-use nix::unistd::{getegid, geteuid};
+use nix::{
+    errno::Errno,
+    unistd::{getegid, geteuid},
+};
 
 use super::{Server, invalid};
 
+#[derive(Clone)]
 pub struct Account {
     pub name: String,
     pub uid: u32,
@@ -64,6 +68,20 @@ impl Account {
     /// Where relative paths start.
     pub fn base(&self) -> PathBuf {
         if self.home.is_dir() { self.home.clone() } else { "/".into() }
+    }
+
+    /// Gives the calling thread, and those that it starts, this account's rights and no others. It cannot be undone.
+    pub fn assume(&self) -> io::Result<()> {
+        if self.is_current() {
+            return Ok(());
+        }
+        // SAFETY: the list of groups outlives the call. The C library's wrappers would change every thread.
+        unsafe {
+            Errno::result(libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()))?;
+            Errno::result(libc::syscall(libc::SYS_setresgid, self.gid, self.gid, self.gid))?;
+            Errno::result(libc::syscall(libc::SYS_setresuid, self.uid, self.uid, self.uid))?;
+        }
+        Ok(())
     }
 
     pub fn is_current(&self) -> bool {

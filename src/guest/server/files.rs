@@ -19,8 +19,7 @@ use tokio_util::io::ReaderStream;
 use super::{
     Incoming, Outgoing, Server,
     accounts::{Account, Accounts},
-    invalid,
-    write::{give, make_dirs, make_parents, write},
+    write::{give, irregular, make_dirs, make_parents, write},
 };
 use crate::guest::protocol::{
     DATA_BYTES, FileAction, FileEntry, FileKind, FileRequest, Frame, Name, Reply, Resolved,
@@ -35,6 +34,8 @@ pub fn resolve(account: &Account, request: &FileRequest, name: &Name) -> PathBuf
 }
 
 /// Every action but a removal reports the entry that it leaves; a listing reports its children.
+///
+/// A request that is limited must have its thread to itself.
 pub async fn carry_out(
     server: &Server,
     request: FileRequest,
@@ -43,6 +44,9 @@ pub async fn carry_out(
 ) -> io::Result<()> {
     let accounts = Accounts::read();
     let account = accounts.find(server, request.user.as_deref())?;
+    if request.is_limited {
+        account.assume()?;
+    }
     let resolve = |name| resolve(&account, &request, name);
     let report = |path: &Path, found| Frame::Message(Reply::Entry(describe(&accounts, path, &found)));
     let mut path = resolve(&request.path);
@@ -50,7 +54,7 @@ pub async fn carry_out(
         FileAction::Read => {
             let found = fs::metadata(&path)?;
             if !found.is_file() {
-                return Err(invalid(format!("{} is not a regular file", path.display())));
+                return Err(irregular(&path, &found));
             }
             let file = fs::File::open(&path)?;
             outgoing.feed(report(&path, found)).await?;

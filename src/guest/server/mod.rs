@@ -21,12 +21,17 @@ use std::{
 };
 
 use futures_util::{SinkExt, StreamExt};
+use nix::errno::Errno;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{FramedRead, FramedWrite};
 
 pub use self::family::COMMAND_CGROUPS;
 use super::protocol::{
     Abilities, Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, Savings, VERSION,
+};
+use crate::host::{
+    error::{errnos, in_full},
+    lock, on_own_thread,
 };
 
 /// What differs between the places where the agent runs.
@@ -68,6 +73,8 @@ pub struct Server {
     watchers: watch::Watchers,
     gauge: load::Gauge,
     flushes: flush::Flushes,
+    /// The id of the sandbox, as of the last handshake that gave one.
+    sandbox: Mutex<Option<String>>,
     runtime: tokio::runtime::Handle,
 }
 
@@ -86,6 +93,7 @@ impl Server {
             watchers: watch::Watchers::default(),
             gauge: load::Gauge::default(),
             flushes: flush::Flushes::default(),
+            sandbox: Mutex::default(),
             runtime: tokio::runtime::Handle::current(),
         }))
     }
@@ -103,8 +111,17 @@ impl Server {
             _ => None,
         };
         let is_urgent = matches!(operation, Some(Operation::Hello(_) | Operation::Flush));
+        let is_limited = matches!(&operation, Some(Operation::File(request)) if request.is_limited);
         let (runtime, work) = (self.runtime.clone(), self.finish(operation, incoming, outgoing));
-        if is_urgent { work.await } else { drop(runtime.spawn(work).await) }
+        if is_urgent {
+            work.await;
+        } else if is_limited {
+            // It gives up the agent's rights for good, so it gets a thread, and a runtime whose threads end with it.
+            let run = || tokio::runtime::Builder::new_current_thread().build().map(|own| own.block_on(work));
+            drop(runtime.spawn_blocking(|| on_own_thread(run)).await);
+        } else {
+            drop(runtime.spawn(work).await);
+        }
     }
 
     async fn finish(
@@ -124,7 +141,8 @@ impl Server {
                 io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => Refusal::Unreachable,
                 _ => Refusal::Invalid,
             });
-            Reply::Refused { reason, message: crate::host::error::in_full(error) }
+            let errno = errnos(&error).next().map(|errno| errno as i32);
+            Reply::Refused { reason, message: in_full(error), errno }
         });
         if outgoing.send(Frame::Message(last)).await.is_ok() {
             // Closing on unread input would reset the connection, and could lose that reply.
@@ -146,6 +164,7 @@ impl Server {
         match operation {
             Operation::Hello(hello) => {
                 self.flushes.release();
+                hello.sandbox.iter().for_each(|id| *lock(&self.sandbox) = Some(id.clone()));
                 Ok(Reply::Welcome {
                     version: VERSION,
                     nonce: self.platform.greet(hello)?,
@@ -159,7 +178,7 @@ impl Server {
                 files::carry_out(self, request, incoming, outgoing).await.map(|()| Reply::Done)
             }
             Operation::SetImageEnv(env) => {
-                *crate::host::lock(&self.image_env) = env;
+                *lock(&self.image_env) = env;
                 Ok(Reply::Done)
             }
             Operation::Process(request) => self.processes.answer(self, request, incoming, outgoing).await,
@@ -175,6 +194,12 @@ pub const OWN_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 1, 1
 
 fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+/// A failure as the system would report it, with words that name its subject.
+fn failure(errno: Errno, message: String) -> io::Error {
+    let cause = io::Error::from(errno);
+    io::Error::new(cause.kind(), anyhow::Error::from(cause).context(message))
 }
 
 /// A refusal that no kind of I/O error stands for.

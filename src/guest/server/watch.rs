@@ -8,14 +8,22 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
+use nix::{
+    errno::Errno,
+    sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent, WatchDescriptor},
+};
 use tokio::{io::unix::AsyncFd, sync::watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Server, accounts::Accounts, files, invalid, refuse, write::is_draft};
+use super::{
+    Server,
+    accounts::{Account, Accounts},
+    failure, files, invalid, refuse,
+    write::is_draft,
+};
 use crate::{
     guest::protocol::{Change, ChangeKind, Refusal, Reply, WATCH_WAIT, WatchAction},
-    host::lock,
+    host::{lock, on_own_thread},
 };
 
 const MOST_WATCHERS: usize = 64;
@@ -40,6 +48,8 @@ struct Watcher {
     inotify: Inotify,
     root: PathBuf,
     recursive: bool,
+    /// Set if it may see only what this user may.
+    user: Option<Account>,
     /// By paths from the root.
     dirs: HashMap<WatchDescriptor, PathBuf>,
     changes: VecDeque<(ChangeKind, PathBuf)>,
@@ -63,7 +73,8 @@ impl Watchers {
                     return Err(refuse(Refusal::Limit, message));
                 }
                 let account = Accounts::read().find(server, dir.user.as_deref())?;
-                all.insert(id, Watcher::start(files::resolve(&account, &dir, &dir.path), recursive)?);
+                let root = files::resolve(&account, &dir, &dir.path);
+                all.insert(id, Watcher::start(root, recursive, dir.is_limited.then_some(account))?);
             }
             (_, None) => {
                 return Err(refuse(Refusal::NoProcess, format!("the sandbox has no watcher {id:.40?}")));
@@ -76,7 +87,10 @@ impl Watchers {
                     let any = news.wait_for(|watcher| !watcher.changes.is_empty());
                     drop(tokio::time::timeout(WATCH_WAIT, any).await);
                 }
-                let changes = watcher.borrow().describe()?;
+                let changes = {
+                    let watcher = &*watcher.borrow();
+                    as_user(watcher.user.as_ref(), || watcher.describe())?
+                };
                 let taken = from.is_none().then(|| watcher.borrow().first + changes.len() as u64);
                 watcher.send_modify(|watcher| watcher.catch_up(taken));
                 return Ok(Reply::Changes(changes));
@@ -86,17 +100,34 @@ impl Watchers {
     }
 }
 
+fn as_user<T: Send>(user: Option<&Account>, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    match user {
+        Some(user) => on_own_thread(|| user.assume().and_then(|()| work()))?,
+        None => work(),
+    }
+}
+
 impl Watcher {
-    fn start(root: PathBuf, recursive: bool) -> io::Result<Running> {
-        if !fs_err::metadata(&root)?.is_dir() {
-            return Err(invalid(format!("{} is not a directory", root.display())));
+    fn start(root: PathBuf, recursive: bool, user: Option<Account>) -> io::Result<Running> {
+        if !as_user(user.as_ref(), || fs_err::metadata(&root))?.is_dir() {
+            return Err(failure(Errno::ENOTDIR, format!("{} is not a directory", root.display())));
         }
+        as_user(user.as_ref(), || fs_err::read_dir(&root).map(drop))?;
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
         // SAFETY: the descriptor is owned, and nothing replaces it.
         let readable = unsafe { AsyncFd::register(inotify.as_fd().try_clone_to_owned()?) }?;
         let (dirs, changes) = Default::default();
-        let mut watcher =
-            Self { inotify, root, recursive, dirs, changes, first: 0, has_overflowed: false, upload: None };
+        let mut watcher = Self {
+            inotify,
+            root,
+            recursive,
+            user,
+            dirs,
+            changes,
+            first: 0,
+            has_overflowed: false,
+            upload: None,
+        };
         watcher.add("".as_ref(), false)?;
         let watcher = Arc::new(watch::Sender::new(watcher));
         let shared = watcher.clone();
@@ -111,6 +142,10 @@ impl Watcher {
 
     /// What a directory that `is_new` holds was made before it could be watched.
     fn add(&mut self, dir: &Path, is_new: bool) -> io::Result<()> {
+        as_user(self.user.clone().as_ref(), || self.add_tree(dir, is_new))
+    }
+
+    fn add_tree(&mut self, dir: &Path, is_new: bool) -> io::Result<()> {
         let wanted = KINDS.iter().fold(Flags::IN_ONLYDIR, |all, (flags, _)| all | *flags);
         let walk =
             walkdir::WalkDir::new(self.root.join(dir)).max_depth(if self.recursive { usize::MAX } else { 0 });
@@ -122,7 +157,7 @@ impl Watcher {
             if entry.depth() == 0 || entry.file_type().is_dir() {
                 match self.inotify.add_watch(entry.path(), wanted) {
                     Ok(descriptor) => drop(self.dirs.insert(descriptor, name)),
-                    Err(nix::errno::Errno::ENOENT) => {}
+                    Err(Errno::ENOENT | Errno::EACCES) => {}
                     Err(error) => {
                         return Err(invalid(format!("cannot watch {}: {error}", entry.path().display())));
                     }

@@ -1,9 +1,9 @@
 //! Writing a file as the shell's `>` would, but only once all of it has arrived.
 
 use std::{
-    fs::{File, Permissions},
+    fs::{File, Metadata, Permissions},
     io::{self, Seek},
-    os::unix::fs::{MetadataExt, PermissionsExt, fchown, lchown},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown},
     path::{Path, PathBuf},
 };
 
@@ -16,7 +16,7 @@ use nix::{
 use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 
-use super::{Incoming, Outgoing, accounts::Account, invalid};
+use super::{Incoming, Outgoing, accounts::Account, failure};
 use crate::{
     guest::protocol::{Frame, Reply},
     host::blocking,
@@ -39,18 +39,21 @@ pub async fn write(
 ) -> io::Result<()> {
     let path = follow(path)?;
     let old = fs::metadata(&path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return Err(invalid(format!("{} exists, and is not a regular file", path.display())));
+    if let Some(old) = old.as_ref().filter(|old| !old.is_file()) {
+        return Err(irregular(&path, old));
     }
     make_parents(&path, account)?;
-    let draft_in = |dir: &Path| tempfile::Builder::new().prefix(DRAFT).tempfile_in(dir);
-    // Some directories, such as those of /proc, take no new file.
+    // Some directories take no new file: those of /proc, and those that the user may not write to.
     let draft = draft_in(path.parent().unwrap_or(&path)).or_else(|error| match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied if old.is_some() => draft_in("/".as_ref()),
+        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied if old.is_some() => {
+            draft_in("/".as_ref()).or_else(|_| draft_in(&std::env::temp_dir()))
+        }
         _ => Err(error),
-    })?;
+    });
+    let draft = draft.map_err(|cause| cannot_write(&path, cause))?;
     match &old {
-        Some(old) => fchown(&draft, Some(old.uid()), Some(old.gid()))?,
+        // That matters only if the draft takes the file's place, and a user may not give files away.
+        Some(old) => drop(fchown(&draft, Some(old.uid()), Some(old.gid()))),
         None => give(draft.path(), account)?,
     }
 
@@ -69,6 +72,24 @@ pub async fn write(
     blocking(move || put_in_place(draft, &path, mode.map(bits))).await
 }
 
+pub fn irregular(path: &Path, found: &Metadata) -> io::Error {
+    let errno = if found.is_dir() { Errno::EISDIR } else { Errno::EINVAL };
+    failure(errno, format!("{} is not a regular file", path.display()))
+}
+
+fn cannot_write(path: &Path, cause: io::Error) -> io::Error {
+    failure(
+        cause.raw_os_error().map_or(Errno::EIO, Errno::from_raw),
+        format!("cannot write {}", path.display()),
+    )
+}
+
+/// `tempfile_in` would hide the error's number.
+fn draft_in(dir: &Path) -> io::Result<NamedTempFile> {
+    let create = |path: &Path| File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
+    tempfile::Builder::new().prefix(DRAFT).make_in(dir, create)
+}
+
 /// A file that is there keeps its inode, and so its other names, its attributes and its readers.
 fn put_in_place(mut draft: NamedTempFile, path: &Path, mode: Option<Permissions>) -> io::Result<()> {
     let mut file = match File::options().write(true).open(path) {
@@ -76,7 +97,7 @@ fn put_in_place(mut draft: NamedTempFile, path: &Path, mode: Option<Permissions>
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ExecutableFileBusy) => {
             return Ok(draft.persist(path).map(drop)?);
         }
-        opened => opened?,
+        opened => opened.map_err(|cause| cannot_write(path, cause))?,
     };
     // Two uploads to one file must not mix. A lock on the file itself could be any program's to hold.
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
@@ -87,10 +108,12 @@ fn put_in_place(mut draft: NamedTempFile, path: &Path, mode: Option<Permissions>
         file.set_len(file.metadata()?.len())?;
         return Err(Errno::ENOSPC.into());
     }
+    // Only its owner may change it, and a refusal must leave the contents alone.
+    let old_mode = file.metadata()?.mode() & 0o7777;
+    mode.filter(|mode| mode.mode() != old_mode).map_or(Ok(()), |mode| file.set_permissions(mode))?;
     draft.rewind()?;
     io::copy(draft.as_file_mut(), &mut file)?;
-    file.set_len(length)?;
-    mode.map_or(Ok(()), |mode| file.set_permissions(mode))
+    file.set_len(length)
 }
 
 /// Where a chain of symlinks ends, whether or not anything is there.
@@ -101,7 +124,7 @@ fn follow(path: &Path) -> io::Result<PathBuf> {
         path.pop();
         path.push(target);
     }
-    Err(invalid(format!("{} is in a loop of symlinks", path.display())))
+    Err(failure(Errno::ELOOP, format!("{} is in a loop of symlinks", path.display())))
 }
 
 pub fn make_parents(path: &Path, account: &Account) -> io::Result<()> {

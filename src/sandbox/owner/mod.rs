@@ -1,11 +1,9 @@
-//! The one task that changes a sandbox: its loop, what it does unasked, and its end.
+//! The one task that changes a sandbox: its loop, and its end.
 
+mod duties;
 mod operations;
 
-use std::{
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::Ordering};
 
 use tokio::{
     sync::{mpsc, watch},
@@ -14,7 +12,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Event, IdleAction, Registry, SandboxInfo,
+    Event, Registry, SandboxInfo,
     handle::{BUG, Command, Handle, Killer, QUEUE, Reply, Woken},
     info::Published,
     record::SandboxRecord,
@@ -31,9 +29,6 @@ use crate::{
     },
     scheduler::{Amounts, Grant, InUse},
 };
-
-/// Between tries at something that the owner does unasked.
-const RETRY: Duration = Duration::from_secs(2);
 
 pub struct Owner {
     registry: Arc<Registry>,
@@ -52,14 +47,6 @@ pub struct Owner {
     creator: Option<Reply<Woken<SandboxInfo>>>,
 }
 
-/// What the owner does when nobody asks for anything.
-#[derive(Clone, Copy)]
-enum Duty {
-    Confirm,
-    Pause(&'static str),
-    Expire,
-}
-
 /// Why the owner stops serving.
 enum Leave {
     Stopping,
@@ -76,6 +63,7 @@ impl Owner {
         machine: Box<dyn Machine>,
     ) -> Arc<Handle> {
         let ((sender, commands), (killer, kills)) = (mpsc::channel(QUEUE), mpsc::unbounded_channel());
+        let tenant = registry.scheduler.tenant(record.timers.unused_since);
         let handle = Arc::new(Handle {
             id: entry.id.clone(),
             published: watch::Sender::new(Published {
@@ -86,7 +74,7 @@ impl Owner {
             commands: sender,
             kills: killer,
             is_dying: false.into(),
-            tenant: registry.scheduler.tenant(),
+            tenant,
             waiters: Arc::default(),
             followers: Arc::default(),
             scheduler: registry.scheduler.clone(),
@@ -145,6 +133,7 @@ impl Owner {
 
     async fn serve(&mut self) -> Leave {
         loop {
+            Box::pin(self.note_use()).await;
             let (duty, due) = self.next_duty().unzip();
             let duty = async {
                 tokio::time::sleep_until(due?).await;
@@ -196,37 +185,8 @@ impl Owner {
             self.commands.close();
             self.tidy().await;
         }
+        self.store_last_use().await;
         Leave::Stopping
-    }
-
-    fn next_duty(&self) -> Option<(Duty, Instant)> {
-        let (record, tenant) = (self.handle.record(), &self.handle.tenant);
-        let expiry = || Some(tenant.idle_since()? + record.idle_ttl?);
-        let (duty, due) = match (self.handle.state(), record.idle_action) {
-            (State::Creating | State::Remains(_), _) => return None,
-            (State::Unconfirmed, _) => (Duty::Confirm, self.not_before),
-            (State::Running, _) if tenant.is_asked_to_leave() => (MAKE_ROOM, self.not_before),
-            (State::Running, IdleAction::Pause) => (Duty::Pause("idle"), expiry()?),
-            (_, IdleAction::Kill) => (Duty::Expire, expiry()?),
-            _ => return None,
-        };
-        Some((duty, due.max(self.not_before)))
-    }
-
-    async fn attend(&mut self, duty: Duty) -> Option<Leave> {
-        let tenant = &self.handle.tenant;
-        let outcome = match duty {
-            Duty::Confirm => self.confirm().await,
-            _ if tenant.idle_since().is_none() && !tenant.is_asked_to_leave() => Ok(()),
-            Duty::Pause(why) => self.pause(Some(why)).await,
-            Duty::Expire => return Some(Leave::Die),
-        };
-        if outcome.is_err() {
-            // Meanwhile the scheduler asks another sandbox for its room.
-            self.not_before = Instant::now() + RETRY;
-            self.publish();
-        }
-        None
     }
 
     /// Is cut short by a request that would wake the sandbox. Any other waits, so a second pause sees it done.
@@ -360,5 +320,3 @@ impl Owner {
         outcome
     }
 }
-
-const MAKE_ROOM: Duty = Duty::Pause("to make room");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use tokio::time::Instant;
 
-use super::{MAKE_ROOM, Owner};
+use super::{Owner, duties::MAKE_ROOM};
 use crate::{
     backend::{Request, State, Verdict},
     host::{blocking, durable, error::Code, fault},
@@ -21,6 +21,7 @@ use crate::{
 impl Owner {
     /// Fails only if the command was a create, and that failed.
     pub(super) async fn obey(&mut self, command: Command) -> anyhow::Result<()> {
+        self.note_use().await;
         match command {
             Command::Resume(room, reply) if self.handle.state() == State::Creating => {
                 return self.create(room, reply).await;
@@ -33,6 +34,7 @@ impl Owner {
                 drop(reply.send(self.wake(room, |owner| owner.machine.guest()).await))
             }
             Command::Pause(reply) => drop(reply.send(self.pause(None).await.map(|()| self.info()))),
+            Command::Keep(reply) => drop(reply.send(self.keep().await.map(|()| self.info()))),
             Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
             Command::Rollback(snapshot, room, reply) => drop(reply.send(self.rollback(snapshot, room).await)),
             Command::Reboot(force, room, reply) => drop(reply.send(self.reboot(force, room).await)),
@@ -130,6 +132,11 @@ impl Owner {
         self.report("pause", why, start, paused)
     }
 
+    async fn keep(&mut self) -> anyhow::Result<()> {
+        self.pause(None).await?;
+        self.amend(Box::new(|record| record.timers.is_kept = true)).await
+    }
+
     async fn wake<T>(
         &mut self,
         room: Option<Grant>,
@@ -152,7 +159,9 @@ impl Owner {
     async fn resume(&mut self) -> anyhow::Result<()> {
         let start = self.announce(State::Resuming);
         let resumed = self.machine.resume().await;
-        self.report("resume", None, start, resumed)
+        self.report("resume", None, start, resumed)?;
+        self.note_use().await;
+        Ok(())
     }
 
     async fn snapshot(&mut self, draft: Draft) -> anyhow::Result<Original> {
@@ -214,10 +223,15 @@ impl Owner {
     }
 
     /// Changes the record as it is on disk. One that is damaged there is left for its operator to mend.
-    async fn amend(&mut self, change: Box<Amendment>) -> anyhow::Result<()> {
+    pub(super) async fn amend(&mut self, change: Box<Amendment>) -> anyhow::Result<()> {
         if let State::Remains(_) = self.handle.state() {
             return Err(Code::Conflict.error("the sandbox has been killed"));
         }
+        // The time of last use may be stale, and the change may set a timer that counts from it.
+        let change = move |record: &mut SandboxRecord| {
+            record.timers.unused_since = None;
+            change(record);
+        };
         let (entry, mut record) = (self.entry.clone(), (*self.handle.record()).clone());
         change(&mut record);
         record.check_idle()?;

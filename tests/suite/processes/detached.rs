@@ -7,7 +7,7 @@ use crate::fixture::{Host, Tier, refused, stdout, until};
 
 tiers!(stand_in, qemu, real: [
     a_process_takes_input_and_signals_and_is_read_from_any_offset,
-    a_flood_keeps_its_last_mebibyte_and_a_follower_loses_none,
+    a_flood_is_kept_whole_on_the_disk,
 ]);
 
 fn a_process_takes_input_and_signals_and_is_read_from_any_offset(tier: Tier) {
@@ -45,16 +45,33 @@ fn a_process_takes_input_and_signals_and_is_read_from_any_offset(tier: Tier) {
     assert_eq!(sandbox.start(json!({ "command": "sleep 1000", "timeout_s": 0.2 })).wait()["timed_out"], true);
 }
 
-fn a_flood_keeps_its_last_mebibyte_and_a_follower_loses_none(tier: Tier) {
+fn a_flood_is_kept_whole_on_the_disk(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
     let sandbox = host.create();
     let all = String::from_iter((1..=400_000).map(|number| format!("{number}\n")));
     let unread = sandbox.start(json!({ "command": "seq 400000" }));
     unread.wait();
-    let (lines, gone) = (unread.lines(""), all.len() - (1 << 20));
-    assert_eq!(lines[1], json!({ "dropped": { "bytes": gone, "next_offset": gone } }));
-    assert!(text(&lines, "stdout") == all[gone..]);
+    if host.tier.is_real {
+        sandbox.pause();
+    }
+    assert!(text(&unread.lines(""), "stdout") == all);
     assert!(stdout(host.cli(&["exec", "--session", "s", &sandbox.id, "seq 400000"])) == all);
+}
+
+#[test]
+fn a_reader_that_stalls_holds_up_nobody_and_the_last_64_mib_are_kept() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    let process = sandbox.start(json!({ "command": "echo first; read; yes | head -c 80M", "stdin": true }));
+    let mut stalled = host.command(&["process", "logs", "-f", &sandbox.id, &process.id]);
+    let mut stalled = stalled.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    std::io::Read::read_exact(stalled.stdout.as_mut().unwrap(), &mut [0; 6]).unwrap();
+    process.send("POST", "/input", "\n").expect(204);
+    assert_eq!(process.wait()["exit_code"], 0);
+    let kept = host.cli(&["process", "logs", &sandbox.id, &process.id]);
+    assert!((64 << 20..66 << 20).contains(&kept.stdout.len()), "{}", kept.stdout.len());
+    assert!(kept.stdout.rchunks_exact(2).all(|line| line == b"y\n") && !kept.stderr.is_empty());
+    stalled.kill().and_then(|()| stalled.wait()).unwrap();
 }
 
 #[test]

@@ -12,6 +12,26 @@ tiers!(stand_in, qemu, real: [
     a_timeout_or_a_hang_up_ends_the_command_and_keeps_the_shell,
 ]);
 
+mod linux {
+    use super::*;
+
+    tiers!(qemu, real: [each_fork_knows_its_id_and_has_its_own_random_numbers]);
+}
+
+fn each_fork_knows_its_id_and_has_its_own_random_numbers(tier: Tier) {
+    let Some(host) = Host::on(tier, "") else { return };
+    let parent = host.create();
+    parent.in_session("a", "RANDOM=1; (exit 7)");
+    let mut seen = std::collections::BTreeSet::new();
+    for sandbox in parent.fork(2).into_iter().chain([parent]) {
+        let (_, printed, _) =
+            sandbox.in_session("a", "echo $? $(</dev/torpor-id); echo $RANDOM $RANDOM $RANDOM");
+        let (first, numbers) = printed.split_once('\n').unwrap();
+        assert_eq!(first, format!("7 {}", sandbox.id));
+        assert!(seen.insert(numbers.to_owned()), "{seen:?}");
+    }
+}
+
 fn said(code: i64, stdout: &str, stderr: &str) -> (i64, String, String) {
     (code, stdout.into(), stderr.into())
 }

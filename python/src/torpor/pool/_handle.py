@@ -44,6 +44,7 @@ class Handle:
     resume = _remote(_calls.resume, repeats=True)
     reboot = _remote(_calls.reboot)
     set_idle = _remote(_calls.set_idle, repeats=True)
+    set_kill = _remote(_calls.set_kill, repeats=True)
     snapshot = _remote(_calls.snapshot)
     rollback = _remote(_calls.rollback, repeats=True)
     snapshot_sizes = _remote(_calls.snapshot_sizes, repeats=True)

@@ -148,6 +148,8 @@ describe! {
         code: Code,
         /// The cause and, where one exists, the remedy.
         message: String,
+        /// Linux's number for why a call failed in the guest, such as 13 for EACCES. Only then is it there.
+        errno: Option<i32>,
     }
 }
 

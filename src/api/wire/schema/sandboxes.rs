@@ -125,6 +125,10 @@ describe! {
         network: Option<Network>,
         idle_ttl_s: Option<f64>,
         idle_action: IdleAction,
+        /// When it is killed, even if it is in use.
+        kill_at: Option<String>,
+        /// Seconds without a request after which it is killed, whether it is running or paused.
+        kill_unused_s: Option<f64>,
         /// `cloud-hypervisor`, `cube-hypervisor`, `cape`, or `stand-in`, which isolates nothing.
         vmm: String,
         vmm_pid: Option<i32>,

@@ -2,6 +2,7 @@
 
 mod log;
 mod session;
+mod spool;
 
 use std::{
     collections::VecDeque,
@@ -12,8 +13,13 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::FutureExt;
 use nix::sys::signal::{SIGKILL, Signal};
-use tokio::{io::AsyncWriteExt, sync::mpsc, time::timeout};
+use tokio::{
+    io::AsyncWriteExt,
+    sync::mpsc,
+    time::{sleep, timeout},
+};
 
 use self::{log::Log, session::Sessions};
 use super::{
@@ -28,6 +34,10 @@ use crate::{
 
 const MOST_RUNNING: usize = 256;
 const MOST_ENDED: usize = 64;
+/// Of the output of processes that have ended, besides the last one's.
+const MOST_ENDED_BYTES: u64 = 256 << 20;
+/// As on E2B, whose SDKs may connect to a command after its first reader has had its status.
+const E2B_MEMORY: Duration = Duration::from_secs(30);
 /// Of a command, in a listing.
 const SHOWN_BYTES: usize = 1000;
 /// Pieces of input that may wait for the process to read.
@@ -87,14 +97,18 @@ impl Processes {
             ProcessRequest::EndSession(name) => return self.sessions.end(&name).map(|()| Reply::Done),
             ProcessRequest::Act(name, action) => (self.find(&name)?, action),
         };
-        let forget = || lock(&self.all).retain(|other| !Arc::ptr_eq(other, &process));
         match action {
             ProcessAction::Describe => return Ok(Reply::Process(process.describe())),
             ProcessAction::Read { offset, follow } => {
                 if process.log.read(process.describe(), offset, follow, incoming, outgoing).await?
                     && process.is_awaited
                 {
-                    forget();
+                    if process.info.label.is_none() {
+                        self.forget(&process.info.id);
+                    } else {
+                        let (server, id) = (server.clone(), process.info.id.clone());
+                        tokio::spawn(sleep(E2B_MEMORY).map(move |()| server.processes.forget(&id)));
+                    }
                 }
             }
             ProcessAction::Input { token, base64, close } => {
@@ -108,10 +122,14 @@ impl Processes {
             },
             ProcessAction::Remove => {
                 let _ = process.signal(SIGKILL).await;
-                forget();
+                self.forget(&process.info.id);
             }
         }
         Ok(Reply::Done)
+    }
+
+    fn forget(&self, id: &str) {
+        lock(&self.all).retain(|process| process.info.id != id);
     }
 
     /// A session's commands all have its shell's pid, so only an id names one.
@@ -133,7 +151,10 @@ impl Processes {
         }
         let Start { id, exec, terminal: size, session, is_awaited, label } = start;
         let ((queue, input), (signaller, signals)) = (mpsc::channel(QUEUED_INPUT), mpsc::unbounded_channel());
-        let (log, queue) = (Log::default(), (exec.stdin || size.is_some()).then_some(queue));
+        let (log, queue) = (
+            Log::new(server.platform.home().unwrap_or("/".into())),
+            (exec.stdin || size.is_some()).then_some(queue),
+        );
         let controls = Controls { log: log.clone(), input, signals };
         let command = exec.command[..exec.command.floor_char_boundary(SHOWN_BYTES)].into();
         let (name, mut terminal) = (session.as_ref().map(|session| session.name.clone()), None);
@@ -183,12 +204,18 @@ impl Processes {
         }
         lock(&process.terminal).take();
         let mut all = lock(&self.all);
-        let mut excess = all.iter().filter(|other| other.has_ended()).count().saturating_sub(MOST_ENDED - 1);
-        all.retain(|other| {
-            let goes = excess > 0 && other.has_ended();
-            excess -= usize::from(goes);
-            !goes
-        });
+        loop {
+            let ended = Vec::from_iter(all.iter().filter(|other| other.has_ended()));
+            let bytes: u64 =
+                ended.iter().map(|other| other.log.summary()).map(|(start, end, _)| end - start).sum();
+            // Those that were started to be read at once go first.
+            let oldest =
+                ended.iter().min_by_key(|other| !other.is_awaited).map(|other| other.info.id.clone());
+            match oldest.filter(|_| ended.len() >= MOST_ENDED || bytes > MOST_ENDED_BYTES) {
+                Some(id) => all.retain(|other| other.info.id != id),
+                None => break,
+            }
+        }
         process.log.finish(outcome.unwrap_or(Exit::with(125)));
     }
 }

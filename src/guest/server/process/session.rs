@@ -47,7 +47,7 @@ use crate::{
             shell::{self, PREAMBLE, Shell, Streams},
         },
     },
-    host::{id::Id, lock},
+    host::{id::Id, lock, random},
 };
 
 const MOST_SESSIONS: usize = 64;
@@ -77,6 +77,8 @@ struct Line {
     commands: pipe::Sender,
     reports: FramedRead<pipe::Receiver, AnyDelimiterCodec>,
     is_set_up: bool,
+    /// The sandbox in which the shell's generator was last seeded.
+    seeded_in: Option<String>,
 }
 
 /// A command that has yet to run.
@@ -135,6 +137,7 @@ impl Session {
             commands: relay::writer(stdin.ok_or(io::ErrorKind::BrokenPipe)?)?,
             reports: FramedRead::new(relay::reader(outputs.0)?, lines),
             is_set_up: false,
+            seeded_in: lock(&server.sandbox).clone(),
         };
         Ok(Self { family, account, exited: exited.shared(), line: line.into() })
     }
@@ -251,8 +254,17 @@ impl Turn {
         let (ended, exited) = oneshot::channel();
         let (begun, over, shown) = (Id::random(), Id::random(), quote(&dir.path().to_string_lossy())?);
         let stdin = if self.has_input { format!("{shown}/in") } else { "/dev/null".into() };
-        let opening = if line.is_set_up { String::new() } else { format!("{PREAMBLE}{OPENING}\n") };
-        line.is_set_up = true;
+        let mut opening = if line.is_set_up { String::new() } else { format!("{PREAMBLE}{OPENING}\n") };
+        let sandbox = lock(&server.sandbox).clone();
+        if line.seeded_in != sandbox {
+            // Copies of one shell would all give the same numbers. This leaves `$?` as it was.
+            let seed = u32::from_ne_bytes(random());
+            let _ = writeln!(
+                opening,
+                r#"\eval "RANDOM={seed}; torpor_status() {{ return $?; }}; torpor_status && :""#
+            );
+        }
+        (line.is_set_up, line.seeded_in) = (true, sandbox);
         let text = format!(
             "{opening}{{ {}; \\. {shown}/command >{shown}/out 2>{shown}/err; }} <{stdin}; {RESET}\n{}\n",
             report(&begun),
