@@ -128,7 +128,7 @@ fn become_user(first: u32, log: &fs::File, writable: &[fs::File]) -> nix::Result
     let digits = digits[..Errno::result(length)?.cast_unsigned()].iter();
     let id = first + digits.fold(0, |pid, digit: &u8| pid * 10 + u32::from(digit - b'0'));
     writable.iter().try_for_each(|file| fchown(file, Some(id.into()), Some(id.into())))?;
-    // It opens the log again, and must not own it, or it could put a link in its place.
+    // It opens the log again, by its name in /proc.
     fchown(log, None, Some(id.into()))?;
     fchmod(log, Mode::from_bits_truncate(0o620))?;
     prctl::set_no_new_privs()?;

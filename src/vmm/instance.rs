@@ -82,7 +82,7 @@ impl Instance {
             cell.create_dir(dir)?;
             files.iter().try_for_each(|(name, contents)| fs::write(dir.join(name), contents))?;
             let opened = fs::File::open(dir)?;
-            let (log, reader) = (Log::create(dir)?, Log::open(dir)?);
+            let (reader, log) = Log::create()?;
             let arguments = [program.leading_arguments.clone(), arguments].concat();
             let only_reads = only_reads.as_deref();
             let pid = cell
@@ -100,10 +100,7 @@ impl Instance {
     }
 
     pub fn adopt(process: Process, dir: &Path, deadlines: Deadlines) -> io::Result<Arc<Self>> {
-        let log = match Log::open(dir) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            log => Some(log?),
-        };
+        let log = Log::of(process.pid())?;
         Ok(Self::new(process, fs::File::open(dir)?, log, deadlines, false))
     }
 

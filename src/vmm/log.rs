@@ -1,17 +1,24 @@
 //! The end of what a VMM writes to standard error.
 //!
-//! That is a named pipe in its working directory, so a VMM that logs without end takes no disk space, a full
-//! disk loses no message, and the next daemon can open it. While no daemon runs, the pipe holds what is written.
+//! That is a pipe, so a VMM that logs without end takes no disk space, and a full disk loses no message. The
+//! next daemon opens it through `/proc`. While no daemon runs, the pipe holds what is written.
 
-use std::{collections::VecDeque, io, os::unix::fs::OpenOptionsExt, path::Path, sync::Mutex, time::Duration};
+use std::{
+    collections::VecDeque,
+    io::{
+        self,
+        ErrorKind::{InvalidInput, NotFound, PermissionDenied},
+    },
+    os::fd::AsRawFd,
+    sync::Mutex,
+    time::Duration,
+};
 
-use fs_err as fs;
-use nix::sys::stat::Mode;
+use fs_err::{self as fs, os::unix::fs::OpenOptionsExt};
 use tokio::net::unix::pipe;
 
 use crate::host::lock;
 
-const NAME: &str = "log.pipe";
 /// As much as a pipe holds.
 const KEPT: usize = 64 << 10;
 /// A VMM that floods is read no faster than a piece, or 64 small writes, in this time.
@@ -26,16 +33,25 @@ pub struct Log {
 }
 
 impl Log {
-    /// Gives the VMM's end. That is open for reading too, so the pipe never breaks when a daemon exits.
-    pub fn create(dir: &Path) -> io::Result<fs::File> {
-        nix::unistd::mkfifo(&dir.join(NAME), Mode::S_IRUSR | Mode::S_IWUSR)?;
-        fs::File::options().read(true).write(true).open(dir.join(NAME))
+    /// Gives the VMM's end too. That is open for reading as well, so the pipe never breaks when a daemon exits.
+    pub fn create() -> io::Result<(Self, fs::File)> {
+        let (reader, writer) = io::pipe()?;
+        let both = fs::File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/self/fd/{}", writer.as_raw_fd()))?;
+        Ok((Self { pipe: pipe::Receiver::from_owned_fd(reader.into())?, kept: Mutex::default() }, both))
     }
 
-    pub fn open(dir: &Path) -> io::Result<Self> {
-        let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
-        let file = std::fs::File::options().read(true).custom_flags(flags).open(dir.join(NAME))?;
-        Ok(Self { pipe: pipe::Receiver::from_file(file)?, kept: Mutex::default() })
+    /// Of a VMM that an earlier daemon started. Earlier releases gave it a file, and it then has none.
+    pub fn of(pid: i32) -> io::Result<Option<Self>> {
+        let file =
+            fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/{pid}/fd/2"));
+        match file.and_then(|file| pipe::Receiver::from_file(file.into_file())) {
+            Ok(pipe) => Ok(Some(Self { pipe, kept: Mutex::default() })),
+            Err(error) if [InvalidInput, NotFound, PermissionDenied].contains(&error.kind()) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     /// Keeps reading, and returns true once `is_wanted` holds for some of the text, or false at its end.

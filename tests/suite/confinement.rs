@@ -68,7 +68,7 @@ fn a_vmm_has_its_own_user_and_reaches_only_its_own_files(tier: Tier) {
         "test -w ../snapshot".into(),
         "test -w ../machine.json".into(),
         "test -w /tmp".into(),
-        "mv log.pipe other.pipe".into(),
+        "mv inbox other || mv config.json other".into(),
     ] {
         assert!(!could(vmm, &script), "{script}");
     }

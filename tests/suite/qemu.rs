@@ -66,7 +66,7 @@ fn the_hardware_is_pinned_and_runs_todays_wheels(tier: Tier) {
     );
 
     fs::write(&path, text.replace(machine, "pc-i440fx-2.12")).unwrap();
-    sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", "altered");
+    sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", "manifest.json");
     fs::write(&path, &text).unwrap();
     sandbox.resume();
     let words = procfs::process::Process::new(sandbox.pid()).unwrap().cmdline().unwrap();

@@ -116,7 +116,7 @@ fn a_fork_leaves_its_parents_log_and_sockets_alone(tier: Tier) {
     let inodes = || -> Vec<_> {
         names(&run).into_iter().map(|name| (run.join(&name).metadata().unwrap().ino(), name)).collect()
     };
-    fs::write(run.join("log.pipe"), "before the fork\n").unwrap();
+    fs::write(format!("/proc/{}/fd/2", parent.pid()), "before the fork\n").unwrap();
     let (before, hash) = (inodes(), console.hash(4096..4100));
     for fork in parent.fork(2) {
         fork.probe().write(4096..4100, 9);

@@ -59,6 +59,7 @@ fn a_plain_copy_of_the_store_is_made_sparse_again(tier: Tier) {
 fn a_vmm_that_logs_without_end_takes_no_space_and_its_last_words_are_the_reason() {
     let host = Host::plain();
     let sandbox = host.create();
+    host.crash_and_restart();
     let mut stderr = fs::File::options().append(true).open(format!("/proc/{}/fd/2", sandbox.pid())).unwrap();
     stderr.write_all(("chatter\n".repeat(1 << 17) + "the real reason\n").as_bytes()).unwrap();
     until("it has been read", || sandbox.get("/logs")["vmm"].as_str().unwrap().contains("the real reason"));
