@@ -1,12 +1,20 @@
 //! A guest that writes until the host's disk is full.
 
-use nix::sys::signal::SIGUSR1;
+use std::{
+    io::{BufRead, BufReader, Write},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+};
+
+use nix::sys::signal::{SIGTERM, SIGUSR1};
 use serde_json::json;
 
 use super::{Filler, small_disk};
-use crate::fixture::{Host, Tier, signal, stdout, until};
+use crate::fixture::{Host, Sandbox, Tier, signal, stdout, until};
 
-tiers!(qemu, real: [one_guest_costs_another_neither_its_files_nor_its_pause]);
+tiers!(qemu, real: [
+    one_guest_costs_another_neither_its_files_nor_its_pause,
+    a_write_that_the_host_refuses_is_never_dropped_in_silence,
+]);
 
 fn one_guest_costs_another_neither_its_files_nor_its_pause(tier: Tier) {
     let Some(disk) = small_disk() else { return };
@@ -34,6 +42,48 @@ fn one_guest_costs_another_neither_its_files_nor_its_pause(tier: Tier) {
     assert_eq!([greedy.state(), modest.state()], ["paused"; 2]);
     greedy.kill();
     assert_eq!(modest.run(&format!("echo 3 >/proc/sys/vm/drop_caches; {digest}")), before);
+}
+
+/// QEMU has then stopped its guest, and Cloud Hypervisor has written to its log.
+fn has_met_an_error(sandbox: &Sandbox, pid: i32) -> bool {
+    if !sandbox.host.tier.is_qemu {
+        let log = std::fs::File::open(format!("/proc/{pid}/fd/2")).unwrap();
+        let mut unread = 0;
+        // SAFETY: the descriptor is open, and the kernel writes one `int`.
+        unsafe { libc::ioctl(log.as_raw_fd(), libc::FIONREAD, &raw mut unread) };
+        return unread > 0;
+    }
+    let mut monitor = UnixStream::connect(sandbox.dir().join("vm/run/monitor.sock")).unwrap();
+    monitor.write_all(br#"{"execute":"qmp_capabilities"}{"execute":"query-status"}"#).unwrap();
+    let mut lines = BufReader::new(monitor).lines().map(Result::unwrap);
+    lines.find(|line| line.contains("\"running\"")).unwrap().contains("io-error")
+}
+
+/// With no daemon, nothing stops the guest before the disk is full.
+fn a_write_that_the_host_refuses_is_never_dropped_in_silence(tier: Tier) {
+    let Some(disk) = small_disk() else { return };
+    let Some(host) = Host::on_with_disk(tier, &disk) else { return };
+    let sandbox = host.create();
+    let writer = "until [ -e stop ]; do head -c 256K /dev/zero | tr '\\0' x >>log && sync log || exit; sleep 0.2; done";
+    sandbox.run("echo kept >file; sync");
+    let (writer, pid) = (sandbox.post("/processes", json!({ "command": writer })).expect(201), sandbox.pid());
+    host.stop(SIGTERM);
+    let filler = Filler::on(&disk);
+    until("a write has failed", || has_met_an_error(&sandbox, pid));
+    drop(filler);
+    host.start();
+    if host.tier.is_qemu {
+        sandbox.run("touch stop");
+        let ended = sandbox.post(&format!("/processes/{}/wait", writer["id"].as_str().unwrap()), json!({}));
+        assert_eq!(ended.expect(200)["exit"]["exit_code"], 0);
+        let check = "echo 3 >/proc/sys/vm/drop_caches; echo $(($(tr -cd x <log | wc -c) - $(wc -c <log)))";
+        assert_eq!(sandbox.run(check), "0");
+    } else {
+        sandbox.becomes("failed");
+        sandbox.post("/resume", json!({})).refused(409, "sandbox_failed", "disk was full");
+        sandbox.reboot();
+    }
+    assert_eq!(sandbox.run("cat file"), "kept");
 }
 
 #[test]
