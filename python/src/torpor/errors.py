@@ -78,12 +78,10 @@ _CLASSES: dict[type[ApiError], tuple[str, ...]] = {
 
 
 @cache
-def _also(kind: type[ApiError], system: type[OSError]) -> type[ApiError]:
-    return type(kind.__name__, (kind, system), {"__module__": __name__})
+def _class_for(code: str, errno: int | None) -> type[ApiError]:
+    kind = next((kind for kind, codes in _CLASSES.items() if code in codes), ApiError)
+    return type(kind.__name__, (kind, type(OSError(errno, ""))), {"__module__": __name__}) if errno else kind
 
 
 def refusal(status: int, code: str, message: str, errno: int | None = None) -> ApiError:
-    kind = next((kind for kind, codes in _CLASSES.items() if code in codes), ApiError)
-    if errno:
-        kind = _also(kind, type(OSError(errno, "")))
-    return kind(status, code, message, errno)
+    return _class_for(code, errno)(status, code, message, errno)

@@ -305,9 +305,11 @@ impl Replies {
         // One read can bring thousands of frames, and a flood of them must not keep the thread.
         tokio::task::coop::consume_budget().await;
         match self.frames.next().await.unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into())) {
-            Ok(Frame::Message(Reply::Refused { reason, message, errno })) => {
-                Err(Error::Refused { reason, message: quote(&message), errno })
-            }
+            Ok(Frame::Message(Reply::Refused { reason, message, errno })) => Err(Error::Refused {
+                reason,
+                message: quote(&message),
+                errno: errno.filter(|errno| (1..256).contains(errno)),
+            }),
             // The parser's own message would repeat the guest's text, at any length.
             Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(Error::Confused),
             frame => Ok(frame?),
