@@ -47,7 +47,7 @@ make_workbench() {
     rm -rf "$new" && mkdir -p "$new"
     local base tools
     tools=acl,attr,bindfs,busybox-static,e2fsprogs,fuse3,gcc,git,iproute2,libc6-dev,libcap2-bin,make,mount,procps
-    tools+=,postgresql,python3-pip,python3-pytest,python3-venv,redis-server,runc,sqlite3,strace,sudo
+    tools+=,libopenblas0-serial,postgresql,python3-numpy,python3-pip,python3-pytest,python3-venv,redis-server,runc,sqlite3,strace,sudo
     base=$done-$(cksum <<<"$tools" | tr ' ' -).tar
     if [[ ! -f $base ]]; then
         mmdebstrap --quiet --variant=apt --include="$tools" --dpkgopt=path-exclude=/usr/share/{doc,man,locale}/'*' \

@@ -50,7 +50,7 @@ pub(super) struct Hardware {
     pub accelerator: Accelerator,
     /// A versioned machine type, such as `pc-i440fx-7.2`.
     pub machine: String,
-    /// A model, and each feature that is added to it.
+    /// The value of `-cpu`: a model, and each feature that is added to it.
     pub cpu: String,
 }
 

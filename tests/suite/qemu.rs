@@ -61,7 +61,7 @@ fn the_hardware_is_pinned_and_runs_todays_wheels(tier: Tier) {
     let hardware = &serde_json::from_str::<Value>(&text).unwrap()["vmm"]["hardware"];
     let [machine, cpu] = ["machine", "cpu"].map(|key| hardware[key].as_str().unwrap());
     assert!(
-        machine.starts_with("pc-i440fx-") && cpu.starts_with("qemu64,") && cpu.contains("+sse4.2"),
+        machine.starts_with("pc-i440fx-") && cpu.starts_with("base,vendor=") && cpu.contains("+sse4.2"),
         "{text}"
     );
 

@@ -9,6 +9,7 @@ use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::hardware;
 use crate::{
     host::{
         durable::{Plausible, Stored},
@@ -67,9 +68,12 @@ pub fn has_network_device(config: &Value) -> bool {
 pub fn vet(config: &[u8], release: &Release, expected: &Blueprint) -> anyhow::Result<Vec<u8>> {
     let config: Config = serde_json::from_slice(config)?;
     let Hardware { machine, cpu, .. } = &config.hardware;
-    let is_plain =
-        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b",+-.".contains(&byte));
-    let is_pc = machine.starts_with("pc-") && is_plain(machine) && is_plain(cpu);
+    let is_plain = |text: &str| text.chars().all(hardware::is_plain);
+    let is_harmless = |option: &str| match option.split_once('=') {
+        Some((name, value)) => hardware::IDENTITY.contains(&name) && is_plain(value),
+        None => is_plain(option),
+    };
+    let is_pc = machine.starts_with("pc-") && is_plain(machine) && cpu.split(',').all(is_harmless);
     ensure!(is_pc && release.hardware.as_ref() == Some(&config.hardware), "its machine is not as stated");
     let mapped_root = config.mapped_root.and(expected.mapped_root);
     let own = Blueprint { network: config.network, mapped_root, ..expected.clone() };
@@ -149,6 +153,10 @@ impl Config {
         // An emulator on a busy host misses the timer ticks that Linux looks for as it boots.
         let mut own_words =
             if self.agent { format!("{} no_timer_check ", mux::KERNEL_WORD) } else { String::new() };
+        // They would slow the emulator down, and what it makes of them protects nothing.
+        if self.agent && self.hardware.accelerator == Accelerator::Tcg {
+            own_words += "mitigations=off ";
+        }
         // Linux maps files from an NVDIMM only if it is formatted for that, or is named in this way.
         own_words
             .extend(self.mapped_root.map(|Size(bytes)| format!("memmap={bytes}!{} ", self.root_address())));

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::fixture::{Host, Tier};
 
-tiers!(qemu, real: [devices_cgroups_and_modules_work_through_a_pause, a_container_runs_inside, kmod_finds_the_modules]);
+tiers!(qemu, real: [devices_cgroups_and_modules_work_through_a_pause, a_container_runs_inside, kmod_finds_the_modules, openblas_picks_code_that_this_cpu_runs]);
 
 fn devices_cgroups_and_modules_work_through_a_pause(tier: Tier) {
     let Some(host) = Host::with_workbench(tier) else { return };
@@ -49,4 +49,11 @@ fn kmod_finds_the_modules(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
     let look = "modprobe xfs && lsmod | grep -c ^xfs && modprobe -r xfs && modinfo -F name tun";
     assert_eq!(host.create().run(look), "1\ntun");
+}
+
+fn openblas_picks_code_that_this_cpu_runs(tier: Tier) {
+    let Some(host) = Host::with_workbench(tier) else { return };
+    let product = "from numpy import ones; print((ones((8, 8)) @ ones((8, 8))).sum(), \
+        'openblas' in open('/proc/self/maps').read())";
+    assert_eq!(host.create().run(&format!("python3 -c \"{product}\"")), "512.0 True");
 }
