@@ -73,6 +73,7 @@ pub enum HostFault {
     ReadOnly,
     Denied,
     Io,
+    TooManyLinks,
 }
 
 impl HostFault {
@@ -85,6 +86,7 @@ impl HostFault {
                 Errno::EROFS => Self::ReadOnly,
                 Errno::EACCES | Errno::EPERM => Self::Denied,
                 Errno::EIO => Self::Io,
+                Errno::EMLINK => Self::TooManyLinks,
                 _ => return None,
             })
         })
@@ -98,6 +100,10 @@ impl HostFault {
             Self::ReadOnly => "mount that file system for writing",
             Self::Denied => "the daemon's user must own the state directory and all that is in it",
             Self::Io => "check the disk; the kernel's log may say more",
+            Self::TooManyLinks => {
+                "the file system limits how many sandboxes and snapshots can share a template's files, on ext4 \
+                 to 65,000; remove some, or keep the state directory on XFS"
+            }
         }
     }
 }
@@ -109,6 +115,7 @@ impl From<&anyhow::Error> for Coded {
         let (code, fault) = match HostFault::of(error.as_ref()) {
             Some(fault @ HostFault::DiskFull) => (Code::NoDiskSpace, fault),
             Some(fault @ (HostFault::TooManyFiles | HostFault::OutOfMemory)) => (Code::Busy, fault),
+            Some(fault @ HostFault::TooManyLinks) => (Code::Conflict, fault),
             Some(fault) if given == Code::Internal => (given, fault),
             _ => return Self { errno, ..given.with(format!("{error:#}")) },
         };

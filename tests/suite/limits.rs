@@ -339,3 +339,17 @@ fn each_change_is_logged_with_its_caller_and_nothing_that_it_held() {
     );
     assert!(!log.contains("s3cret"));
 }
+
+#[test]
+fn a_file_systems_limit_on_links_is_named() {
+    let Some(disk) = crate::fixture::Mount::image("mkfs.ext4") else { return };
+    let host = Host::on_disk(&disk, crate::fixture::Tier::stand_in().unwrap(), "");
+    let (first, links) = (host.create(), disk.path().join("links"));
+    std::fs::create_dir(&links).unwrap();
+    let base = first.dir().join("vm/snapshot/base.mem");
+    let made = (0..).take_while(|name: &u32| std::fs::hard_link(&base, links.join(name.to_string())).is_ok());
+    assert!(made.count() > 64_000);
+    host.post("/v1/sandboxes", json!({})).refused(409, "conflict", "65,000");
+    first.kill();
+    assert_eq!(host.create().run("echo room"), "room");
+}

@@ -74,21 +74,38 @@ fn mke2fs(image: &Path, size: Size, arguments: &[&OsStr]) -> anyhow::Result<()> 
     Err(blame_full_disk(failure, image))
 }
 
-/// Runs debugfs's commands, whose paths on the host start from `dir`. Gives its complaints, since it
-/// goes on after each.
-pub fn edit(image: &Path, dir: &Path, commands: &str) -> anyhow::Result<Vec<String>> {
+/// What debugfs said. It goes on after a command that fails.
+pub struct Edited {
+    pub output: String,
+    pub complaints: Vec<String>,
+}
+
+/// Runs debugfs's commands, whose paths on the host start from `dir`.
+pub fn edit(image: &Path, dir: &Path, commands: &str) -> anyhow::Result<Edited> {
     fs::write(dir.join("commands"), commands)?;
     let output = Command::new(find_tool("debugfs", "e2fsprogs")?)
         .args(["-w", "-f", "commands"])
         .arg(std::path::absolute(image)?)
         .current_dir(dir)
         .stdin(Stdio::null())
-        .stdout(Stdio::null())
         .output()?;
     let words = String::from_utf8_lossy(&output.stderr);
     anyhow::ensure!(output.status.success(), "debugfs failed: {}", words.trim());
     // The first line is its version.
-    Ok(words.lines().skip(1).map(Into::into).collect())
+    let complaints = words.lines().skip(1).map(Into::into).collect();
+    Ok(Edited { output: String::from_utf8_lossy(&output.stdout).into(), complaints })
+}
+
+/// Corrects an image's counts and bitmaps, and indexes its directories.
+pub fn mend(image: &Path) -> anyhow::Result<()> {
+    let mut command = Command::new(find_tool("e2fsck", "e2fsprogs")?);
+    let output = command.arg("-fyD").arg(image).stdin(Stdio::null()).stdout(Stdio::null()).output()?;
+    // Status 1 means that all was corrected.
+    if matches!(output.status.code(), Some(0 | 1)) {
+        return Ok(());
+    }
+    let words = String::from_utf8_lossy(&output.stderr);
+    Err(blame_full_disk(anyhow!("e2fsck failed with {}: {}", output.status, words.trim()), image))
 }
 
 /// A name as one of debugfs's words, if it can be one.

@@ -4,7 +4,12 @@
 //! second. So each file goes in with a serial number for its time, and its inode is then found by that
 //! and rewritten. The offsets are from the kernel's `Documentation/filesystems/ext4`.
 
-use std::{collections::BTreeSet, fmt::Write, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt::Write,
+    os::unix::fs::MetadataExt,
+    path::Path,
+};
 
 use anyhow::{Context, ensure};
 use fs_err::{self as fs, os::unix::fs::FileExt};
@@ -29,16 +34,16 @@ const GROUP_DESCRIPTOR: u64 = 32;
 /// A file's extended attributes must share one block.
 const ATTRIBUTE_ROOM: usize = 4040;
 
-/// The attributes of the file whose time is one more than their place here.
-pub struct Numbered(Vec<Attributes>);
+/// The inode on the host, and the attributes, of the file whose time is one more than their place here.
+pub struct Numbered(Vec<(u64, Attributes)>);
 
 impl Numbered {
     pub fn stamp(mut tree: Tree) -> anyhow::Result<Self> {
         let mut numbered = Vec::new();
         for entry in walkdir::WalkDir::new(&tree.dir).min_depth(1) {
             let entry = entry?;
-            if let Some(attributes) = tree.attributes.remove(&fs::symlink_metadata(entry.path())?.ino()) {
-                numbered.push(attributes);
+            if let Some(file) = tree.attributes.remove_entry(&fs::symlink_metadata(entry.path())?.ino()) {
+                numbered.push(file);
                 let time = TimeSpec::new(numbered.len().try_into()?, 0);
                 utimensat(AT_FDCWD, entry.path(), &time, &time, UtimensatFlags::NoFollowSymlink)?;
             }
@@ -46,38 +51,40 @@ impl Numbered {
         Ok(Self(numbered))
     }
 
-    /// Gives notes on the extended attributes that were left out. `scratch` is an empty directory.
-    pub fn apply(&self, image: &Path, scratch: &Path) -> anyhow::Result<Vec<String>> {
+    /// Gives each host inode's number in the image, and notes on the extended attributes that were left out.
+    /// `scratch` is an empty directory.
+    pub fn apply(&self, image: &Path, scratch: &Path) -> anyhow::Result<(HashMap<u64, u32>, Vec<String>)> {
         let file = fs::File::options().read(true).write(true).open(image)?;
         let number_at = |offset| {
             let mut bytes = [0; 4];
             file.read_exact_at(&mut bytes, offset).map(|()| u32::from_le_bytes(bytes))
         };
         let (inodes, per_group) = (number_at(1024)?, number_at(1024 + 0x28)?);
-        let (mut table, mut found) = (vec![0; in_memory(per_group.into()) * INODE], 0);
+        let (mut table, mut found) = (vec![0; in_memory(per_group.into()) * INODE], HashMap::new());
         let mut extended = Extended { scratch, commands: String::new(), left_out: BTreeSet::new() };
         for group in 0..inodes / per_group {
             let start = u64::from(number_at(BLOCK + u64::from(group) * GROUP_DESCRIPTOR + 8)?) * BLOCK;
             file.read_exact_at(&mut table, start)?;
-            let before = found;
+            let before = found.len();
             for (inode, number) in table.as_chunks_mut::<INODE>().0.iter_mut().zip(group * per_group + 1..) {
                 let serial = u32::from_le_bytes(*inode[0x10..].first_chunk().context("an inode is short")?);
                 let place = in_memory(serial.into()).checked_sub(1).filter(|_| number >= FIRST_INODE);
-                if let Some(attributes) = place.and_then(|place| self.0.get(place)) {
+                if let Some((on_host, attributes)) = place.and_then(|place| self.0.get(place)) {
                     extended.add(number, rewrite(inode, attributes), attributes)?;
-                    found += 1;
+                    found.insert(*on_host, number);
                 }
             }
-            if found > before {
+            if found.len() > before {
                 file.write_all_at(&table, start)?;
             }
         }
         ensure!(
-            found == self.0.len(),
-            "mke2fs wrote {found} of the root's {} files as expected",
+            found.len() == self.0.len(),
+            "mke2fs wrote {} of the root's {} files as expected",
+            found.len(),
             self.0.len()
         );
-        extended.write(image)
+        Ok((found, extended.write(image)?))
     }
 }
 
@@ -134,7 +141,7 @@ impl Extended<'_> {
             )
         }));
         if !self.commands.is_empty() {
-            let complaints = ext4::edit(image, self.scratch, &self.commands)?;
+            let complaints = ext4::edit(image, self.scratch, &self.commands)?.complaints;
             notes.extend(
                 complaints.first().map(|first| format!("left out malformed extended attributes: {first}")),
             );

@@ -2,18 +2,23 @@
 
 mod archive;
 mod container;
+mod crowds;
 pub mod ext4;
 mod inodes;
 mod tree;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use fs_err as fs;
 use sha2::{Digest, Sha256};
 
 use self::{
     container::Container,
+    crowds::Shards,
     inodes::Numbered,
     tree::{Role, Tree},
 };
@@ -22,6 +27,7 @@ use crate::{
     host::{
         durable,
         error::{Code, Coded, blame_full_disk},
+        find_tool,
     },
     snapshot::Image,
 };
@@ -60,8 +66,14 @@ impl Maker<'_> {
         fs::create_dir(self.scratch(""))?;
         let mut made = Made::default();
         match source {
-            Source::Files(dir) if dir.is_dir() => {
+            Source::Files(dir) if dir.is_dir() && crowds::find(dir)?.is_empty() => {
                 self.pack(dir, true).and_then(|()| self.add_modules(dir))?
+            }
+            // The user's own directories must not be split, so this works on a copy.
+            Source::Files(dir) if dir.is_dir() => {
+                let archive = self.scratch("root.tar");
+                archive_of(dir, &archive)?;
+                self.share_or_unpack(None, |tree| unpack(&archive, tree), &mut made)?;
             }
             Source::Files(archive) => {
                 let fill = |tree: &mut Tree| unpack(archive, tree);
@@ -114,10 +126,13 @@ impl Maker<'_> {
                 .first()
                 .map(|first| format!("left out {} device nodes, such as {first:?}", devices.len())),
         );
+        let shards = Shards::split(&dir)?;
         let numbered = Numbered::stamp(tree)?;
         self.pack(&dir, false)?;
         fs::create_dir(self.scratch("attributes"))?;
-        made.notes.extend(numbered.apply(&self.image.root(), &self.scratch("attributes"))?);
+        let (inodes, notes) = numbered.apply(&self.image.root(), &self.scratch("attributes"))?;
+        made.notes.extend(notes);
+        shards.join(&self.image.root(), &self.scratch(""), &inodes)?;
         self.add_modules(&dir)
     }
 
@@ -137,7 +152,7 @@ impl Maker<'_> {
         let mut commands =
             String::from(if tree.join("lost+found").exists() { "" } else { "rmdir lost+found\n" });
         commands.extend(self.modules.map(|modules| modules.copy_commands(&self.scratch(""))).transpose()?);
-        match ext4::edit(&self.image.root(), &self.scratch(""), &commands)?.first() {
+        match ext4::edit(&self.image.root(), &self.scratch(""), &commands)?.complaints.first() {
             Some(words) => {
                 Err(blame_full_disk(anyhow!("cannot add the kernel's modules: {words}"), self.image.dir()))
             }
@@ -151,4 +166,12 @@ fn unpack(archive: &Path, tree: &mut Tree) -> anyhow::Result<()> {
         Code::BadRequest.with(format!("cannot unpack {} as a tar archive", archive.display()))
     };
     tree.unpack(archive, Role::Plain).map(drop).with_context(refusal)
+}
+
+fn archive_of(dir: &Path, archive: &Path) -> anyhow::Result<()> {
+    let mut tar = Command::new(find_tool("tar", "tar")?);
+    tar.args(["--format=posix", "--sparse", "--numeric-owner", "--xattrs", "--xattrs-include=*", "-cf"]);
+    let output = tar.arg(archive).arg("-C").arg(dir).arg(".").env_remove("TAR_OPTIONS").output()?;
+    ensure!(output.status.success(), "tar failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
 }

@@ -177,6 +177,39 @@ fn a_sparse_file_keeps_its_name_and_bytes() {
 }
 
 #[test]
+fn a_crowded_directory_is_packed_whole() {
+    let host = Host::plain();
+    let (root, crowd) = (host.path("root"), host.path("root/srv/crowd"));
+    for dir in [root.join("bin"), crowd.join("below")] {
+        fs::create_dir_all(dir).unwrap();
+    }
+    let mut expected =
+        Vec::from_iter((0..5000).map(|number| format!("file-{number}{}", "x".repeat(number % 40))));
+    expected.iter().for_each(|name| fs::write(crowd.join(name), name).unwrap());
+    fs::hard_link(crowd.join("file-0"), crowd.join("below/twin")).unwrap();
+    expected.extend([".", "..", "below"].map(String::from));
+    expected.sort();
+    stdout(Command::new("tar").args(["-cf", "../root.tar", "."]).current_dir(&root).output().unwrap());
+    for source in [root.clone(), host.path("root.tar")] {
+        let template = build(&host, json!({ "image": null, "root": source })).expect(201);
+        let listed = |dir| {
+            let lines = debugfs(&host, &template, &format!("ls -p {dir}"));
+            let entries = lines.lines().filter(|line| !line.starts_with("/0/"));
+            let mut names =
+                Vec::from_iter(entries.filter_map(|line| line.split('/').nth(5)).map(String::from));
+            names.sort();
+            names
+        };
+        assert!(listed("/srv/crowd") == expected);
+        assert!(!listed("/").iter().any(|name| name.starts_with(".torpor")));
+        assert_eq!(debugfs(&host, &template, "cat /srv/crowd/below/../file-4960"), "file-4960");
+        assert_eq!(debugfs(&host, &template, "cat /srv/crowd/below/twin"), "file-0");
+        stdout(Command::new("/sbin/e2fsck").arg("-fn").arg(root_of(&host, &template)).output().unwrap());
+    }
+    assert_eq!(names(&crowd).len(), 5001);
+}
+
+#[test]
 fn a_build_says_what_it_leaves_out() {
     let (host, mut archive) = (Host::plain(), tar::Builder::new(Vec::new()));
     let attributes = [("SCHILY.xattr.com.apple.provenance", &b"x"[..]), ("SCHILY.xattr.user.kept", b"yes")];
