@@ -1,4 +1,4 @@
-//! What the state directory needs of its file system.
+//! What the state directory needs of its file system, and the attributes of files that `std` cannot set.
 
 use std::path::Path;
 
@@ -26,4 +26,17 @@ pub fn shortfalls(scratch: &Path) -> Vec<&'static str> {
         ),
     ];
     found.into_iter().filter_map(|(holds, words)| holds.then_some(words)).collect()
+}
+
+/// The extended attribute that holds a program's capabilities.
+pub const CAPABILITIES: &str = "security.capability";
+
+/// Sets a file's modification time, in seconds since 1970 and nanoseconds. It does not follow a symlink.
+pub fn set_modified(path: &Path, (seconds, nanos): (i64, u32)) -> std::io::Result<()> {
+    use nix::sys::{
+        stat::{UtimensatFlags, utimensat},
+        time::TimeSpec,
+    };
+    let time = TimeSpec::new(seconds, nanos.into());
+    Ok(utimensat(nix::fcntl::AT_FDCWD, path, &TimeSpec::UTIME_OMIT, &time, UtimensatFlags::NoFollowSymlink)?)
 }

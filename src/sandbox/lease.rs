@@ -104,6 +104,11 @@ impl Lease {
         contents: Option<Upload>,
     ) -> anyhow::Result<Listing> {
         self.require(Ability::Files)?;
+        if let FileAction::Link { .. } | FileAction::MakeNode { .. } | FileAction::SetAttributes { .. } =
+            action
+        {
+            self.require(Ability::Rights)?;
+        }
         let action = match action {
             FileAction::MakeDirWith { .. } if !self.can(Ability::Containers) => FileAction::MakeDir,
             other => other,

@@ -33,6 +33,9 @@ pub fn routes() -> Router {
         .routes(routes!(list_files))
         .routes(routes!(make_dir))
         .routes(routes!(make_symlink))
+        .routes(routes!(make_link))
+        .routes(routes!(make_node))
+        .routes(routes!(set_attributes))
         .routes(routes!(rename_file))
 }
 
@@ -146,6 +149,41 @@ async fn make_dir(sandbox: Sandbox, query: Place) -> Reply<Json<FileEntry>> {
     responses((status = 200, description = "The link", body = FileEntry)))]
 async fn make_symlink(sandbox: Sandbox, query: Place) -> Reply<Json<FileEntry>> {
     only(act(sandbox, FileAction::Symlink { target: destination(&query)? }, query, None).await?)
+}
+
+/// Make a hard link, in place of any file that has its name.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/link", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "The file, under its new name", body = FileEntry)))]
+async fn make_link(sandbox: Sandbox, query: Place) -> Reply<Json<FileEntry>> {
+    only(act(sandbox, FileAction::Link { original: destination(&query)? }, query, None).await?)
+}
+
+/// Make a FIFO or a device, in place of any file that has its name.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/mknod", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "The file", body = FileEntry)))]
+async fn make_node(sandbox: Sandbox, query: Place, Query(rest): Query<FileQuery>) -> Reply<Json<FileEntry>> {
+    let is_special = |mode: &u32| [libc::S_IFIFO, libc::S_IFCHR, libc::S_IFBLK].contains(&(mode & !0o7777));
+    let mode = query.mode()?.filter(is_special).ok_or_else(|| {
+        Code::BadRequest.with("mode must have the type of a FIFO or a device, as in 10644, 20644 or 60644")
+    })?;
+    only(act(sandbox, FileAction::MakeNode { mode, device: rest.device.unwrap_or(0) }, query, None).await?)
+}
+
+/// Set a file's mode, modification time or capabilities, without following a symlink.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/attributes", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "The file", body = FileEntry)))]
+async fn set_attributes(
+    sandbox: Sandbox,
+    query: Place,
+    Query(rest): Query<FileQuery>,
+) -> Reply<Json<FileEntry>> {
+    let capabilities = rest.capabilities.map(hex::decode).transpose();
+    let action = FileAction::SetAttributes {
+        mode: query.mode()?,
+        modified: rest.modified.map(|seconds| (seconds, rest.modified_nanos.unwrap_or(0))),
+        capabilities: capabilities.map_err(|_| Code::BadRequest.with("capabilities must be in hex"))?,
+    };
+    only(act(sandbox, action, query, None).await?)
 }
 
 /// Rename a file or a directory.

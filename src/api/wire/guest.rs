@@ -73,12 +73,21 @@ pub enum ExecLine {
 pub struct FileQuery {
     /// In the guest. If relative, from the image's working directory, or else the user's home. It need not be UTF-8.
     pub path: String,
-    /// Owns whatever is created. The default is the image's user, or else root.
+    /// The call has this user's rights, and the user owns what it creates. With none it has root's rights, and the
+    /// owner is the sandbox's default user.
     pub user: Option<String>,
-    /// For a write or a new directory: the permission bits, in octal.
+    /// The permission bits, in octal. For a special file its type too, as in 10644 for a FIFO.
     pub mode: Option<String>,
-    /// For a rename, the new path. For a symlink, its target.
+    /// For a rename, the new path. For a symlink or a hard link, what it leads to.
     pub to: Option<String>,
+    /// For a device, its number.
+    pub device: Option<u64>,
+    /// For attributes: the modification time, in seconds since 1970.
+    pub modified: Option<i64>,
+    /// The nanoseconds to add to that.
+    pub modified_nanos: Option<u32>,
+    /// For attributes: the value of `security.capability`, in hex.
+    pub capabilities: Option<String>,
 }
 
 impl TryFrom<ExecRequest> for Start {

@@ -73,7 +73,7 @@ pub enum Ability {
     Processes,
     /// Answers [`Operation::Flush`].
     Flush,
-    /// Heeds [`FileRequest::is_limited`].
+    /// Heeds [`FileRequest::is_limited`], and makes hard links and special files, and sets attributes.
     Rights,
     /// One that a later torpor has added.
     #[serde(other)]
@@ -96,7 +96,8 @@ impl Ability {
             Self::Processes => "sessions, detached processes, terminals and the rest of the E2B SDKs' calls",
             Self::Flush => "a journal on its disk, and giving the space of deleted files back to the host",
             Self::Rights => {
-                "file calls with a user's own rights, and keeping more than 1 MiB of a process's output"
+                "file calls with a user's own rights, copies that keep times and hard links, and keeping more than \
+                 1 MiB of a process's output"
             }
             Self::Unknown => "something that this torpor does not know",
         }
@@ -215,6 +216,23 @@ pub enum FileAction {
     },
     Symlink {
         target: Name,
+    },
+    /// Makes the path another name for a file.
+    Link {
+        original: Name,
+    },
+    /// Makes a FIFO or a device, as `mknod` does.
+    MakeNode {
+        mode: u32,
+        device: u64,
+    },
+    /// Changes those that are given, without following a symlink.
+    SetAttributes {
+        mode: Option<u32>,
+        /// Seconds since 1970, and nanoseconds.
+        modified: Option<(i64, u32)>,
+        /// The value of `security.capability`.
+        capabilities: Option<Vec<u8>>,
     },
     Rename {
         to: Name,
@@ -335,6 +353,13 @@ pub struct FileEntry {
     pub owner: String,
     pub group: String,
     pub modified: i64,
+    #[serde(default)]
+    pub modified_nanos: u32,
+    /// The device and the inode of a file that has several names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_inode: Option<[u64; 2]>,
+    #[serde(default)]
+    pub is_fifo: bool,
     pub symlink_target: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name_bytes: Option<Vec<u8>>,

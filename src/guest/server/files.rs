@@ -6,7 +6,7 @@ use std::{
     io,
     os::unix::{
         ffi::OsStrExt,
-        fs::{MetadataExt, PermissionsExt},
+        fs::{FileTypeExt, MetadataExt, PermissionsExt},
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -14,15 +14,20 @@ use std::{
 
 use fs_err as fs;
 use futures_util::{SinkExt, StreamExt};
+use nix::sys::stat::{Mode, SFlag, mknod};
 use tokio_util::io::ReaderStream;
 
 use super::{
     Incoming, Outgoing, Server,
     accounts::{Account, Accounts},
+    failure,
     write::{give, irregular, make_dirs, make_parents, write},
 };
-use crate::guest::protocol::{
-    DATA_BYTES, FileAction, FileEntry, FileKind, FileRequest, Frame, Name, Reply, Resolved,
+use crate::{
+    guest::protocol::{
+        DATA_BYTES, FileAction, FileEntry, FileKind, FileRequest, Frame, Name, Reply, Resolved,
+    },
+    host::filesystem::{CAPABILITIES, set_modified},
 };
 
 const METADATA: &str = "user.e2b.";
@@ -101,6 +106,30 @@ pub async fn carry_out(
             fs::os::unix::fs::symlink(target.path(), &path)?;
             give(&path, &account)?;
         }
+        FileAction::Link { original } => {
+            let original = resolve(original);
+            let identity = |found: Metadata| (found.dev(), found.ino());
+            if fs::symlink_metadata(&path).map(identity).ok()
+                != Some(identity(fs::symlink_metadata(&original)?))
+            {
+                make_way(&path, &account)?;
+                fs::hard_link(original, &path)?;
+            }
+        }
+        FileAction::MakeNode { mode, device } => {
+            make_way(&path, &account)?;
+            mknod(&path, SFlag::from_bits_truncate(*mode), Mode::empty(), *device)
+                .map_err(|errno| failure(errno, format!("cannot make {}", path.display())))?;
+            give(&path, &account)?;
+            fs::set_permissions(&path, Permissions::from_mode(mode & 0o7777))?;
+        }
+        FileAction::SetAttributes { mode, modified, capabilities } => {
+            if let Some(mode) = mode.filter(|_| !path.is_symlink()) {
+                fs::set_permissions(&path, Permissions::from_mode(mode & 0o7777))?;
+            }
+            capabilities.iter().try_for_each(|value| xattr::set(&path, CAPABILITIES, value))?;
+            modified.iter().try_for_each(|time| set_modified(&path, *time))?;
+        }
         FileAction::Rename { to } => {
             let to = resolve(to);
             fs::symlink_metadata(&path)?;
@@ -110,6 +139,12 @@ pub async fn carry_out(
         }
     }
     outgoing.feed(report(&path, fs::symlink_metadata(&path)?)).await
+}
+
+/// Makes a new file's directories, and removes what has its name, unless that is a directory.
+fn make_way(path: &Path, account: &Account) -> io::Result<()> {
+    make_parents(path, account)?;
+    if fs::symlink_metadata(path).is_ok() { fs::remove_file(path) } else { Ok(()) }
 }
 
 /// Across file systems, that takes a copy.
@@ -163,6 +198,9 @@ pub fn describe(accounts: &Accounts, path: &Path, found: &Metadata) -> FileEntry
         owner: accounts.user_name(found.uid()),
         group: accounts.group_name(found.gid()),
         modified: found.mtime(),
+        modified_nanos: found.mtime_nsec().try_into().unwrap_or_default(),
+        shared_inode: (!found.is_dir() && found.nlink() > 1).then(|| [found.dev(), found.ino()]),
+        is_fifo: found.file_type().is_fifo(),
         symlink_target: target.map(|target| target.to_string_lossy().into_owned()),
     }
 }

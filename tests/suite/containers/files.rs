@@ -12,7 +12,7 @@ use crate::fixture::{Host, Tier, refused, stdout};
 mod any_guest {
     use super::*;
 
-    tiers!(stand_in, qemu, real: [a_write_goes_through_links, a_tree_with_any_names_is_copied_whole]);
+    tiers!(stand_in, qemu, real: [a_write_goes_through_links, a_tree_with_any_names_is_copied_whole, cp_keeps_what_cp_a_keeps]);
 }
 
 tiers!(qemu, real: [a_write_reaches_the_images_files_and_a_full_disk_keeps_them]);
@@ -76,4 +76,34 @@ fn a_tree_with_any_names_is_copied_whole(tier: Tier) {
             .output()
             .unwrap(),
     );
+}
+
+fn cp_keeps_what_cp_a_keeps(tier: Tier) {
+    const MAKE: &str = r#"mkdir tree && cd tree
+        mkdir empty closed sticky && chmod 1777 sticky
+        echo old >old && ln old closed/twin && ln -s old link && ln -s nowhere dangling && mkfifo -m 640 fifo
+        echo secret >private && chmod 400 private && echo 'echo ran' >tool && chmod 751 tool && : >' -a b'
+        deep=$(printf 'd/%.0s' $(seq 200)) && mkdir -p $deep && echo bottom >$deep/file
+        chmod 555 closed
+        touch -d '2020-02-03 04:05:06.123456789' old empty closed . && touch -hd 2001-01-01 link fifo
+        cd .. && cp -a tree reference"#;
+    const DESCRIBE: &str = r"find . ! -type d -printf '%p %y %m %n %s %T@ %l\n' -o -printf '%p %m %T@\n' | LC_ALL=C sort
+        find . -type f -print0 | LC_ALL=C sort -z | xargs -0 cat";
+    let Some(host) = Host::on(tier, "") else { return };
+    let sandbox = host.create();
+    let on_host = |dir: &str, script: &str| {
+        let output = Command::new("sh").args(["-ec", script]).current_dir(host.path(dir)).output();
+        stdout(output.unwrap()).trim_end().to_owned()
+    };
+    on_host("", MAKE);
+    let (expected, inside) = (on_host("reference", DESCRIBE), format!("{}:tree", sandbox.id));
+    stdout(host.cli(&["cp", "tree", &inside]));
+    assert_eq!(sandbox.run(&format!("cd tree; {DESCRIBE}")), expected);
+    stdout(host.cli(&["cp", &inside, "back"]));
+    assert_eq!(on_host("back", DESCRIBE), expected);
+
+    // A guest's program never becomes set-id on the host.
+    sandbox.run("chmod 6755 tree/tool; chmod u+w tree/closed");
+    stdout(host.cli(&["cp", &format!("{inside}/tool"), "tool"]));
+    assert_eq!(on_host("", "chmod u+w */closed; stat -c %a tool"), "755");
 }

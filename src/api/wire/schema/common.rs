@@ -41,6 +41,10 @@ describe! {
         group: String,
         /// Seconds since 1970.
         modified: i64,
+        modified_nanos: u32,
+        /// The device and the inode of a file that has several names.
+        shared_inode: Option<[u64; 2]>,
+        is_fifo: bool,
         symlink_target: Option<String>,
         /// Present if the name is not UTF-8, so that `name` and `path` have U+FFFD in place of some bytes.
         name_bytes: Option<Vec<u8>>,
