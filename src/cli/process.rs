@@ -86,7 +86,7 @@ pub enum Session {
     /// List a sandbox's sessions
     #[command(alias = "list")]
     Ls { id: String },
-    /// End a session's shell, with its jobs
+    /// Hang up a session's shell, which ends the jobs that it has not disowned
     #[command(visible_alias = "kill")]
     Rm { id: String, name: String },
 }

@@ -63,7 +63,11 @@ fn signal_members(leader: Pid, sweeper: Pid, signal: Signal) {
         let all = procfs::process::all_processes().into_iter().flatten().flatten();
         let members =
             all.map(|process| Pid::from_raw(process.pid)).filter(|pid| getsid(Some(*pid)) == Ok(leader));
-        let new: Vec<_> = members.filter(|pid| done.insert(*pid)).collect();
+        let mut new: Vec<_> = members.filter(|pid| done.insert(*pid)).collect();
+        // Children go on before their parents, or a shell would see that its job had been stopped.
+        if signal == Signal::SIGCONT {
+            new.reverse();
+        }
         new.iter().for_each(|pid| _ = kill(*pid, signal));
         if new.is_empty() || signal == Signal::SIGCONT {
             return;

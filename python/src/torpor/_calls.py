@@ -205,7 +205,7 @@ def sessions(id: str) -> Call[builtins.list[Session]]:
 
 
 def end_session(id: str, name: str) -> Call[None]:
-    """End a session's shell, with its jobs."""
+    """Hang up a session's shell, which ends the jobs that it has not disowned."""
     return _done("DELETE", _route(id, "sessions", name))
 
 

@@ -193,7 +193,7 @@ async fn list_sessions(Sandbox(sandbox): Sandbox) -> Reply<Json<Vec<SessionInfo>
     Ok(Json(sandbox.sessions().await?))
 }
 
-/// End a session's shell, with its jobs.
+/// Hang up a session's shell, which ends the jobs that it has not disowned.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/sessions/{name}", params(("id" = String, Path), ("name" = String, Path)),
     responses((status = 204, description = "It is gone")))]
 async fn end_session(Sandbox(sandbox): Sandbox, Segment(name): Segment) -> Reply<StatusCode> {

@@ -125,7 +125,7 @@ impl Relay<'_> {
         let mut looks = every(FILTER_LOOKS.0);
         let (mut left, mut quiet, first_look) = (FILTER_LOOKS.1, 0, Instant::now() + self.linger);
         looks.reset_at(first_look + FILTER_LOOKS.0);
-        while (stdout.pipe.is_some() || stderr.pipe.is_some()) && left > 0 && quiet < 2 {
+        while (stdout.is_open() || stderr.is_open()) && left > 0 && quiet < 2 {
             let frame = tokio::select! {
                 frame = stdout.next() => frame,
                 frame = stderr.next() => frame,
@@ -139,8 +139,14 @@ impl Relay<'_> {
                 outlet.put(frame).await?;
             }
         }
-        stdout.finish(outlet).await?;
-        stderr.finish(outlet).await
+        for output in [stdout, stderr] {
+            // A background process may keep the pipe open, and closing it would kill that process. So the rest is
+            // discarded, except in a session, which keeps it for its next command.
+            if let Some(mut pipe) = output.finish(outlet).await?.filter(|_| self.family.elders.is_none()) {
+                tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
+            }
+        }
+        Ok(())
     }
 }
 
@@ -171,18 +177,22 @@ pub fn reader(end: OwnedFd) -> io::Result<pipe::Receiver> {
     pipe::Receiver::from_owned_fd_unchecked(without_blocking(end)?)
 }
 
-struct Output {
+pub struct Output {
     pipe: Option<pipe::Receiver>,
     frame: fn(Bytes) -> Frame<Reply>,
 }
 
 impl Output {
-    fn new(end: Option<OwnedFd>, frame: fn(Bytes) -> Frame<Reply>) -> io::Result<Self> {
+    pub fn new(end: Option<OwnedFd>, frame: fn(Bytes) -> Frame<Reply>) -> io::Result<Self> {
         Ok(Self { pipe: end.map(reader).transpose()?, frame })
     }
 
+    pub fn is_open(&self) -> bool {
+        self.pipe.is_some()
+    }
+
     /// Gives nothing as the pipe ends, and never returns after that.
-    async fn next(&mut self) -> Option<Frame<Reply>> {
+    pub async fn next(&mut self) -> Option<Frame<Reply>> {
         let Some(pipe) = &mut self.pipe else { return std::future::pending().await };
         let mut buffer = BytesMut::with_capacity(DATA_BYTES);
         if let Ok(1..) = pipe.read_buf(&mut buffer).await {
@@ -192,16 +202,14 @@ impl Output {
         None
     }
 
-    /// Sends what the pipe holds now. A background process may keep it open, so the rest is
-    /// discarded instead of awaited, and it is not closed, which would kill that process.
-    async fn finish(self, outlet: &mut dyn Outlet) -> io::Result<()> {
-        let Some(mut pipe) = self.pipe else { return Ok(()) };
+    /// Sends what the pipe holds now, and gives it back if it is still open.
+    async fn finish(self, outlet: &mut dyn Outlet) -> io::Result<Option<pipe::Receiver>> {
+        let Some(mut pipe) = self.pipe else { return Ok(None) };
         let (mut held, count) = (Vec::new(), unread(&pipe)?);
         (&mut pipe).take(count.into()).read_to_end(&mut held).await?;
         for piece in held.chunks(DATA_BYTES) {
             outlet.put((self.frame)(Bytes::copy_from_slice(piece))).await?;
         }
-        tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
-        Ok(())
+        Ok(Some(pipe))
     }
 }

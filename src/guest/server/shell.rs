@@ -73,7 +73,12 @@ impl Shell {
         if !leads_session {
             command.process_group(0);
         }
+        // With no cgroup, a job that loses its parent is found only if it stays among the session's descendants.
+        let adopts_orphans = matches!(streams, Streams::Session) && cgroup.is_none();
         let enter = move || {
+            if adopts_orphans {
+                nix::sys::prctl::set_child_subreaper(true)?;
+            }
             if leads_session {
                 setsid()?;
             }
@@ -90,7 +95,7 @@ impl Shell {
             }
             Ok(())
         };
-        if switches || has_terminal {
+        if switches || has_terminal || adopts_orphans {
             // SAFETY: the calls are async-signal-safe, and nothing is allocated.
             unsafe { command.pre_exec(enter) };
         }
@@ -114,7 +119,7 @@ pub fn directory(account: &Account, cwd: Option<&str>) -> io::Result<PathBuf> {
 }
 
 fn describe(server: &Server, exec: &Exec, account: &Account, streams: Streams) -> io::Result<Command> {
-    let (cwd, has_bash) = (directory(account, exec.cwd.as_deref())?, Path::new("/bin/bash").exists());
+    let (cwd, has_bash) = (directory(account, exec.cwd.as_deref())?, has_bash());
     let shell = if has_bash { "/bin/bash" } else { "/bin/sh" };
     let mut inherited = server.platform.before_command()?;
     inherited.extend(lock(&server.image_env).clone());
@@ -133,6 +138,10 @@ fn describe(server: &Server, exec: &Exec, account: &Account, streams: Streams) -
         _ => command.args(["-l", "-c", "--", &format!("{preamble}{}", exec.command)]),
     };
     Ok(command)
+}
+
+pub fn has_bash() -> bool {
+    Path::new("/bin/bash").exists()
 }
 
 pub fn is_identifier(name: &str) -> bool {

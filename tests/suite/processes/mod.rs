@@ -2,6 +2,7 @@
 
 mod detached;
 mod lasting;
+mod like_bash;
 mod sessions;
 mod terminals;
 

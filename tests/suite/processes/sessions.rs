@@ -10,6 +10,7 @@ tiers!(stand_in, qemu, real: [
     state_carries_over_with_exact_codes_and_separate_streams,
     nothing_that_a_command_does_wedges_the_shell,
     a_timeout_or_a_hang_up_ends_the_command_and_keeps_the_shell,
+    what_jobs_print_between_commands_comes_with_the_next,
 ]);
 
 mod linux {
@@ -46,7 +47,7 @@ fn state_carries_over_with_exact_codes_and_separate_streams(tier: Tier) {
         run("pwd; greet $plain; printenv SHOWN; printf oops >&2; (exit 7)"),
         said(7, "/usr\nhi 1\n2\n", "oops")
     );
-    assert_eq!(run("echo $?; jobs -p | wc -l; kill $!"), said(0, "7\n1\n", ""));
+    assert_eq!(run("echo $?; jobs -p | wc -l; disown; kill $!"), said(0, "7\n1\n", ""));
     assert_eq!(run("cat <<'END'\n!! $x\nEND\n# a comment"), said(0, "!! $x\n", ""));
     assert_eq!(run(""), said(0, "", ""));
     assert_eq!(sandbox.in_session("b", "echo \"[$plain]\""), said(0, "[]\n", ""));
@@ -102,8 +103,11 @@ fn nothing_that_a_command_does_wedges_the_shell(tier: Tier) {
 fn a_timeout_or_a_hang_up_ends_the_command_and_keeps_the_shell(tier: Tier) {
     let Some(host) = Host::on(tier, "") else { return };
     let sandbox = host.create();
-    sandbox.in_session("s", "sleep 1000 & job=$!");
-    let is_whole = || assert_eq!(sandbox.in_session("s", "kill -0 $job && test ! -e after"), said(0, "", ""));
+    sandbox.in_session("s", "set -e; trap 'echo mine' INT; sleep 1000 & job=$!");
+    let is_whole = || {
+        let looked = sandbox.in_session("s", "kill -0 $job && test ! -e after && trap -p INT");
+        assert_eq!((looked.0, &*looked.1), (0, "trap -- 'echo mine' SIGINT\n"));
+    };
     for command in [
         "sleep 1000",
         "while :; do :; done",
@@ -126,6 +130,26 @@ fn a_timeout_or_a_hang_up_ends_the_command_and_keeps_the_shell(tier: Tier) {
     until("it has begun", || sandbox.run("ls").contains("begun"));
     client.kill().and_then(|()| client.wait()).unwrap();
     is_whole();
+}
+
+fn what_jobs_print_between_commands_comes_with_the_next(tier: Tier) {
+    let Some(host) = Host::on(tier, "") else { return };
+    let sandbox = host.create();
+    let print_between = |job: &str| {
+        sandbox.run("rm -f go done; mkfifo go done");
+        sandbox.in_session("s", &format!("( (read x <go; {job}; echo >done) &)"));
+        sandbox.run("echo >go; read x <done");
+        sandbox.in_session("s", "echo next")
+    };
+    assert_eq!(print_between("echo late; echo oops >&2"), said(0, "late\nnext\n", "oops\n"));
+    let (_, printed, notice) = print_between("head -c 3000000 /dev/zero; echo last");
+    let dropped: usize = notice.split(' ').nth(2).unwrap().parse().unwrap();
+    assert!(printed.ends_with("\0last\nnext\n") && printed.len() > 1_000_000, "{notice}");
+    assert_eq!(dropped + printed.len(), 3_000_010);
+
+    // A job that outlives the shell is neither killed nor held up by its own output.
+    sandbox.in_session("s", "(read x <go; head -c 3000000 /dev/zero && echo >done) & exit");
+    sandbox.run("echo >go; read x <done");
 }
 
 #[test]

@@ -94,7 +94,7 @@ impl Processes {
                 return Ok(Reply::Processes(listed.map(|process| process.describe()).collect()));
             }
             ProcessRequest::Sessions => return Ok(Reply::Sessions(self.sessions.list())),
-            ProcessRequest::EndSession(name) => return self.sessions.end(&name).map(|()| Reply::Done),
+            ProcessRequest::EndSession(name) => return self.sessions.end(&name).await.map(|()| Reply::Done),
             ProcessRequest::Act(name, action) => (self.find(&name)?, action),
         };
         match action {
