@@ -20,7 +20,7 @@ use crate::{
     },
     sandbox::Event,
     template::{
-        Debian, check_name,
+        Debian, Flavour, check_name,
         pull::{self, Pulled},
     },
 };
@@ -50,7 +50,7 @@ impl Template {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         match self {
             Self::Fetch => {
-                let debian = fetch().await?;
+                let debian = fetch(Flavour::Small).await?;
                 if *json {
                     return output::json(&debian);
                 }
@@ -61,7 +61,7 @@ impl Template {
                 client.get::<serde_json::Value>("/v1/templates").await?;
                 let _pulled = find_image(&mut recipe).await?;
                 if recipe.kernel.is_none() {
-                    recipe.complete(fetch().await?);
+                    recipe.complete(fetch(recipe.flavour()).await?);
                 }
                 let built = build(client, &recipe).await?;
                 built.notes.iter().for_each(output::note);
@@ -168,9 +168,9 @@ impl Steps {
     }
 }
 
-pub async fn fetch() -> anyhow::Result<Debian> {
+pub async fn fetch(flavour: Flavour) -> anyhow::Result<Debian> {
     let steps = Steps::new()?;
-    blocking(move || Debian::fetch(|step| steps.show(step))).await
+    blocking(move || Debian::fetch(flavour, |step| steps.show(step))).await
 }
 
 pub async fn build(client: &Client, recipe: &TemplateRequest) -> anyhow::Result<wire::Template> {

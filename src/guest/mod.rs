@@ -4,6 +4,7 @@ mod client;
 #[cfg(test)]
 mod fuzz;
 pub mod init;
+pub mod kernel;
 pub mod node;
 mod outcome;
 pub mod protocol;

@@ -18,7 +18,7 @@ use crate::{
     guest::protocol::Env,
     host::{blocking, detached, entry::Entry, size::Size, timestamp},
     net::Network,
-    template::{Defaults, Draft, Shape, Template, VmProfile},
+    template::{Defaults, Draft, E2B_USER, Shape, Template, VmProfile},
 };
 
 pub struct Factory {
@@ -44,6 +44,8 @@ pub struct Spec {
     /// For that backend, in place of a template.
     pub cape: cape::Order,
     pub ports: super::Ports,
+    /// Whether E2B's account is to be the default user, where the template has it and names no other.
+    pub prefers_e2b_user: bool,
 }
 
 /// New sandboxes that nobody has been told of. Nobody could ever kill them, so dropping this does.
@@ -64,6 +66,10 @@ impl Factory {
         let template = self.templates.store.get(spec.template.as_deref().unwrap_or("default"))?;
         let mut profile = template.record.profile.clone();
         profile.defaults.env.extend(spec.env);
+        // A snapshot's files belong to the user that its sandbox had.
+        if spec.prefers_e2b_user && profile.has_e2b_user && template.record.sandbox.is_none() {
+            profile.defaults.user = Some(E2B_USER.into());
+        }
         profile.network = spec.network.unwrap_or(profile.network);
         let record = SandboxRecord {
             created_at: timestamp(),

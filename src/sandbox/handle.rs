@@ -189,6 +189,10 @@ impl Handle {
         self.record().timers.is_kept
     }
 
+    pub fn profile(&self) -> crate::template::VmProfile {
+        self.record().profile.clone()
+    }
+
     pub fn ports(&self) -> Ports {
         self.record().ports.clone()
     }

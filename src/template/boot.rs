@@ -34,6 +34,8 @@ pub struct Payload {
     pub indexes_modules: bool,
     /// Commands to run once it has booted.
     pub setup: Vec<String>,
+    /// Whether to start the kernels for code cells after those.
+    pub starts_kernels: bool,
     pub network: Network,
     pub root_key: Option<String>,
     /// What the build leaves out.
@@ -48,13 +50,15 @@ pub struct Booted {
     pub defaults: Defaults,
     greeting: Greeting,
     cpu_features: Vec<String>,
+    has_e2b_user: bool,
 }
 
 impl Booted {
     /// Adds what the boot has shown to the profile of the guest.
     pub fn describe(&self, profile: VmProfile) -> VmProfile {
         let (abilities, savings) = (self.greeting.abilities.clone(), self.greeting.savings);
-        VmProfile { abilities, savings, cpu_features: self.cpu_features.join(" ").into(), ..profile }
+        let cpu_features = self.cpu_features.join(" ").into();
+        VmProfile { abilities, savings, cpu_features, has_e2b_user: self.has_e2b_user, ..profile }
     }
 }
 
@@ -121,6 +125,12 @@ pub async fn boot(
             progress(&format!("running {command:.60?}"));
             setup::run(&guest, command, &defaults, patience).await?;
         }
+        if payload.starts_kernels {
+            progress("starting the kernels for code cells");
+            setup::start_kernels(&guest, &defaults, patience).await?;
+        }
+        let has_e2b_user =
+            greeting.savings.is_some() && defaults.user.is_none() && setup::has_e2b_user(&guest).await;
         progress("saving the snapshot");
         let flushed = if payload.agent { Some(guest.flush(&greeting.abilities).await?) } else { None };
         let facts = Facts { nonces, is_flushed: flushed.is_some(), sums: payload.sums, is_urgent: false };
@@ -128,7 +138,7 @@ pub async fn boot(
         blocking(move || captured.seal(snapshot::Unsynced::All)).await?;
         // The stand-in runs no guest.
         let cpu_features = if launcher.caveat().is_none() { proven.vmm.cpu_features() } else { Vec::new() };
-        Ok(Booted { defaults, greeting, cpu_features })
+        Ok(Booted { defaults, greeting, cpu_features, has_e2b_user })
     };
     let saved = tokio::select! {
         saved = saved => saved,

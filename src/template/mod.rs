@@ -16,7 +16,7 @@ mod store;
 use serde::{Deserialize, Serialize};
 
 pub use boot::{Payload, boot};
-pub use debian::Debian;
+pub use debian::{CODE_INTERPRETER, Debian, Flavour};
 pub use recipe::Recipe;
 pub use repair::repair;
 pub use root::ext4::find_mke2fs;
@@ -28,6 +28,10 @@ use crate::{
     net::Network,
     snapshot::Image,
 };
+
+/// The account that code which is written for E2B's cloud expects to run as, and its home.
+pub const E2B_USER: &str = "user";
+pub const E2B_HOME: &str = "/home/user";
 
 /// Says what a build is doing now.
 pub type Progress = std::sync::Arc<dyn Fn(&str) + Send + Sync>;
@@ -63,6 +67,9 @@ pub struct VmProfile {
     /// The optional instructions that its guest was offered as it booted.
     #[serde(default)]
     pub cpu_features: std::sync::Arc<str>,
+    /// Whether the guest has the account [`E2B_USER`], and its image names no default user of its own.
+    #[serde(default)]
+    pub has_e2b_user: bool,
 }
 
 impl VmProfile {
@@ -73,6 +80,9 @@ impl VmProfile {
         if snapshot.sandbox.is_none() {
             profile.defaults.env =
                 self.defaults.env.clone().into_iter().chain(profile.defaults.env).collect();
+            if profile.has_e2b_user && self.defaults.user.as_deref() == Some(E2B_USER) {
+                profile.defaults.user = Some(E2B_USER.into());
+            }
         }
         profile
     }

@@ -38,6 +38,7 @@ pub struct Recipe {
     pub tag: Option<String>,
     pub entrypoint: bool,
     pub setup: Vec<String>,
+    pub code_kernels: bool,
     pub network: Network,
     pub modules: Option<PathBuf>,
     pub initramfs: Option<PathBuf>,
@@ -72,6 +73,7 @@ impl Recipe {
         )?;
         require(!agent || self.initramfs.is_none(), "an initramfs is for a bare kernel, with no root")?;
         require(agent || self.setup.is_empty(), "set-up commands need a root or an image")?;
+        require(agent || !self.code_kernels, "kernels for code cells need a root or an image")?;
         for (what, path, is_right) in [
             ("kernel", Some(&self.kernel), Path::is_file as fn(&Path) -> bool),
             ("initramfs", self.initramfs.as_ref(), Path::is_file),
@@ -143,6 +145,7 @@ impl Recipe {
             indexes_modules: modules.is_some_and(|modules| !modules.are_indexed()),
             defaults,
             setup,
+            starts_kernels: self.code_kernels,
             root_key: key,
             notes,
             ..payload

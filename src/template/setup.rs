@@ -5,10 +5,14 @@ use std::{collections::VecDeque, pin::pin, time::Duration};
 use anyhow::Context;
 use futures_util::TryStreamExt;
 
-use super::Defaults;
+use super::{Defaults, E2B_HOME, E2B_USER};
 use crate::{
-    guest::{Endpoint, Output, protocol::Exec},
-    host::error::Code,
+    guest::{
+        Endpoint, Output,
+        kernel::CodeContext,
+        protocol::{Exec, FileAction, FileRequest, Name, Operation, ProcessAction, ProcessRequest},
+    },
+    host::error::{Code, Coded},
 };
 
 /// How much of a failed command's output its error holds.
@@ -45,4 +49,35 @@ pub async fn run(
         Ok(())
     };
     ran.await.context(failed)
+}
+
+/// Starts the default contexts that E2B has, so that no sandbox waits for them. Only Python's must be there.
+pub async fn start_kernels(guest: &Endpoint, defaults: &Defaults, limit: Duration) -> anyhow::Result<()> {
+    for language in ["python", "javascript"] {
+        let (context, Defaults { env, user, cwd }) = (CodeContext::default_for(language), defaults.clone());
+        let start = context.start(1, Exec { env, user, cwd, ..Exec::default() });
+        let (id, ask) = (start.id.clone(), |request| guest.ask(Operation::Process(request), Duration::ZERO));
+        ask(ProcessRequest::Start(start.into())).await?;
+        let outputs = guest.output(id.clone(), (0, true), Some(limit)).await?.1;
+        match context.await_ready(outputs.err_into()).await {
+            Err(error) if language != "python" && Coded::from(&error).code == Code::NotSupported => {
+                ask(ProcessRequest::Act(id, ProcessAction::Remove)).await?;
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+/// The guest refuses a call that names a user whom it does not have.
+pub async fn has_e2b_user(guest: &Endpoint) -> bool {
+    let path = Name::Text(E2B_HOME.into());
+    let request = FileRequest {
+        action: FileAction::Stat,
+        path,
+        user: Some(E2B_USER.into()),
+        cwd: None,
+        is_limited: false,
+    };
+    guest.file(request, None).await.is_ok()
 }

@@ -238,3 +238,14 @@ def test_the_rest_is_not_supported(daemon, sandbox):
         with pytest.raises(SandboxException, match="is not supported by torpor"):
             call()
     assert [view["state"] for view in daemon.sandboxes().values()] == ["running"]
+
+
+def test_the_stock_guest_has_e2bs_account(daemon):
+    if not daemon.is_real:
+        pytest.skip("the stand-in has the host's accounts")
+    sandbox = Sandbox.create()
+    assert sandbox.files.write("note", "x").path == "/home/user/note"
+    said = sandbox.commands.run("whoami; pwd; stat -c %U note; sudo whoami; python -m pip --version")
+    assert (said.stdout.split()[:5], said.stderr) == (["user", "/home/user", "user", "root", "pip"], "")
+    assert sandbox.commands.run("whoami", user="root").stdout == "root\n"
+    assert daemon.cli("exec", daemon.cli("create").strip(), "whoami") == "root\n"

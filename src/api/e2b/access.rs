@@ -59,7 +59,10 @@ pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -
     let ([has_key, has_access, has_traffic], path) = (held, request.uri().path());
     let is_allowed = match caller::guest_port(request.headers()) {
         _ if has_key => true,
-        Some(port) if port.parse() == Ok(code::PORT) => has_access,
+        // The SDKs send the access token with a cell, but not with their calls about contexts.
+        Some(port) if port.parse() == Ok(code::PORT) && path.split('/').nth(1) != Some("contexts") => {
+            has_access
+        }
         Some(_) => {
             let sandbox = site.service.sandboxes.get(id.as_deref().unwrap_or_default());
             if !(has_access || has_traffic || sandbox.ok().is_none_or(|sandbox| sandbox.ports().are_public)) {

@@ -20,6 +20,7 @@ use crate::{
     api::{error::Reply, extract::Body, wire::StartRequest},
     guest::{
         Output,
+        kernel::CodeContext,
         protocol::{self, Ability, Env, Exit, ProcessAction, ProcessInfo, TerminalSize},
     },
     host::{
@@ -175,7 +176,7 @@ fn not_running() -> anyhow::Error {
 
 async fn running(sandbox: &Handle) -> anyhow::Result<impl Iterator<Item = ProcessInfo>> {
     let is_listed =
-        |info: &ProcessInfo| info.exit.is_none() && info.session.is_none() && !code::is_kernel(info);
+        |info: &ProcessInfo| info.exit.is_none() && info.session.is_none() && CodeContext::of(info).is_none();
     Ok(sandbox.processes().await?.into_iter().filter(is_listed))
 }
 

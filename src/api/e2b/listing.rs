@@ -97,7 +97,7 @@ pub fn describe(site: &Site, view: &SandboxInfo) -> Value {
 pub fn template_name(service: &Services, wanted: String) -> String {
     match service.templates.store.get(&wanted) {
         Ok(template) => template.record.name.clone(),
-        Err(_) if ["base", "code-interpreter-v1"].contains(&&*wanted) => "default".into(),
+        Err(_) if ["base", crate::template::CODE_INTERPRETER].contains(&&*wanted) => "default".into(),
         Err(_) => wanted,
     }
 }

@@ -150,7 +150,8 @@ async fn create(
         idle_action: lifecycle.on_timeout.or(asked).or((!is_daemons).then_some(IdleAction::Kill)),
         ..CreateRequest::default()
     })?;
-    let spec = Spec { ports: Ports { are_public: allow_public_traffic != Some(false), host }, ..spec };
+    let ports = Ports { are_public: allow_public_traffic != Some(false), host };
+    let spec = Spec { ports, prefers_e2b_user: Sdk::of(&headers) == Sdk::E2b, ..spec };
     Ok((StatusCode::CREATED, Json(connection(&service.factory.create(spec).await?, &site))))
 }
 

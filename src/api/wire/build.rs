@@ -10,14 +10,15 @@ use crate::{
         size::Size,
     },
     net::Network,
-    template::{Debian, Recipe},
+    template::{CODE_INTERPRETER, Debian, Flavour, Recipe},
 };
 
 /// Paths are on the daemon's host.
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TemplateRequest {
-    /// The template's name; `default` is the one that `create` uses unless told otherwise
+    /// The template's name; `default` is the one that `create` uses unless told otherwise. On the command line,
+    /// `code-interpreter-v1` has a default root with IPython and libraries for data
     #[arg(default_value_t = name())]
     #[serde(default = "name")]
     pub name: String,
@@ -50,6 +51,10 @@ pub struct TemplateRequest {
     #[arg(long, value_name = "COMMAND")]
     #[serde(default)]
     pub setup: Vec<String>,
+    /// Start the kernels for `run_code` after the set-up commands, so that a sandbox's first cell does not wait
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub code_kernels: bool,
     /// What set-up commands can reach, and its sandboxes unless they choose otherwise
     #[arg(long, value_enum, default_value_t)]
     #[serde(default)]
@@ -69,10 +74,10 @@ pub struct TemplateRequest {
     #[arg(long, alias = "cpus", default_value_t = vcpus())]
     #[serde(default = "vcpus")]
     pub vcpus: u8,
-    /// Guest RAM, in whole MiB
-    #[arg(long, value_name = "SIZE", default_value_t = memory())]
-    #[serde(default = "memory")]
-    pub memory: Size,
+    /// Guest RAM, in whole MiB [default: 512M, or 1G with kernels for code cells]
+    #[arg(long, value_name = "SIZE")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Size>,
     /// The size of each sandbox's sparse writable disk
     #[arg(long, value_name = "SIZE", default_value_t = disk())]
     #[serde(default = "disk")]
@@ -95,10 +100,6 @@ fn vcpus() -> u8 {
     1
 }
 
-fn memory() -> Size {
-    Size::mib(512)
-}
-
 fn disk() -> Size {
     Size::gib(4)
 }
@@ -112,10 +113,24 @@ fn absolute(path: &str) -> std::io::Result<PathBuf> {
 }
 
 impl TemplateRequest {
+    fn needs_root(&self) -> bool {
+        self.root.is_none() && self.image.is_none() && self.initramfs.is_none()
+    }
+
+    /// Which stock guest [`Self::complete`] is to be given.
+    pub fn flavour(&self) -> Flavour {
+        if self.name == CODE_INTERPRETER && self.needs_root() {
+            Flavour::CodeInterpreter
+        } else {
+            Flavour::Small
+        }
+    }
+
     /// Takes the kernel from `debian`, and the root too unless the request has its own.
     pub fn complete(&mut self, debian: Debian) {
         self.kernel = Some(debian.kernel);
-        if self.root.is_none() && self.image.is_none() && self.initramfs.is_none() {
+        self.code_kernels |= self.flavour() == Flavour::CodeInterpreter;
+        if self.needs_root() {
             self.root = Some(debian.root);
         }
     }
@@ -134,12 +149,13 @@ impl TryFrom<TemplateRequest> for Recipe {
             tag: request.tag,
             entrypoint: request.entrypoint,
             setup: request.setup,
+            code_kernels: request.code_kernels,
             network: request.network,
             modules: request.modules,
             initramfs: request.initramfs,
             cmdline: request.cmdline,
             vcpus: request.vcpus,
-            memory: request.memory,
+            memory: request.memory.unwrap_or(Size::mib(if request.code_kernels { 1024 } else { 512 })),
             disk: request.disk,
             boot_wait_s: request.boot_wait_s,
             replace: request.replace,

@@ -351,7 +351,7 @@ impl TryFrom<CreateRequest> for Spec {
             timers: IdleRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s }.try_into()?,
             network: request.network,
             cape,
-            ports: Default::default(),
+            ..Self::default()
         })
     }
 }

@@ -87,7 +87,7 @@ impl Demo {
         let recipe = json!({ "kernel": absolute(&self.kernel)?, "root": absolute(&self.root)? });
         let mut recipe: TemplateRequest = serde_json::from_value(recipe)?;
         if recipe.kernel.is_none() {
-            recipe.complete(template::fetch().await?);
+            recipe.complete(template::fetch(recipe.flavour()).await?);
         }
         let stage = Stage::open(&path).await?;
         let obstacle = match stage.health.accelerator {
