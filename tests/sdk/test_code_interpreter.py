@@ -120,7 +120,7 @@ def test_the_stock_template_has_data_languages_and_its_own_random_numbers(daemon
     sandbox = create()
     assert sandbox.run_code("import os; (os.getuid(), os.getcwd())").text == "(0, '/home/user')"
     assert sandbox.run_code("import pandas; pandas.DataFrame({'a': [1]})").results[0].data == {"a": [1]}
-    assert sandbox.run_code(CHART).results[0].chart.elements[0].label == "a"
+    assert sandbox.run_code(CHART).results[0].chart.type == "bar"
     for language, code in [("js", "console.log(process.env.ONCE)"), ("bash", 'echo "$ONCE"')]:
         execution = sandbox.run_code(code, language=language, envs={"ONCE": AWKWARD})
         assert "".join(execution.logs.stdout) == AWKWARD + "\n"
