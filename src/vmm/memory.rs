@@ -190,7 +190,7 @@ mod tests {
     fn both_ways_of_finding_changed_pages_see_writes_and_not_reads() {
         let page = page_size();
         let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("base");
+        let path = dir.path().join("base.mem");
         sparse::blank(&path, 20_000 * page as u64).unwrap();
         // SAFETY: nothing else has the file.
         let mut ram =
@@ -205,5 +205,22 @@ mod tests {
             written.iter().map(|index| (index * page) as u64..((index + 1) * page) as u64).collect();
         assert_eq!(memory.changed().unwrap(), expected);
         assert_eq!(memory.walk().unwrap(), expected);
+    }
+
+    #[test]
+    fn a_library_with_the_bases_inode_number_is_not_taken_for_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let [base, library] = ["base.mem", "library.so"].map(|name| dir.path().join(name));
+        sparse::blank(&base, page_size() as u64).unwrap();
+        fs::hard_link(&base, &library).unwrap();
+        // SAFETY: nothing else has the file.
+        let [mut ram, _library] = [&base, &library].map(|path| {
+            unsafe { memmap2::MmapOptions::new().map_copy(&fs::File::open(path).unwrap()) }.unwrap()
+        });
+        ram[0] = 7;
+
+        let mut found = [0];
+        GuestMemory::open(std::process::id().cast_signed(), &base).unwrap().read(0, &mut found).unwrap();
+        assert_eq!(found, [7]);
     }
 }

@@ -264,6 +264,23 @@ fn a_command_is_a_start_then_whole_characters_then_an_end() {
 }
 
 #[test]
+fn stdin_is_open_unless_the_request_or_its_sdk_says_otherwise() {
+    let (host, port) = serving();
+    let sandbox = host.create();
+    let reads = shell("read -t 0.1; (($? > 128))");
+    let is_open =
+        |reply: Reply| unframe(&reply.body).iter().any(|(_, frame)| frame["event"]["end"]["exitCode"] == 0);
+    let as_e2b = [WITH_KEY, ("e2b-sandbox-id", &sandbox.id), ("e2b-sandbox-port", "49983")];
+    assert!(is_open(port.send(START, &as_e2b, frame(0, &reads))));
+    assert!(!is_open(port.send(
+        START,
+        &as_e2b,
+        frame(0, &json!({ "process": reads["process"], "stdin": false }))
+    )));
+    assert!(!is_open(port.send_to(&sandbox, START, &[], frame(0, &reads))));
+}
+
+#[test]
 fn hanging_up_kills_the_command_of_a_client_with_no_background() {
     let (host, port) = serving();
     let sandbox = host.create();

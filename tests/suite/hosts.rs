@@ -1,13 +1,13 @@
 //! Other versions of the VMM, and hosts that differ from the usual one.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use nix::sys::signal::SIGTERM;
 use serde_json::{Value, json};
 
 use crate::{
     cape::pool::script,
-    fixture::{Host, Mount, TORPOR, Tier, names, stdout},
+    fixture::{Host, Mount, TORPOR, Tier, names, stdout, until},
 };
 
 tiers!(stand_in, real: [core_scheduling_is_as_it_is_set]);
@@ -122,4 +122,46 @@ fn a_firewall_that_is_running_is_named_with_its_remedy() {
         let report = doctor.env("PATH", host.path("bin")).output().unwrap().stdout;
         assert_eq!(String::from_utf8_lossy(&report).contains("--add-interface=torpor-+"), is_named);
     }
+}
+
+tiers!(qemu: [qemu_is_found_where_rhel_keeps_it]);
+
+/// Runs the command in a mount namespace of its own, after the script, which has the directory as `$0`.
+fn after_mounting(script: &str, dir: &Mount, command: &Command) -> Command {
+    let mut unshare = Command::new(which::which("unshare").unwrap());
+    unshare.args(["--mount", "sh", "-ec", &format!(r#"{script}; exec "$@""#)]).arg(dir.path());
+    unshare.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => unshare.env(name, value),
+            None => unshare.env_remove(name),
+        };
+    }
+    unshare
+}
+
+fn qemu_is_found_where_rhel_keeps_it(tier: Tier) {
+    let Some(libexec) = Mount::tmpfs("64M") else { return };
+    fs::copy(&tier.vmm, libexec.path().join("qemu-kvm")).unwrap();
+    let host = Host::stopped(Tier { vmm: "qemu".into(), ..tier }, "qemu.accelerator = 'tcg'");
+    let script = r#"mount --bind "$0" /usr/libexec; PATH=/nonesuch"#;
+    host.start_with(after_mounting(script, &libexec, &host.serve_command()));
+    let health = host.get("/v1/health");
+    assert!(health["vmm"].as_str().is_some_and(|vmm| vmm.starts_with("qemu ")), "{health}");
+}
+
+#[test]
+fn the_vmm_is_proved_again_when_kvm_comes_late() {
+    let Some(dev) = Mount::tmpfs("1M") else { return };
+    let host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let script = r#"cp -a /dev/null /dev/zero /dev/urandom "$0"; mount --bind "$0" /dev"#;
+    host.start_with(after_mounting(script, &dev, &host.serve_command()));
+    let proofs = || {
+        host.get("/v1/health");
+        host.log().matches("serving with").count()
+    };
+    until("the log has the first proof", || proofs() == 1);
+    fs::write(dev.path().join("kvm"), "").unwrap();
+    fs::set_permissions(dev.path().join("kvm"), std::os::unix::fs::PermissionsExt::from_mode(0o666)).unwrap();
+    until("the log has another", || proofs() == 2);
 }

@@ -249,3 +249,27 @@ impl Config {
         arguments
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::vmm::Dialect;
+
+    /// The tests on real guests have only the QEMU that is installed.
+    #[test]
+    fn the_oldest_and_the_newest_qemu_are_given_only_what_they_take() {
+        let hardware = Hardware { accelerator: Accelerator::Tcg, machine: "pc".into(), cpu: "base".into() };
+        let config = Config::of(&Blueprint { network: true, ..Blueprint::default() }, hardware);
+        let has = |version: &str, start: &str| {
+            let release = Release {
+                name: "qemu".into(),
+                dialect: Dialect::Qemu,
+                version: version.into(),
+                hardware: None,
+            };
+            config.to_restore(&release, false).iter().any(|word| word.to_string_lossy().starts_with(start))
+        };
+        assert!(has("6.2.0", "tap,id=") && has("6.2.0", "debug-threads"));
+        assert!(!has("11.2.0", "debug-threads"));
+    }
+}
