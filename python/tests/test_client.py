@@ -110,6 +110,17 @@ def test_a_file_error_is_the_matching_os_error(stand_in):
         assert client.set_kill(sandbox.id, unused=900).kill_unused_s == 900
 
 
+def test_links_special_files_and_attributes(stand_in):
+    client = stand_in.client
+    with client.sandbox() as sandbox:
+        client.write_file(sandbox.id, "first", b"")
+        client.link(sandbox.id, "second", "first")
+        client.set_attributes(sandbox.id, "second", mode=0o640, modified_ns=1_500_000_001)
+        client.mknod(sandbox.id, "pipe")
+        said = client.exec(sandbox.id, "stat -c '%h %a %.9Y' first; stat -c '%F %a' pipe").stdout
+        assert said == "2 640 1.500000001\nfifo 644\n"
+
+
 def test_files_copies_and_archives(stand_in):
     client, name = stand_in.client, "a b/é?&+%2E"
     with client.sandbox() as sandbox:

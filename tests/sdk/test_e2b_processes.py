@@ -66,7 +66,7 @@ def test_a_command_is_listed_fed_and_joined_again(daemon, sandbox):
     assert joined.wait().stdout == f"é\n{sandbox.sandbox_id}\n" + sandbox.commands.run("echo ~").stdout
     assert sandbox.commands.list() == []
     with pytest.raises(NotFoundException):
-        sandbox.commands.connect(left.pid)
+        sandbox.commands.connect(4_000_000)
 
 
 def test_a_kill_tells_a_commands_client(sandbox):

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from stat import S_IFIFO
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -318,6 +319,44 @@ def make_dir(id: str, path: str, *, user: str | None = None) -> Call[File]:
 def symlink(id: str, path: str, target: str, *, user: str | None = None) -> Call[File]:
     """Make `path` a link to `target`."""
     return _json(replies.one(File), "POST", _route(id, "files", "symlink", path=path, to=target, user=user))
+
+
+def link(id: str, path: str, original: str, *, user: str | None = None) -> Call[File]:
+    """Make `path` a hard link to `original`, in place of any file that has its name."""
+    return _json(replies.one(File), "POST", _route(id, "files", "link", path=path, to=original, user=user))
+
+
+def mknod(
+    id: str, path: str, mode: int = S_IFIFO | 0o644, device: int = 0, *, user: str | None = None
+) -> Call[File]:
+    """Make a FIFO or a device, as `os.mknod` does."""
+    route = _route(id, "files", "mknod", path=path, mode=f"{mode:o}", device=device, user=user)
+    return _json(replies.one(File), "POST", route)
+
+
+def set_attributes(
+    id: str,
+    path: str,
+    *,
+    mode: int | None = None,
+    modified_ns: int | None = None,
+    capabilities: bytes | None = None,
+    user: str | None = None,
+) -> Call[File]:
+    """Set those that are given, without following a symlink. `capabilities` is `security.capability`."""
+    seconds, nanos = (None, None) if modified_ns is None else divmod(modified_ns, 10**9)
+    route = _route(
+        id,
+        "files",
+        "attributes",
+        path=path,
+        user=user,
+        modified=seconds,
+        modified_nanos=nanos,
+        mode=None if mode is None else f"{mode:o}",
+        capabilities=None if capabilities is None else capabilities.hex(),
+    )
+    return _json(replies.one(File), "POST", route)
 
 
 def rename(id: str, path: str, to: str, *, user: str | None = None) -> Call[File]:

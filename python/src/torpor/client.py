@@ -160,6 +160,9 @@ class Client:
     list_dir = _call(_calls.list_dir)
     make_dir = _call(_calls.make_dir)
     symlink = _call(_calls.symlink)
+    link = _call(_calls.link)
+    mknod = _call(_calls.mknod)
+    set_attributes = _call(_calls.set_attributes)
     rename = _call(_calls.rename)
     remove_file = _call(_calls.remove_file)
     templates = _call(_calls.templates)
@@ -199,13 +202,16 @@ class Client:
                 else:
                     connection.request(request.method, request.path, body)
                 reply = connection.getresponse()
-                if reply.status >= http.client.MULTIPLE_CHOICES:
-                    raise failure(reply.status, reply.read())
-                # Only a whole read notices that a reply of a stated length was cut short.
-                yield from iter(reply.read1, b"") if reply.chunked else [reply.read()]
+                if reply.status < http.client.MULTIPLE_CHOICES:
+                    # Only a whole read notices that a reply of a stated length was cut short.
+                    yield from iter(reply.read1, b"") if reply.chunked else [reply.read()]
+                    return
+                refusal = reply.read()
             except TimeoutError as cause:
                 raise TransportError(f"timed out waiting for the daemon at {self.socket}") from cause
             except (OSError, http.client.HTTPException) as cause:
                 if connection.fault:
                     raise connection.fault from None
                 raise TransportError(f"lost the daemon at {self.socket}: {cause}") from cause
+        # A refusal may be an OSError too, which the handlers above would take for the connection's.
+        raise failure(reply.status, refusal)

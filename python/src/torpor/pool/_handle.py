@@ -67,6 +67,9 @@ class Handle:
     list_dir = _remote(_calls.list_dir, repeats=True)
     make_dir = _remote(_calls.make_dir, repeats=True)
     symlink = _remote(_calls.symlink)
+    link = _remote(_calls.link)
+    mknod = _remote(_calls.mknod)
+    set_attributes = _remote(_calls.set_attributes)
     rename = _remote(_calls.rename)
     remove_file = _remote(_calls.remove_file, repeats=True)
 
