@@ -15,8 +15,8 @@ use super::{
     size::in_memory,
 };
 
-/// Zeros are dropped in blocks of this size. Smaller ones would shatter the file into extents.
-const ZERO_BLOCK: usize = 64 << 10;
+/// Zeros are dropped in blocks of this size. Smaller ones would shatter a file of RAM into extents.
+pub const ZERO_BLOCK: usize = 64 << 10;
 
 /// Makes a file that is one hole.
 pub fn blank(path: &Path, len: u64) -> io::Result<fs::File> {
@@ -96,23 +96,23 @@ pub fn clone(from: &Path, to: &Path) -> io::Result<fs::File> {
     let copy = fs::File::create_new(to)?;
     if reflink(&source, &copy).is_err() {
         copy.set_len(found.len())?;
-        copy_data(&source, &copy)?;
+        copy_data(&source, &copy, ZERO_BLOCK)?;
     }
     copy.file().set_modified(found.modified()?)?;
     Ok(copy)
 }
 
-/// Copies a file, leaving holes for its runs of zeros.
-pub fn compact(from: &Path, to: &Path) -> io::Result<fs::File> {
+/// Copies a file, leaving a hole for each block of this size that is all zeros.
+pub fn compact(from: &Path, to: &Path, block: usize) -> io::Result<fs::File> {
     let source = fs::File::open(from)?;
     let copy = blank(to, source.metadata()?.len())?;
-    copy_data(&source, &copy).map(|()| copy)
+    copy_data(&source, &copy, block).map(|()| copy)
 }
 
 /// Copies all but the runs of zeros into a file that is one hole.
-fn copy_data(source: &fs::File, copy: &fs::File) -> io::Result<()> {
+fn copy_data(source: &fs::File, copy: &fs::File, block: usize) -> io::Result<()> {
     read(source, &data_ranges(source)?, |bytes, offset| {
-        let blocks = bytes.chunks(ZERO_BLOCK).zip((0..).step_by(ZERO_BLOCK));
+        let blocks = bytes.chunks(block).zip((0..).step_by(block));
         let used = blocks.filter(|(block, _)| !is_zeros(block));
         let used: Ranges = used.map(|(block, at)| at..at + block.len() as u64).collect();
         used.chunks().try_for_each(|run| {

@@ -22,7 +22,7 @@ pub async fn capture_base(vmm: &Vmm, image: &Image, facts: Facts) -> anyhow::Res
             Some(memory) => memory.move_to(&ram, len).and_then(|()| Ok(fs::remove_file(image.base())?))?,
             None => fs::rename(image.base(), &ram)?,
         }
-        sparse::compact(&ram, &image.base())?;
+        sparse::compact(&ram, &image.base(), sparse::ZERO_BLOCK)?;
         fs::remove_file(ram)?;
         durable::remove(&image.run_dir())?;
         Ok(Captured {

@@ -202,7 +202,8 @@ impl Image {
         let Some(found) = fs::metadata(&disk).ok().filter(is_full) else { return Ok(()) };
         let replaced = || {
             durable::remove(&draft)?;
-            let copy = sparse::compact(&disk, &draft)?;
+            // A guest's file system scatters single blocks of this size.
+            let copy = sparse::compact(&disk, &draft, 4096)?;
             copy.file().set_modified(found.modified()?)?;
             copy.sync_all()?;
             fs::rename(&draft, &disk).and_then(|()| durable::sync_parent(&disk))

@@ -2,6 +2,10 @@
 //!
 //! What must differ is listed in docs/processes.md, and is left out here.
 
+use nix::{
+    sys::signal::{SIGKILL, kill},
+    unistd::Pid,
+};
 use serde_json::{Value, json};
 
 use super::text;
@@ -150,6 +154,10 @@ fn a_session_does_what_an_interactive_bash_does(tier: Tier) {
             differences
                 .push(format!("{seed}: {commands:?}\n  bash    {}\n  session {}", expected[at], got[at]));
         }
+    }
+    // The reference's jobs are in its terminal's session, where the stand-in does not look for what to end.
+    for pid in host.processes().into_iter().filter(|pid| *pid != sandbox.pid()) {
+        let _ = kill(Pid::from_raw(pid), SIGKILL);
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
