@@ -61,6 +61,16 @@ class Daemon:
         return value
 
 
+def pytest_collection_modifyitems(config, items):
+    """On real guests, the tests that need the code interpreter's template are a long sweep."""
+    if os.environ.get("TORPOR_MODEL_INTERPRETER"):
+        return
+    marked = [item for item in items if item.get_closest_marker("interpreter")]
+    long = [item for item in marked if item.callspec.params["running"] != "stand_in"]
+    config.hook.pytest_deselected(items=long)
+    items[:] = [item for item in items if item not in long]
+
+
 @pytest.fixture(scope="session", params=guests.TIERS)
 def running(request):
     vmm = guests.vmm_of(request.param)

@@ -5,7 +5,6 @@ code-interpreter-v1, which takes minutes to make, and so only if TORPOR_MODEL_IN
 """
 
 import base64
-import os
 import sys
 import threading
 from pathlib import Path
@@ -24,8 +23,6 @@ def create(daemon, tmp_path):
         if daemon.is_real and not has_ipython:
             return Sandbox.create("default", **options)
         if daemon.is_real:
-            if not os.environ.get("TORPOR_MODEL_INTERPRETER"):
-                pytest.skip("set TORPOR_MODEL_INTERPRETER to make the stock template code-interpreter-v1")
             if "code-interpreter-v1" not in daemon.cli("template", "ls"):
                 daemon.cli("template", "build", "code-interpreter-v1")
             return Sandbox.create(**options)
@@ -38,7 +35,7 @@ def create(daemon, tmp_path):
     return create
 
 
-@pytest.fixture(params=["ipython", "plain"])
+@pytest.fixture(params=[pytest.param("ipython", marks=pytest.mark.interpreter), "plain"])
 def has_ipython(request):
     return request.param == "ipython"
 
@@ -83,6 +80,7 @@ def test_variables_are_the_sandboxs_unless_a_cell_has_its_own(create, has_ipytho
     assert sandbox.run_code("os.environ['E2B_SANDBOX_ID']").text == sandbox.sandbox_id
 
 
+@pytest.mark.interpreter
 def test_each_chart_is_a_png(daemon, create, has_ipython):
     if daemon.is_real and not has_ipython:
         pytest.skip("the small guest has no matplotlib")
@@ -91,6 +89,7 @@ def test_each_chart_is_a_png(daemon, create, has_ipython):
     assert [base64.b64decode(result.png)[:4] for result in execution.results] == [b"\x89PNG"] * 2
 
 
+@pytest.mark.interpreter
 def test_ipython_has_its_syntax_and_rich_results(create):
     sandbox = create()
     sandbox.files.write("zmq.py", "raise SystemExit('a file of the user was imported')")
@@ -114,6 +113,7 @@ def test_a_cell_whose_sandbox_is_killed_raises(create):
     kill.join()
 
 
+@pytest.mark.interpreter
 def test_the_stock_template_has_data_languages_and_its_own_random_numbers(daemon, create):
     if not daemon.is_real:
         pytest.skip("the stand-in has no root of its own")
