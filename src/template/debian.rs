@@ -36,9 +36,10 @@ const HOOKS: [&str; 4] = [
 pub const CODE_INTERPRETER: &str = "code-interpreter-v1";
 /// The version of Python in [`SUITE`], and the newest wheels that its C library runs.
 const PYTHON: (&str, u32) = ("3.11", 36);
-/// Deno is the kernel for JavaScript and TypeScript.
-const WHEELS: &str = "bash_kernel beautifulsoup4 deno e2b-charts ipykernel==6.* matplotlib numpy openpyxl pandas \
-    pillow requests scikit-learn scipy seaborn typing_extensions";
+/// Deno is the kernel for JavaScript and TypeScript. Matplotlib is of the series that E2B has, since the next one
+/// drops arguments that much code still uses.
+const WHEELS: &str = "bash_kernel beautifulsoup4 deno e2b-charts ipykernel==6.* matplotlib==3.10.* numpy \
+    openpyxl pandas pillow requests scikit-learn scipy seaborn typing_extensions";
 /// These install the wheels. pip has written their scripts for the host's Python, so only Deno's program is kept.
 const INTERPRETER_HOOKS: [&str; 2] = [
     "copy-in wheels /",
