@@ -213,8 +213,8 @@ mod tests {
         let [base, library] = ["base.mem", "library.so"].map(|name| dir.path().join(name));
         sparse::blank(&base, page_size() as u64).unwrap();
         fs::hard_link(&base, &library).unwrap();
-        // SAFETY: nothing else has the file.
         let [mut ram, _library] = [&base, &library].map(|path| {
+            // SAFETY: nothing else has the file.
             unsafe { memmap2::MmapOptions::new().map_copy(&fs::File::open(path).unwrap()) }.unwrap()
         });
         ram[0] = 7;
