@@ -11,6 +11,7 @@ tiers!(qemu: [
     emulation_and_its_cost_are_said,
     a_daemon_does_not_emulate_unasked,
     the_hardware_is_pinned_and_runs_todays_wheels,
+    no_ram_is_set_aside_for_bounce_buffers,
     another_vmms_snapshot_is_refused_by_name,
     a_sandbox_needs_no_root_and_no_device,
     the_demo_counts_in_ram_on_real_guests,
@@ -71,6 +72,12 @@ fn the_hardware_is_pinned_and_runs_todays_wheels(tier: Tier) {
     sandbox.resume();
     let words = procfs::process::Process::new(sandbox.pid()).unwrap().cmdline().unwrap();
     assert!(words.iter().any(|word| word == cpu) && words.iter().any(|word| word.starts_with(machine)));
+}
+
+fn no_ram_is_set_aside_for_bounce_buffers(tier: Tier) {
+    let Some(host) = Host::on(tier, "") else { return };
+    let log = host.create().run("dmesg");
+    assert!(log.contains("Kernel command line") && !log.contains("software IO TLB: mapped"), "{log}");
 }
 
 fn another_vmms_snapshot_is_refused_by_name(qemu: Tier) {

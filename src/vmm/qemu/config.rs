@@ -157,9 +157,12 @@ impl Config {
         if self.agent && self.hardware.accelerator == Accelerator::Tcg {
             own_words += "mitigations=off ";
         }
-        // Linux maps files from an NVDIMM only if it is formatted for that, or is named in this way.
-        own_words
-            .extend(self.mapped_root.map(|Size(bytes)| format!("memmap={bytes}!{} ", self.root_address())));
+        // Linux maps files from an NVDIMM only if it is formatted for that, or is named in this way. Seeing
+        // memory that high, it would set 64 MiB aside for bounce buffers, which no device here uses.
+        own_words.extend(
+            self.mapped_root
+                .map(|Size(bytes)| format!("memmap={bytes}!{} swiotlb=noforce ", self.root_address())),
+        );
         arguments
             .add("-kernel", KERNEL)
             .add("-append", own_words + &blueprint.cmdline)
