@@ -251,7 +251,7 @@ def test_the_wheel_works_outside_the_checkout(stand_in, tmp_path):
     program = """
 import torpor, torpor.bench
 from types import SimpleNamespace
-provider = torpor.bench.build_provider(SimpleNamespace())
+provider = torpor.bench.build_provider(SimpleNamespace(workflow_type="replay"))
 result = provider.exec(provider.create_one(1), "str_replace_editor create f --file_text a")
 print(torpor.__file__, result.stdout)
 """

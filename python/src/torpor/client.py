@@ -25,19 +25,8 @@ from ._exchange import (
     failure,
     unreachable,
 )
-from .errors import ApiError, Error, TransportError
-from .models import ExecResult, Sandbox
-
-__all__ = [
-    "DEFAULT_SOCKET",
-    "DEFAULT_TIMEOUT",
-    "ApiError",
-    "Client",
-    "Error",
-    "ExecResult",
-    "Sandbox",
-    "TransportError",
-]
+from .errors import TransportError
+from .models import Sandbox
 
 _P = ParamSpec("_P")
 

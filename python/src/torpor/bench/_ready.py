@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass
 from threading import Event
 
-from ..client import Client, Error
+from ..client import Client
+from ..errors import Error
 from ._retry import is_transient
 
 #: A service is often up within moments, so the waits start short and grow to the bench's own.

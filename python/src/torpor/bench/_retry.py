@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..client import ApiError, Error, TransportError
+from ..errors import ApiError, Error, TransportError
 
 log = logging.getLogger("torpor.bench")
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ..client import Error
+from ..errors import Error
 
 log = logging.getLogger("torpor.bench")
 

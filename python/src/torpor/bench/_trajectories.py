@@ -10,9 +10,8 @@ from typing import Any
 
 def vet(config: Any, scratch: Path) -> None:
     """Raise ValueError, naming every broken file. If any has a BOM, give the bench copies in `scratch`."""
-    # Older benches keep the replay's settings in the config itself.
-    replay = getattr(config, "workflow_config", None) or config
-    if getattr(config, "workflow_type", None) != "replay" or not replay.replay_trajectory_dir:
+    replay = config.workflow_config
+    if config.workflow_type != "replay" or not replay.replay_trajectory_dir:
         return
     dir, pattern = Path(replay.replay_trajectory_dir), replay.replay_trajectory_glob
     paths = sorted(path for path in dir.glob(pattern) if path.suffix in (".json", ".traj") and path.is_file())

@@ -11,7 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..client import Client, Error
+from ..client import Client
+from ..errors import Error
 from ._settings import Settings
 from ._trajectories import vet
 from .cube import CubeSizesMixin
@@ -69,10 +70,10 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, object]) -> int:
         bench = import_module("bench_core.bench")
     except ImportError as cause:
         raise Error(f"cannot import the bench: {cause}; install it in this Python environment") from cause
-    # An older bench takes neither.
-    choices = {"workflow_type_override": arguments.workflow_type, "scenario": arguments.scenario}
     try:
-        config, raw_config = bench.load_config(arguments.config, **{k: v for k, v in choices.items() if v})
+        config, raw_config = bench.load_config(
+            arguments.config, workflow_type_override=arguments.workflow_type, scenario=arguments.scenario
+        )
         for name, value in overrides.items():
             setattr(config, name, value)
         if arguments.no_vm_monitor or arguments.vm_monitor != "auto":
@@ -87,7 +88,7 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, object]) -> int:
 
     # The bench's command line makes this directory, and its sweep driver looks for results there.
     out = Path(config.output_dir, f"{config.filename_prefix}_{time.strftime('%Y%m%d-%H%M%S')}")
-    if not getattr(config, "cleanup_only", False):
+    if not config.cleanup_only:
         vet(config, out / "inputs")
     out.mkdir(parents=True, exist_ok=True)
     config.output_dir = str(out)

@@ -15,7 +15,9 @@ from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
-from ..client import ApiError, Client, Error, Sandbox
+from ..client import Client
+from ..errors import ApiError, Error
+from ..models import Sandbox
 from . import _ids
 from ._contract import CommandResult, EnvironmentProvider, SandboxInstance, SandboxStatus
 from ._ready import await_ready
@@ -85,12 +87,12 @@ class TorporProvider(EnvironmentProvider):
         Indices start at 1, and the keys of `templates` at 0.
         """
         total, wanted = self._config.total_count, templates or {}
-        batch = max(getattr(self._config, "create_batch_size", None) or 0, 0) or max(total, 1)
+        batch = max(self._config.create_batch_size or 0, 0) or max(total, 1)
         made: list[SandboxInstance] = []
         try:
             for first in range(0, total, batch):
                 if first:
-                    time.sleep(getattr(self._config, "create_batch_interval", None) or 0)
+                    time.sleep(self._config.create_batch_interval or 0)
                 keys = range(first, min(first + batch, total))
                 made += self._each(lambda key: self._create(key + 1, wanted.get(key), {}), keys, batch)
         finally:
@@ -214,16 +216,16 @@ class TorporProvider(EnvironmentProvider):
 
     def _complete(self, id: str, recorded: Sizes | None) -> Sizes | None:
         """Add the one size that is measured when it is asked for."""
-        if recorded is None:  # An earlier daemon's pause gives none.
-            return self._client.snapshot_sizes(id)
         try:
             now = self._client.snapshot_sizes(id) or {}
         except Error:
             now = {}
-        return {**recorded, "exclusive_bytes": now.get("exclusive_bytes")}
+        return recorded and {**recorded, "exclusive_bytes": now.get("exclusive_bytes")}
 
     def _create(self, index: int, template: str | None, labels: Mapping[str, str]) -> SandboxInstance:
-        settings, inst = self._settings, _instance("", index, template)
+        # The bench gives a sandbox the trajectories whose template equals `inst.template`, and without a
+        # manifest theirs is None. So that is the template that was asked for, not the one that was used.
+        settings, inst = self._settings, SandboxInstance(id="", index=index, template=template)
         metrics, start = inst.creation_metrics, time.monotonic()
         metrics.submit_time = time.time()
         self._tracked.pop(index, None)
@@ -244,7 +246,9 @@ class TorporProvider(EnvironmentProvider):
         return self._check_in(inst)
 
     def _adopt(self, templates: Mapping[str, str | None]) -> dict[int, SandboxInstance]:
-        found = [_instance(id, index, template) for index, (id, template) in enumerate(templates.items(), 1)]
+        found = [
+            SandboxInstance(id=id, index=at, template=templates[id]) for at, id in enumerate(templates, 1)
+        ]
         return {inst.index: inst for inst in self._each(self._check_in, found, AT_ONCE)}
 
     def _check_in(self, inst: SandboxInstance) -> SandboxInstance:
@@ -252,7 +256,7 @@ class TorporProvider(EnvironmentProvider):
         self._owned.add(inst.id)
         self._tracked[inst.index] = _Tracked(inst.id)
         metrics, start = inst.creation_metrics, time.monotonic()
-        workflow = getattr(self._config, "workflow_type", "replay")
+        workflow = self._config.workflow_type
         obstacle = await_ready(self._client, inst.id, workflow, self._settings.ready_timeout, self._stop)
         metrics.ready_check_elapsed = time.monotonic() - start
         metrics.total_elapsed = metrics.create_elapsed + metrics.ready_check_elapsed
@@ -298,14 +302,6 @@ def _with_editor() -> str:
     """Gives a shell the editor, unless its guest has one. Nothing is installed, so no snapshot grows."""
     source = shlex.quote(Path(__file__).with_name("_editor.py").read_text(encoding="utf-8"))
     return f'command -v {EDITOR} >/dev/null || {EDITOR}() {{ python3 -I -c {source} "$@"; }}\n'
-
-
-def _instance(id: str, index: int, template: str | None) -> SandboxInstance:
-    inst = SandboxInstance(id=id, index=index)
-    # The bench gives a sandbox the trajectories whose template equals this, and without a manifest
-    # theirs is None. So it is what was asked for, not what was used. Older benches lack the field.
-    inst.template = template
-    return inst
 
 
 def build_provider(config: Any, raw_config: Mapping[str, Any] | None = None) -> TorporProvider:

@@ -15,6 +15,8 @@ def load_config(path, *, workflow_type_override=None, scenario=None):
         output_dir="results", filename_prefix="run", create_only=False, cleanup_only=False
     )
     config.total_count, config.monitor = raw["sandbox"]["total_count"], SimpleNamespace(enabled="auto")
+    config.create_batch_size = config.create_batch_interval = None
+    config.workflow_type, config.workflow_config = "coding", SimpleNamespace()
     config.chosen = [workflow_type_override, scenario]
     if "replay" in raw:
         config.workflow_type = "replay"
@@ -41,7 +43,7 @@ def run_benchmark(config, provider):
         provider.pause(each)
     report = {"monitor": config.monitor.enabled, "sizes": [provider.snapshot_sizes(each) for each in ready]}
     report["chosen"] = config.chosen
-    if hasattr(config, "workflow_config"):
+    if config.workflow_type == "replay":
         paths = sorted(Path(config.workflow_config.replay_trajectory_dir).iterdir())
         report["trajectories"] = [json.loads(path.read_text(encoding="utf-8")) for path in paths]
     Path(config.output_dir, "report.json").write_text(json.dumps(report))

@@ -1,4 +1,4 @@
-"""A mock of the bench's contract. As in its older versions, an instance has no `template`."""
+"""A mock of the bench's contract."""
 
 from dataclasses import field, make_dataclass
 from enum import Enum
@@ -11,6 +11,7 @@ SandboxInstance = make_dataclass(
     [
         "id",
         "index",
+        ("template", str, None),
         ("ready", bool, False),
         ("creation_metrics", object, field(default_factory=CreationMetrics)),
     ],
