@@ -7,15 +7,17 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-
-use crate::{
-    host::{from_home, size::Size},
+use torpor_system::{from_home, size::Size};
+use torpor_vmm::{
+    Deadlines, Program, QemuSettings, Starter,
     jail::{self, Jail},
     net,
-    snapshot::Method,
-    vmm::{Deadlines, Program, QemuSettings, Starter},
 };
+use utoipa::ToSchema;
+
+use crate::snapshot::Method;
 
 pub const DEFAULT_FILE: &str = "/etc/torpor/torpor.toml";
 pub const DEFAULT_SOCKET: &str = "/run/torpor/torpor.sock";
@@ -60,7 +62,7 @@ pub struct Idle {
     pub action: IdleAction,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum IdleAction {
     #[default]
@@ -157,7 +159,7 @@ impl Config {
             ("admission.evict_after", Some(self.admission.evict_after)),
             ("idle.ttl", self.idle.ttl),
         ] {
-            let fits = |value: Duration| !value.is_zero() && value <= crate::host::LONGEST_WAIT;
+            let fits = |value: Duration| !value.is_zero() && value <= torpor_system::LONGEST_WAIT;
             ensure!(value.is_none_or(fits), "{key} must be more than zero, and at most a year");
         }
         ensure!(
@@ -165,7 +167,7 @@ impl Config {
             "admission.memory_budget must be more than zero"
         );
         ensure!(
-            self.snapshots.pack_after <= crate::host::LONGEST_WAIT,
+            self.snapshots.pack_after <= torpor_system::LONGEST_WAIT,
             "snapshots.pack_after must be at most a year"
         );
         self.log.parse::<tracing_subscriber::EnvFilter>().context("log is not a filter such as \"info\"")?;

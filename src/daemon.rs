@@ -23,14 +23,11 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
+use torpor_common::lock;
+use torpor_system::{error::Coded, fault};
+use torpor_vmm::Program;
 
-use crate::{
-    api,
-    config::Config,
-    host::{error::Coded, fault, lock},
-    sandbox::Services,
-    vmm::Program,
-};
+use crate::{api, config::Config, sandbox::Services};
 
 /// How long operations in flight get at a stop. One that is cut off is mended at the next start.
 const GRACE: Duration = Duration::from_secs(10);
@@ -48,7 +45,7 @@ pub struct Daemon {
 impl Daemon {
     /// Changes nothing if another daemon has the socket or the state directory.
     pub async fn start(mut config: Config, program: Program) -> anyhow::Result<Self> {
-        crate::host::allow_many_files()?;
+        torpor_system::allow_many_files()?;
         let inherited = inherited_listener()?;
         let owns_socket = inherited.is_none();
         // Where both are taken, the state directory says more.

@@ -51,7 +51,7 @@ INIT
 write_job() {
     cp "$2" "$1/cloud-hypervisor"
     need_packages jq
-    cargo build --locked
+    cargo build --locked --all-targets
     export_test_guests
     [[ -z ${CUBE_HYPERVISOR:-} ]] || cp "$CUBE_HYPERVISOR" "$1/cube-hypervisor"
     {
@@ -64,6 +64,7 @@ write_job() {
         cat <<'SCRATCH'
 TMPDIR=$(mktemp -d -p /var/tmp) && export TMPDIR && trap 'rm -rf "$TMPDIR"' EXIT
 chmod 755 "$TMPDIR"
+export TORPOR_TEST_SHARED=$TMPDIR/shared && mkdir "$TORPOR_TEST_SHARED"
 [[ -e /dev/loop0 ]] || modprobe loop
 SCRATCH
         declare -p "${!TORPOR_MODEL_@}" HOME | grep TORPOR_MODEL_ || true

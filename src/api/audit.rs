@@ -11,9 +11,9 @@ use axum::{
     response::Response,
 };
 use serde::Deserialize;
+use torpor_system::id::Id;
 
 use super::Caller;
-use crate::host::id::Id;
 
 const LONGEST_NAME: usize = 128;
 

@@ -18,7 +18,7 @@ use tokio_util::{
 
 use super::wire::ErrorReply;
 
-/// An error that the daemon reported has a [`crate::host::error::Coded`] in it.
+/// An error that the daemon reported has a [`torpor_system::error::Coded`] in it.
 #[derive(Clone)]
 pub struct Client {
     socket: PathBuf,

@@ -5,13 +5,13 @@ use axum::{
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
+use torpor_system::error::{Code, Coded};
 use utoipa::{
     PartialSchema, ToSchema,
     openapi::{Content, OpenApi, Ref, ResponseBuilder},
 };
 
 use super::wire::ErrorReply;
-use crate::host::error::{Code, Coded};
 
 pub type Reply<T> = Result<T, Failure>;
 

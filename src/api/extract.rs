@@ -10,12 +10,10 @@ use axum::{
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
+use torpor_system::error::{Code, Coded};
 
 use super::{error::Failure, listen::PROMPTLY, wire::LARGEST_JSON};
-use crate::{
-    host::error::{Code, Coded},
-    sandbox::{Handle, Services},
-};
+use crate::sandbox::{Handle, Services};
 
 /// A JSON body, whatever its content type says. An empty one stands for `{}`.
 pub struct Body<T>(pub T);

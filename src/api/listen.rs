@@ -35,13 +35,13 @@ use tokio::{
     time::sleep,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use torpor_common::{in_memory, lock};
+use torpor_system::{
+    error::{Code, Coded},
+    file_limit,
+};
 
 use super::{error::Reply, linger};
-use crate::host::{
-    error::{Code, Coded},
-    file_limit, lock,
-    size::in_memory,
-};
 
 pub const MOST_CONNECTIONS: usize = 16_384;
 /// For a connection's first head, and for any request's JSON.

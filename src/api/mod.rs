@@ -1,12 +1,11 @@
 //! The `/v1` API on the Unix socket: its routes, its wire types and its client.
 
-mod audit;
+pub mod audit;
 mod client;
-pub mod e2b;
-mod error;
-mod extract;
+pub mod error;
+pub mod extract;
 mod linger;
-mod listen;
+pub mod listen;
 mod routes;
 pub mod wire;
 
@@ -18,14 +17,14 @@ use axum::{
     middleware::from_fn,
     routing::get,
 };
-use tokio::net::{TcpListener, UnixListener};
-use utoipa::openapi::{InfoBuilder, OpenApi};
-
 pub use client::{Answer, Client};
 pub use routes::{ForwardLine, check_forwards};
+use tokio::net::{TcpListener, UnixListener};
+use torpor_system::error::Code;
+use utoipa::openapi::{InfoBuilder, OpenApi};
 
 use self::{error::Failure, listen::Caller};
-use crate::{host::error::Code, observe, sandbox::Services};
+use crate::{observe, sandbox::Services};
 
 /// Each scrape measures every VMM, and a host has few scrapers.
 const MOST_SCRAPERS: usize = 64;

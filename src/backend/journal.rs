@@ -10,15 +10,13 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tokio::{io::AsyncReadExt, task::JoinHandle};
-
-use crate::{
-    host::{
-        durable::{self, Plausible, Stored},
-        lock,
-        output::tame,
-    },
-    vmm::Vmm,
+use torpor_common::lock;
+use torpor_system::{
+    durable::{self, Plausible, Stored},
+    output::tame,
 };
+use torpor_vmm::Vmm;
+use utoipa::ToSchema;
 
 const KEPT: usize = 64 << 10;
 /// A console that floods is read no faster than a piece in this time.
@@ -26,7 +24,8 @@ const PIECE: (usize, Duration) = (16 << 10, Duration::from_millis(5));
 /// In a sandbox's directory, once it has failed.
 pub const FILE: &str = "logs.json";
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// The ends of both, with control characters spelt out.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Logs {
     pub console: String,
     pub vmm: String,

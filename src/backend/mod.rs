@@ -14,22 +14,27 @@ use std::{
 };
 
 use async_trait::async_trait;
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use torpor_protocol::Abilities;
+use torpor_system::error::Code;
+use utoipa::ToSchema;
 
-pub use self::journal::{Journal, Logs};
-pub use self::state::{Request, State, Verdict};
+pub use self::{
+    journal::{Journal, Logs},
+    state::{Request, State, Verdict},
+};
 use crate::{
-    guest::{Endpoint, protocol::Abilities},
-    host::error::Code,
+    guest::Endpoint,
     metrics::Meter,
     scheduler::Amounts,
     snapshot::Sizes,
     template::{Draft, Template, VmProfile},
 };
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Backend {
     #[default]
@@ -51,11 +56,13 @@ impl Backend {
 }
 
 /// A snapshot's sizes, as recorded when it was taken.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct SnapshotSizes {
     #[serde(flatten)]
     pub sizes: Sizes,
+    /// Counts the sandbox's pauses from 1.
     pub pause_seq: u64,
+    /// Bytes of guest RAM that the pause wrote.
     pub written_bytes: u64,
 }
 

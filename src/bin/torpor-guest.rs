@@ -1,5 +1,5 @@
 //! PID 1 in a guest, or the workload on a CAPE node.
 
 fn main() -> std::process::ExitCode {
-    torpor::guest_main()
+    torpor_guest::main()
 }

@@ -10,12 +10,10 @@ use axum::body::Body;
 use futures_util::TryStreamExt;
 use hyper::Method;
 use tokio_util::io::ReaderStream;
+use torpor_system::{durable, output};
 
 use super::{Context, select::resolve};
-use crate::{
-    api::wire::{ImportReply, Template},
-    host::{durable, output},
-};
+use crate::api::wire::{ImportReply, Template};
 
 const PIECE: usize = 256 << 10;
 

@@ -19,16 +19,14 @@ use tokio::{
     time::Instant,
 };
 use tokio_util::io::ReaderStream;
-
-use crate::{
-    api::{Client, wire::OutputLine},
-    guest::protocol::{DATA_BYTES, Exit, TerminalSize},
-    host::{
-        error::{Code, Coded},
-        id::Id,
-        output,
-    },
+use torpor_protocol::{DATA_BYTES, Exit, TerminalSize};
+use torpor_system::{
+    error::{Code, Coded},
+    id::Id,
+    output,
 };
+
+use crate::api::{Client, wire::OutputLine};
 
 /// Ctrl-].
 const DETACH: u8 = 0x1d;

@@ -4,6 +4,13 @@ use std::{path::PathBuf, process::ExitCode};
 
 use fs_err as fs;
 use serde::Serialize;
+use torpor_common::files::free_space;
+use torpor_system::{filesystem, output, sparse};
+use torpor_vmm::{
+    Kvm, Release, Starter,
+    jail::{Jail, Measure},
+    net,
+};
 
 use super::serve::{Settings, program};
 use crate::{
@@ -13,11 +20,8 @@ use crate::{
     },
     backend::cape,
     config::Config,
-    host::{filesystem, free_space, output, sparse},
-    jail::{Jail, Measure},
-    launcher, net,
+    launcher,
     snapshot::Method,
-    vmm::{Kvm, Release, Starter},
 };
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -137,7 +141,7 @@ fn disk(config: &Config, scratch: &std::path::Path) -> Check {
         let (original, copy) = (scratch.join("original"), fs::File::create(scratch.join("copy"))?);
         fs::write(&original, [1; 4096])?;
         let reflinks = sparse::reflink(&fs::File::open(original)?, &copy).is_ok();
-        anyhow::Ok((free_space(scratch)?, reflinks))
+        anyhow::Ok((torpor_system::size::Size(free_space(scratch)?), reflinks))
     };
     match measured() {
         Err(error) => Status::Fail.check("state directory", format!("{error:#}")),
@@ -157,7 +161,7 @@ fn template_tools(config: &Config) -> Check {
         (Ok(_), Ok(_)) => Status::Ok.check("templates", "torpor-guest and mke2fs are there"),
         (Err(error), _) => Status::Warn.check(
             "templates",
-            format!("{}; install torpor-guest, or set guest_agent", crate::host::error::in_full(error)),
+            format!("{}; install torpor-guest, or set guest_agent", torpor_common::in_full(error)),
         ),
         (_, Err(error)) => Status::Warn.check("templates", error),
     }

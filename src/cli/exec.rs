@@ -11,6 +11,8 @@ use clap::error::ErrorKind;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::Method;
 use tokio_util::io::ReaderStream;
+use torpor_protocol::{DATA_BYTES, ProcessInfo};
+use torpor_system::output;
 
 use super::{
     Context,
@@ -18,11 +20,7 @@ use super::{
     pair, seconds,
     select::resolve,
 };
-use crate::{
-    api::wire::{ExecLine, ExecReply, ExecRequest, StartRequest},
-    guest::protocol::{DATA_BYTES, ProcessInfo},
-    host::output,
-};
+use crate::api::wire::{ExecLine, ExecReply, ExecRequest, StartRequest};
 
 #[derive(clap::Args)]
 #[command(

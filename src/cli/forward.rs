@@ -21,15 +21,15 @@ use tokio::{
     sync::mpsc,
 };
 use tokio_util::io::ReaderStream;
+use torpor_protocol::DATA_BYTES;
+use torpor_system::{
+    error::{Code, Coded},
+    output,
+};
 
 use super::{Context, select::resolve};
 use crate::{
     api::{self, Client, ForwardLine},
-    guest::protocol::DATA_BYTES,
-    host::{
-        error::{Code, Coded},
-        output,
-    },
     sandbox::SandboxInfo,
 };
 
@@ -76,7 +76,7 @@ impl PortForward {
         let id = resolve(client, &self.id).await?;
         let path = format!("/v1/sandboxes/{id}");
         api::check_forwards(client.get::<SandboxInfo>(&path).await?.backend)?;
-        crate::host::allow_many_files()?;
+        torpor_system::allow_many_files()?;
 
         // Nothing is announced unless every port can be had.
         let mut listeners = Vec::new();

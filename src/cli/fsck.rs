@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::Serialize;
+use torpor_system::output;
 
 use crate::{
     config::Config,
-    host::output,
     sandbox::fsck::{self, Report},
     snapshot::fsck::{Finding, Kind, Remedy},
 };

@@ -6,6 +6,8 @@ use axum::body::Body;
 use futures_util::{StreamExt, stream};
 use hyper::Method;
 use serde_json::json;
+use torpor_system::{id::Id, output, size::Size};
+use torpor_vmm::net::Network;
 
 use super::{
     Context, pair, seconds,
@@ -20,8 +22,6 @@ use crate::{
         },
     },
     backend::Backend,
-    host::{id::Id, output, size::Size},
-    net::Network,
     sandbox::{Event, IdleAction, SandboxInfo, StateName},
     sim,
 };
@@ -165,7 +165,7 @@ impl Create {
                 if let Some(url) = view.runtime_url.as_ref().filter(|_| !context.json) {
                     output::note(format_args!("the bundle answers at {url}"));
                 }
-                if view.vmm == crate::vmm::STAND_IN && views.is_empty() {
+                if view.vmm == torpor_vmm::STAND_IN && views.is_empty() {
                     output::note(sim::WARNING);
                 }
                 if !context.json {

@@ -17,13 +17,14 @@ mod select;
 mod serve;
 mod sizes;
 mod template;
-mod values;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
+use torpor_system::output;
+use torpor_vmm::Dialect;
 
-use crate::{api::Client, config::DEFAULT_SOCKET, host::output, replay::Replay, sim, vmm::Dialect};
+use crate::{api::Client, config::DEFAULT_SOCKET, replay::Replay, sim};
 
 /// Pauses AI-agent sandboxes to disk in milliseconds, on an unpatched Cloud Hypervisor.
 ///

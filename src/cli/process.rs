@@ -6,6 +6,8 @@ use anyhow::Context as _;
 use futures_util::TryStreamExt;
 use hyper::Method;
 use tokio_util::io::ReaderStream;
+use torpor_protocol::{DATA_BYTES, ProcessInfo, SessionInfo};
+use torpor_system::output::{self, or_none};
 
 use super::{
     Context,
@@ -13,11 +15,7 @@ use super::{
     seconds,
     select::resolve,
 };
-use crate::{
-    api::wire::{SignalRequest, WaitRequest, check_session},
-    guest::protocol::{DATA_BYTES, ProcessInfo, SessionInfo},
-    host::output::{self, or_none},
-};
+use crate::api::wire::{SignalRequest, WaitRequest, check_session};
 
 /// Of a terminal's output, to give an attach its prompt and some of its screen.
 const REPLAYED: u64 = 4 << 10;

@@ -8,6 +8,12 @@ use futures_util::TryStreamExt;
 use hyper::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use torpor_system::{
+    error::{Code, Coded},
+    id::Id,
+    output::{self, or_none},
+    size::Size,
+};
 
 use super::{
     Context,
@@ -16,12 +22,6 @@ use super::{
 use crate::{
     api::wire::Health,
     backend::Logs,
-    host::{
-        error::{Code, Coded},
-        id::Id,
-        output::{self, or_none},
-        size::Size,
-    },
     metrics::Metrics,
     sandbox::{Event, StateName},
 };

@@ -1,10 +1,10 @@
 //! Finding the sandboxes that a command line means.
 
 use anyhow::{bail, ensure};
+use torpor_system::id::Id;
 
 use crate::{
     api::Client,
-    host::id::Id,
     sandbox::{SandboxInfo, StateName},
 };
 

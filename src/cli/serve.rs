@@ -6,17 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use torpor_vmm::{Dialect, Program};
 use tracing_subscriber::EnvFilter;
 
-use crate::{
-    api::e2b,
-    config::Config,
-    daemon::Daemon,
-    sandbox::Services,
-    sim,
-    template::VmProfile,
-    vmm::{Dialect, Program},
-};
+use crate::{config::Config, daemon::Daemon, e2b, sandbox::Services, sim, template::VmProfile};
 
 #[derive(clap::Args)]
 pub struct Settings {

@@ -1,20 +1,16 @@
 //! `torpor sizes` and `torpor df`.
 
 use serde_json::Value;
+use torpor_system::{
+    error::{Code, Coded},
+    id::Id,
+    output::{self, NONE, or_none},
+    size::Size,
+};
 
 use super::{Context, report::Subjects, select::labelled};
 use crate::{
-    backend::SnapshotSizes,
-    host::{
-        error::{Code, Coded},
-        id::Id,
-        output::{self, NONE, or_none},
-        size::Size,
-    },
-    observe::cube,
-    sandbox::StoreUsage,
-    snapshot::Sizes,
-    template::check_name,
+    backend::SnapshotSizes, observe::cube, sandbox::StoreUsage, snapshot::Sizes, template::check_name,
 };
 
 const HEADER: [&str; 9] =

@@ -6,17 +6,17 @@ use axum::body::Body;
 use futures_util::StreamExt;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use torpor_system::{
+    blocking,
+    output::{self, or_none},
+    size::Size,
+};
 
 use super::Context;
 use crate::{
     api::{
         Client,
         wire::{self, TemplateRequest},
-    },
-    host::{
-        blocking,
-        output::{self, or_none},
-        size::Size,
     },
     sandbox::Event,
     template::{

@@ -7,12 +7,10 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use proptest::{prelude::*, sample::select};
 use serde::de::DeserializeOwned;
 use tokio_util::codec::{Decoder, Encoder};
+use torpor_fuzz::{config, damage, mutated, peer, run};
+use torpor_protocol::{Codec, Exec, FileAction, FileRequest, Frame, Reply, Request, Secret};
 
-use super::{
-    Endpoint, Error, Flow, Output, Secret, Upload,
-    protocol::{Codec, Exec, FileAction, FileRequest, Frame, Reply, Request},
-};
-use crate::host::mutation::{config, damage, mutated, peer, run};
+use super::{Endpoint, Error, Flow, Output, Upload};
 
 /// Each is a frame's kind and payload.
 const REQUESTS: &[&[&str]] = &[

@@ -4,9 +4,8 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
-
-use super::protocol::{Abilities, Exit, FileEntry, Refusal, Savings, VERSION};
-use crate::host::allowance::Allowance;
+use torpor_protocol::{Abilities, Exit, FileEntry, Refusal, Savings, VERSION};
+use torpor_system::allowance::Allowance;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

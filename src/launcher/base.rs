@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{
-    host::sparse,
-    jail::Cell,
-    snapshot::Image,
-    vmm::{Blueprint, Release, Starter, Vmm},
-};
+use torpor_system::sparse;
+use torpor_vmm::{Blueprint, Release, Starter, Vmm, jail::Cell};
+
+use crate::snapshot::Image;
 
 /// Makes an empty base, and starts a VMM that is to boot `blueprint` with its RAM there.
 pub async fn start_for_base(

@@ -1,6 +1,6 @@
 //! A kernel that does nothing, for the VM on which the memory method is tried.
 
-use crate::host::arch::IS_ARM;
+use torpor_common::arch::IS_ARM;
 
 pub fn kernel() -> Vec<u8> {
     if IS_ARM { for_arm() } else { for_x86() }

@@ -9,15 +9,14 @@ use std::{
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
-
-use crate::{
-    host::{
-        durable::{self, Plausible, Stored},
-        sparse,
-    },
-    snapshot::fsck::Findings,
-    vmm::Release,
+use torpor_common::files;
+use torpor_system::{
+    durable::{self, Plausible, Stored},
+    sparse,
 };
+use torpor_vmm::Release;
+
+use crate::snapshot::fsck::Findings;
 
 const RECORD: &str = "release.json";
 
@@ -52,7 +51,7 @@ impl Kept {
     pub fn list(parent: &Path) -> Vec<Self> {
         let dirs = fs::read_dir(parent).into_iter().flatten().flatten().map(|found| found.path());
         let load = |dir: PathBuf| match durable::load::<Record>(&dir.join(RECORD)) {
-            Err(durable::LoadError::Missing(..)) => durable::remove(&dir).ok().and(None),
+            Err(durable::LoadError::Missing(..)) => files::remove(&dir).ok().and(None),
             loaded => Some(Self { release: loaded.ok()?.release, dir }),
         };
         dirs.filter_map(load).collect()
@@ -62,7 +61,7 @@ impl Kept {
         let name = release.to_string().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
         let kept = Self { release, dir: parent.join(name) };
         let made = || {
-            durable::remove(&kept.dir)?;
+            files::remove(&kept.dir)?;
             fs::create_dir_all(&kept.dir)?;
             fs::copy(program, kept.program())?;
             durable::sync_all(&[kept.program(), kept.dir.clone(), parent.into()])?;
@@ -71,7 +70,7 @@ impl Kept {
                 Record { release: kept.release.clone(), digest: Some(sparse::digest(&kept.program())?) };
             durable::replace(&kept.dir.join(RECORD), &record)
         };
-        made().inspect_err(|_| drop(durable::remove(&kept.dir))).map(|()| kept)
+        made().inspect_err(|_| drop(files::remove(&kept.dir))).map(|()| kept)
     }
 
     /// Its name is the process's, by which others know a VMM.
@@ -80,7 +79,7 @@ impl Kept {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        durable::remove(&self.dir.join(RECORD)).and_then(|()| durable::remove(&self.dir))
+        files::remove(&self.dir.join(RECORD)).and_then(|()| files::remove(&self.dir))
     }
 }
 

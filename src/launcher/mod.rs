@@ -12,6 +12,9 @@ use std::{
 };
 
 use fs_err as fs;
+use torpor_common::{files, lock};
+use torpor_system::{blocking, error::warn};
+use torpor_vmm::{Kvm, Program, Release, Starter};
 
 use self::kept::Kept;
 pub use self::{
@@ -19,11 +22,7 @@ pub use self::{
     kept::fsck,
     proof::{ProofReport, prove},
 };
-use crate::{
-    host::{blocking, durable, error::warn, lock},
-    snapshot::{self, Image, Method, ProvenVmm},
-    vmm::{Kvm, Program, Release, Starter},
-};
+use crate::snapshot::{self, Image, Method, ProvenVmm};
 
 /// Changes when the binary is replaced.
 type Stamp = (u64, u64, i64, i64, bool);
@@ -130,10 +129,10 @@ impl Launcher {
             return Ok(report);
         }
         let dir = scratch.clone();
-        blocking(move || durable::remove(&dir).and_then(|()| fs::create_dir(&dir))).await?;
+        blocking(move || files::remove(&dir).and_then(|()| fs::create_dir(&dir))).await?;
         let report = prove(&self.starter, &scratch, self.wanted).await;
         let dir = scratch.clone();
-        blocking(move || durable::remove(&dir)).await?;
+        blocking(move || files::remove(&dir)).await?;
 
         let report = report?;
         let ProvenVmm { vmm, method } = &report.proven;

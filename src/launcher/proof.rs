@@ -4,18 +4,15 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
 use fs_err as fs;
+use torpor_system::{
+    error::{Code, Coded},
+    id::Id,
+    size::{Size, page_size},
+};
+use torpor_vmm::{Blueprint, GuestMemory, Starter, Vmm, jail::Cell};
 
 use super::{halting, start_for_base};
-use crate::{
-    host::{
-        error::{Code, Coded},
-        id::Id,
-        size::{Size, page_size},
-    },
-    jail::Cell,
-    snapshot::{self, Facts, Image, Method, ProvenVmm, Unsynced, capture, capture_base},
-    vmm::{Blueprint, GuestMemory, Starter, Vmm},
-};
+use crate::snapshot::{self, Facts, Image, Method, ProvenVmm, Unsynced, capture, capture_base};
 
 const MEMORY: Size = Size::mib(32);
 /// Well clear of the kernel and the VMM's tables.

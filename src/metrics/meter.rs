@@ -6,14 +6,14 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use torpor_common::lock;
+use torpor_system::blocking;
+use torpor_vmm::{DeviceCounters, Vmm};
+use utoipa::ToSchema;
 
 use super::{
     operations::OPERATIONS,
     process::{Cpu, Memory},
-};
-use crate::{
-    host::{blocking, lock},
-    vmm::{DeviceCounters, Vmm},
 };
 
 /// A VMM answers nothing while it saves or hangs. Its last known counters serve meanwhile.
@@ -27,12 +27,15 @@ pub struct Totals {
 
 /// CPU time and device counters cover the sandbox's whole life. Memory is its VMM's now, and zero
 /// while it has none.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Metrics {
     pub cpu_seconds: f64,
+    /// The part of `cpu_seconds` spent running the guest.
     pub vcpu_seconds: f64,
     #[serde(flatten)]
     pub memory: Memory,
+    /// The VMM's counters, by device and by name.
+    #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
     pub devices: DeviceCounters,
 }
 

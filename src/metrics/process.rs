@@ -5,6 +5,7 @@ use std::time::Duration;
 use nix::{time::clock_getcpuclockid, unistd::Pid};
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Cpu {
@@ -13,10 +14,13 @@ pub struct Cpu {
     pub vcpu: Duration,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Memory {
     pub rss_bytes: u64,
+    /// RSS, with each shared page divided among the processes that map it.
     pub pss_bytes: u64,
+    /// Anonymous pages: what the guest has written since its restore, and the VMM's heap. Ending
+    /// the VMM frees these. The rest of RSS is page cache.
     pub private_bytes: u64,
     pub swap_bytes: u64,
 }
@@ -29,7 +33,7 @@ impl Cpu {
             .tasks()
             .ok()?
             .flatten()
-            .filter(|task| task.stat().is_ok_and(|stat| crate::vmm::is_vcpu(&stat.comm)));
+            .filter(|task| task.stat().is_ok_and(|stat| torpor_vmm::is_vcpu(&stat.comm)));
         let vcpu = vcpus.filter_map(|task| task.schedstat().ok()).map(|time| time.sum_exec_runtime).sum();
         Some(Self { total: Self::total_of(pid)?, vcpu: Duration::from_nanos(vcpu) })
     }

@@ -13,12 +13,11 @@ use nix::{
     fcntl::{OFlag, OpenHow, ResolveFlag, openat2},
 };
 use serde::Serialize;
+use torpor_system::id::Id;
+use torpor_vmm::{Deadlines, Dialect};
+use utoipa::ToSchema;
 
 use super::line::{Line, pin};
-use crate::{
-    host::id::Id,
-    vmm::{Deadlines, Dialect},
-};
 
 const SHIM: &str = "containerd-shim-cube-rs";
 /// Holds a directory for each of Cube's sandboxes, in the shim's mount namespace.
@@ -26,8 +25,9 @@ const SHIM_DIR: &str = "/run/vc/vm";
 pub(super) const SHIM_SOCKET: &str = "chapi";
 const LONGEST_ID: usize = 128;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
+#[schema(as = VmmKind)]
 pub enum Kind {
     CloudHypervisor,
     CubeHypervisor,

@@ -12,18 +12,16 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
 use procfs::process::{MMPermissions, MMapPath, Process};
+use torpor_system::{blocking, durable};
+use torpor_vmm::{
+    CONFIG_FILE, Client, Deadlines, Dialect, Info, MEMORY_FILE, Overrides, STATE_FILE, SnapshotType, VmState,
+    check_json,
+};
 
 use super::{
     Found, Kind,
     discovery::{Owner, SHIM_SOCKET},
     line::{Api, Line, pin},
-};
-use crate::{
-    host::{blocking, durable},
-    vmm::{
-        CONFIG_FILE, Client, Deadlines, Dialect, Info, MEMORY_FILE, Overrides, STATE_FILE, SnapshotType,
-        VmState, check_json,
-    },
 };
 
 /// In the order that they are put in place. A directory with the last is a whole snapshot.

@@ -12,41 +12,56 @@ use nix::{
     unistd::Pid,
 };
 use serde::Serialize;
+use torpor_vmm::{Deadlines, DeviceCounters, VmState};
+use utoipa::ToSchema;
 
 use super::{Found, Kind, discovery::threads};
-use crate::{
-    metrics::Memory,
-    vmm::{self, Deadlines, DeviceCounters, VmState},
-};
+use crate::metrics::Memory;
 
 /// A VMM answers nothing while it saves or hangs, and must not hold up the others' figures.
 const PATIENCE: Deadlines = Deadlines { call: Duration::from_secs(1), snapshot: Duration::ZERO };
 
 /// A VMM process. A figure is null if it has not been read yet, or this user may not read it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Vmm)]
 pub struct Reading {
     pub pid: i32,
     pub kind: Kind,
+    /// Whether it is torpor's stand-in for that kind.
     pub stand_in: bool,
     pub version: Option<String>,
+    /// Cube's or torpor's.
     pub sandbox_id: Option<String>,
+    /// A path through `/proc` if the socket is in another mount namespace.
     pub api_socket: Option<String>,
+    /// `running`, `paused`, `created`, `shutdown`, `breakpoint`, `empty` (it holds no VM),
+    /// `unresponsive`, or `unknown` (its API cannot be reached).
     pub state: &'static str,
+    /// Why the state is `unresponsive` or `unknown`.
     pub error: Option<String>,
+    /// The VMM's counters, by device and by name.
+    #[schema(value_type = Option<BTreeMap<String, BTreeMap<String, u64>>>)]
     pub devices: Option<DeviceCounters>,
+    /// The age of `state` and `devices`.
     pub api_age_s: Option<f64>,
     pub cpu_seconds: f64,
+    /// The part of `cpu_seconds` spent by vCPU threads.
     pub vcpu_seconds: f64,
+    /// The part spent by all other threads.
     pub other_cpu_seconds: f64,
     pub rss_bytes: u64,
+    /// The part of RSS that is anonymous.
     pub private_bytes: u64,
     pub minor_faults: u64,
     pub major_faults: u64,
+    /// From storage, not counting what the page cache had.
     pub read_bytes: Option<u64>,
     pub write_bytes: Option<u64>,
     pub pss_bytes: Option<u64>,
     pub swap_bytes: Option<u64>,
+    /// Resident memory, by NUMA node.
     pub numa_bytes: Option<BTreeMap<u32, u64>>,
+    /// The age of `pss_bytes`, `swap_bytes` and `numa_bytes`.
     pub memory_age_s: Option<f64>,
     #[serde(skip)]
     pub stat: Stat,
@@ -55,7 +70,7 @@ pub struct Reading {
 impl Reading {
     /// For where there is no room for a column that marks the stand-in.
     pub fn kind_name(&self) -> &'static str {
-        if self.stand_in { vmm::STAND_IN } else { self.kind.name() }
+        if self.stand_in { torpor_vmm::STAND_IN } else { self.kind.name() }
     }
 }
 
@@ -208,7 +223,7 @@ impl Gauges {
     }
 
     fn find_vcpus(&mut self) {
-        for (thread, _) in threads(self.found.pid).filter(|(_, name)| vmm::is_vcpu(name)) {
+        for (thread, _) in threads(self.found.pid).filter(|(_, name)| torpor_vmm::is_vcpu(name)) {
             self.vcpus.entry(thread).or_default();
         }
     }
@@ -251,7 +266,7 @@ impl Gauges {
         (self.reading.state, self.reading.error) = match self.interview().await {
             Ok(state) => (state, None),
             Err(error) => {
-                let is_hung = matches!(error.downcast_ref(), Some(vmm::Error::Timeout { .. }));
+                let is_hung = matches!(error.downcast_ref(), Some(torpor_vmm::Error::Timeout { .. }));
                 (if is_hung { "unresponsive" } else { "unknown" }, Some(format!("{error:#}")))
             }
         };

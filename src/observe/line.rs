@@ -12,8 +12,7 @@ use nix::{
     sys::stat::Mode,
 };
 use serde_json::json;
-
-use crate::vmm::{Client, Deadlines, DeviceCounters, Dialect, Error, Qmp, VmState};
+use torpor_vmm::{Client, Deadlines, DeviceCounters, Dialect, Error, Qmp, VmState};
 
 /// One API socket, which stays that socket whatever happens to its name.
 pub struct Line {

@@ -15,7 +15,7 @@ pub mod top;
 pub use discovery::{Found, Kind, Owner};
 pub use disk::{DiskUsage, Space, Tally};
 pub use foreign::{Foreign, Saving};
-pub use gauges::{Reading, Stat};
+pub use gauges::Reading;
 pub use prometheus::{SandboxFigures, Settings, scrape};
 pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 pub use recorder::{HostProcess, Recorder};

@@ -1,7 +1,6 @@
 //! The text of `/metrics`. What is not known has no series, rather than a zero.
 
-use std::collections::BTreeMap;
-use std::{fmt, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 use procfs::{CpuPressure, Current, IoPressure, Meminfo, MemoryPressure};
@@ -13,9 +12,10 @@ use prometheus_client::{
 };
 use serde::Deserialize;
 use tokio::net::TcpListener;
+use torpor_system::blocking;
 
 use super::{Ask, Reading, readings};
-use crate::{host::blocking, metrics::OPERATIONS, snapshot::Sizes};
+use crate::{metrics::OPERATIONS, snapshot::Sizes};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -13,6 +13,11 @@ use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use tokio::sync::{Semaphore, SemaphorePermit};
+use torpor_system::{
+    error::{Code, Coded},
+    id::Id,
+    output,
+};
 
 use super::{
     Mode, Replay, action,
@@ -26,11 +31,6 @@ use crate::{
         wire::{CreateRequest, ExecReply, ExecRequest},
     },
     backend::SnapshotSizes,
-    host::{
-        error::{Code, Coded},
-        id::Id,
-        output,
-    },
     sandbox::SandboxInfo,
 };
 

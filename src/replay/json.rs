@@ -44,9 +44,9 @@ pub fn field(object: &Object, key: &str) -> serde_json::Result<Option<Value>> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use torpor_fuzz::{config, mutated};
 
     use super::*;
-    use crate::host::mutation::{config, mutated};
 
     const ODD: &str = r#"{"a": [NaN, -Infinity, -1], "NaN\"\\": "\ud83d\ude00 \udc80 \\udc80 \ud83d"}"#;
 

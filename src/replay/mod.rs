@@ -17,9 +17,12 @@ mod trajectory;
 use std::{collections::BTreeSet, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use clap::ValueEnum;
 use fs_err as fs;
 use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use torpor_protocol::Ability;
+use torpor_system::output;
 
 use self::{
     capacity::{Capacity, Room},
@@ -34,8 +37,6 @@ use crate::{
         Client,
         wire::{self, Health},
     },
-    guest::protocol::Ability,
-    host::output,
     sandbox::StoreUsage,
     template::check_name,
 };
@@ -62,20 +63,29 @@ pub struct Replay {
     pub allow_stand_in: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
+    /// Create the fleet, then only run commands
+    #[value(name = "exec_only", alias = "exec-only")]
     ExecOnly,
+    /// Create the fleet, and keep each sandbox paused between its commands
     Lifecycle,
+    /// Create a sandbox for each trajectory, and never pause it
+    #[value(name = "exec_ephemeral", alias = "exec-ephemeral")]
     ExecEphemeral,
+    /// Create a sandbox for each trajectory, pause it after each command, and hold one slot throughout
     Trajectory,
 }
 
 /// Which trajectories' steps share a shell.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Sessions {
+    /// Share a shell if the recording notes its shell's state, as SWE-agent's recordings do
     Auto,
+    /// Share a shell, whatever the recording says
     Always,
+    /// Start each step in a new shell, as the bench does
     Never,
 }
 
@@ -103,7 +113,7 @@ impl Replay {
         let mut signals = Signals::catch()?;
         let out = self.make_out()?;
         // Each command in flight holds a connection.
-        crate::host::allow_many_files()?;
+        torpor_system::allow_many_files()?;
 
         let fleet = Fleet::new(&self, &client, deal, Series::create(&out.join(SERIES))?)?;
         let mut readings = Vec::from_iter(gauges::read(&fleet).await);

@@ -11,9 +11,10 @@ use std::{
 use fs_err as fs;
 use serde::Serialize;
 use serde_json::{Value, json};
+use torpor_system::id::Id;
 
 use super::trajectory::Step;
-use crate::{api::wire::ExecReply, backend::SnapshotSizes, host::id::Id};
+use crate::{api::wire::ExecReply, backend::SnapshotSizes};
 
 /// The bench's limits, in characters.
 const KEPT_ACTION: usize = 512;
@@ -260,7 +261,7 @@ pub fn took<T>(outcome: &anyhow::Result<(T, Span)>) -> f64 {
 
 fn cause<T>(outcome: &anyhow::Result<T>) -> Value {
     outcome.as_ref().err().map_or(Value::Null, |error| {
-        let error = crate::host::error::Coded::from(error);
+        let error = torpor_system::error::Coded::from(error);
         json!({ "error_type": error.code, "error": format!("{:.KEPT_ERROR$}", error.message) })
     })
 }

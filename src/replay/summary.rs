@@ -6,6 +6,7 @@ use std::{
 };
 
 use serde::Serialize;
+use torpor_system::{output, size::Size};
 
 use super::{
     Mode,
@@ -14,10 +15,7 @@ use super::{
     series::{Counts, Operation, Point},
     trajectory::Trajectory,
 };
-use crate::{
-    api::wire::Health,
-    host::{output, size::Size},
-};
+use crate::api::wire::Health;
 
 #[derive(Serialize)]
 pub struct Summary {

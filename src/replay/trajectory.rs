@@ -10,17 +10,15 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
 use serde_json::{Value, value::RawValue};
+use torpor_protocol::Start;
+use torpor_system::{output, size::Size};
 
 use super::{
     Replay, Sessions,
     action::{self, EDITOR},
     json::{self, Object},
 };
-use crate::{
-    api::wire::{self, ExecRequest},
-    guest::protocol::Start,
-    host::{output, size::Size},
-};
+use crate::api::wire::{self, ExecRequest};
 
 const LARGEST_FILE: Size = Size::mib(256);
 

@@ -5,25 +5,31 @@ use std::time::Duration;
 use futures_util::{Stream, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{self, error::RecvError};
+use torpor_system::{error::Coded, id::Id, timestamp};
+use utoipa::ToSchema;
 
 use super::StateName;
-use crate::{
-    host::{error::Coded, id::Id, timestamp},
-    metrics::OPERATIONS,
-};
+use crate::metrics::OPERATIONS;
 
 /// A follower that falls this far behind loses events, and is told so.
 const BACKLOG: usize = 4096;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Event {
     pub time: String,
+    /// `create`, `pause`, `resume`, `checksum`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `reboot`,
+    /// `adopt`, `fail`, `kill`,
+    /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. More may be added.
     pub event: String,
+    /// The sandbox.
     pub id: Option<Id>,
+    /// The sandbox's state afterwards.
     pub state: Option<StateName>,
     pub template: Option<String>,
+    /// Why it happened, where no client asked; or the step that a build has reached.
     pub detail: Option<String>,
     pub duration_ms: Option<f64>,
+    /// Set if the operation failed.
     pub error: Option<Coded>,
 }
 

@@ -3,6 +3,9 @@
 use std::{path::PathBuf, sync::Arc};
 
 use futures_util::future::{join_all, try_join_all};
+use torpor_protocol::Env;
+use torpor_system::{blocking, detached, entry::Entry, size::Size, timestamp};
+use torpor_vmm::net::Network;
 
 use super::{
     Handle, IdleAction, Labels, Registry, SandboxInfo, Templates, TimerChanges, owner::Owner,
@@ -15,9 +18,6 @@ use crate::{
         microvm::{self, MicroVm},
     },
     config::Idle,
-    guest::protocol::Env,
-    host::{blocking, detached, entry::Entry, size::Size, timestamp},
-    net::Network,
     template::{Defaults, Draft, E2B_USER, Shape, Template, VmProfile},
 };
 

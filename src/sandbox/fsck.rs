@@ -12,6 +12,14 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use torpor_common::files;
+use torpor_system::{
+    LONGEST_WAIT,
+    durable::{self, LoadError, Plausible},
+    entry::Entry,
+    id::Id,
+    process::Identity,
+};
 
 use super::{record::SandboxRecord, timers::Timers};
 use crate::{
@@ -20,16 +28,9 @@ use crate::{
         cape::{Cape, RequestRecord},
         microvm,
     },
-    host::{
-        LONGEST_WAIT,
-        durable::{self, LoadError, Plausible},
-        entry::Entry,
-        id::Id,
-        process::Identity,
-    },
     launcher, scheduler,
     snapshot::fsck::{Finding, Findings, Kind, Remedy},
-    template, vmm,
+    template,
 };
 
 /// How often an entry is read before it counts as too busy to judge.
@@ -87,7 +88,7 @@ impl Report {
         report.sandboxes = found.len();
 
         let claimed: Vec<_> = found.into_iter().filter_map(|(_, vmm)| vmm).collect();
-        for (pid, process) in vmm::running_under(root)? {
+        for (pid, process) in torpor_vmm::running_under(root)? {
             let Ok(dir) = std::fs::read_link(format!("/proc/{pid}/cwd")) else { continue };
             if !claimed.contains(process.identity()) && dirs.iter().any(|ours| dir.starts_with(ours)) {
                 let detail = format!("no sandbox owns the VMM that works here, process {pid}");
@@ -202,7 +203,7 @@ fn check_sandbox(entry: &Entry, findings: &mut Findings) -> Option<Identity> {
 pub async fn remove(orphan: &Finding) -> anyhow::Result<bool> {
     match &orphan.remedy {
         None => return Ok(false),
-        Some(Remedy::Delete) => durable::remove(&orphan.path)?,
+        Some(Remedy::Delete) => files::remove(&orphan.path)?,
         Some(Remedy::Discard(entry)) => entry.discard()?,
         Some(Remedy::End(process)) => {
             process.kill();

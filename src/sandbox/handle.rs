@@ -13,6 +13,11 @@ use tokio::{
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
+use torpor_system::{
+    blocking,
+    error::{Code, Coded, stopping},
+    id::Id,
+};
 
 use super::{
     Event, Labels, Lease, Ports, SandboxInfo, StateName, TimerChanges, events::Events, info::Published,
@@ -20,11 +25,6 @@ use super::{
 };
 use crate::{
     backend::{Guest, Logs, SnapshotSizes, State},
-    host::{
-        blocking,
-        error::{Code, Coded, stopping},
-        id::Id,
-    },
     metrics::Metrics,
     scheduler::{Amounts, Grant, InUse, Request, Scheduler, Tenant},
     template::{Draft, Template},

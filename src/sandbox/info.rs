@@ -2,14 +2,14 @@
 
 use std::{fmt, path::PathBuf, sync::Arc};
 
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use torpor_system::id::Id;
+use torpor_vmm::net::Network;
+use utoipa::ToSchema;
 
 use super::{IdleAction, Labels, record::SandboxRecord};
-use crate::{
-    backend::{Backend, Guest, State, Status, cape},
-    host::id::Id,
-    net::Network,
-};
+use crate::backend::{Backend, Guest, State, Status, cape};
 
 /// What an owner last said of its sandbox.
 pub(super) struct Published {
@@ -20,12 +20,15 @@ pub(super) struct Published {
 }
 
 /// What clients call a state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = State)]
 pub enum StateName {
     Creating,
+    /// The guest has answered since its restore.
     Running,
     Pausing,
+    /// The snapshot is durable, and the VMM is gone.
     Paused,
     Resuming,
     Failed,
@@ -55,29 +58,45 @@ impl fmt::Display for StateName {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Sandbox)]
 pub struct SandboxInfo {
     pub id: Id,
     pub state: StateName,
+    /// Why the state is `failed`.
     pub error: Option<String>,
+    /// Why its guest is stopped although it is not paused: the host has no room for its writes.
     pub stalled: Option<String>,
     pub backend: Backend,
+    /// On CAPE, the image.
     pub template: String,
+    /// The sandbox that this one was forked from.
     pub parent: Option<Id>,
+    #[schema(value_type = BTreeMap<String, String>)]
     pub metadata: Labels,
     pub created_at: String,
     pub vcpus: u8,
     pub memory_bytes: u64,
+    /// Null on CAPE, where the pool decides.
     pub network: Option<Network>,
     pub idle_ttl_s: Option<f64>,
     pub idle_action: IdleAction,
+    /// When it is killed, even if it is in use.
     pub kill_at: Option<String>,
+    /// Seconds without a request after which it is killed, whether it is running or paused.
     pub kill_unused_s: Option<f64>,
+    /// `cloud-hypervisor`, `cube-hypervisor`, `cape`, or `stand-in`, which isolates nothing.
     pub vmm: String,
     pub vmm_pid: Option<i32>,
+    /// Set while paused.
+    #[schema(value_type = Option<String>)]
     pub snapshot_dir: Option<PathBuf>,
+    /// The guest's first serial port, while running.
+    #[schema(value_type = Option<String>)]
     pub console_socket: Option<PathBuf>,
+    /// How often it has been paused.
     pub pause_seq: u64,
+    /// Where a running Agentix bundle answers.
     pub runtime_url: Option<String>,
     pub cape: Option<cape::Standing>,
 }

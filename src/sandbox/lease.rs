@@ -7,17 +7,16 @@ use futures_util::{
     Stream, StreamExt,
     stream::{self, BoxStream},
 };
+use torpor_common::in_full;
+use torpor_protocol::{
+    Ability, DISK_FULL, Exec, FileAction, FileEntry, FileRequest, Name, Operation, ProcessInfo, Refusal,
+    Reply, WATCH_WAIT, WatchAction,
+};
+use torpor_system::error::{Code, Coded, HostFault};
 
 use crate::{
     backend::Guest,
-    guest::{
-        Error, Flow, Listing, Output, Upload,
-        protocol::{
-            Ability, DISK_FULL, Exec, FileAction, FileEntry, FileRequest, Name, Operation, ProcessInfo,
-            Refusal, Reply, WATCH_WAIT, WatchAction,
-        },
-    },
-    host::error::{Code, Coded, HostFault, in_full},
+    guest::{Error, Flow, Listing, Output, Upload},
     scheduler::InUse,
     template::Defaults,
 };

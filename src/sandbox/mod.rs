@@ -47,7 +47,7 @@ pub use templates::Templates;
 pub use timers::TimerChanges;
 pub use transfer::{Imported, Subject};
 pub use upgrades::OldVmm;
-pub use usage::{Holder, Holders, StoreUsage};
+pub use usage::StoreUsage;
 
 pub use crate::config::IdleAction;
 use crate::{config::Config, launcher::Launcher};

@@ -10,22 +10,17 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use tokio_util::task::AbortOnDropHandle;
+use torpor_protocol::{
+    DATA_BYTES, Exec, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply, SessionInfo, Start,
+};
+use torpor_system::{
+    detached,
+    error::{Code, Coded, stopping},
+    id::Id,
+};
 
 use super::{Handle, Lease};
-use crate::{
-    guest::{
-        Error, Output, Upload,
-        protocol::{
-            DATA_BYTES, Exec, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply, SessionInfo,
-            Start,
-        },
-    },
-    host::{
-        detached,
-        error::{Code, Coded, stopping},
-        id::Id,
-    },
-};
+use crate::guest::{Error, Output, Upload};
 
 pub type Outputs = BoxStream<'static, anyhow::Result<Output>>;
 

@@ -4,13 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
+use torpor_system::{durable::Stored, id::Id};
 
 use super::timers::Timers;
-use crate::{
-    backend::Backend,
-    host::{durable::Stored, id::Id},
-    template::VmProfile,
-};
+use crate::{backend::Backend, template::VmProfile};
 
 pub type Labels = BTreeMap<String, String>;
 

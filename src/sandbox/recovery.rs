@@ -7,6 +7,9 @@ use futures_util::future::join_all;
 use procfs::{Current, Meminfo};
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use torpor_common::in_full;
+use torpor_system::{blocking, durable, entry::Entry, error::warn, filesystem, id::Id, size::Size};
+use torpor_vmm::Program;
 
 use super::{
     Event, Factory, Registry, Services, Templates, events::Events, owner::Owner, record::SandboxRecord,
@@ -18,19 +21,10 @@ use crate::{
         microvm::{self, MicroVm},
     },
     config::Config,
-    host::{
-        blocking, durable,
-        entry::Entry,
-        error::{in_full, warn},
-        filesystem,
-        id::Id,
-        size::Size,
-    },
     launcher::Launcher,
     metrics::Memory,
     scheduler::{self, Scheduler},
     template::Store,
-    vmm::{self, Program},
 };
 
 /// Healthy VMMs answer well within this. Start-up does not wait longer for a hung one.
@@ -51,7 +45,7 @@ impl Services {
         }
         let root = [config.state_dir.clone()];
         blocking(move || durable::sync_all(&root)).await?;
-        let mut vmms = vmm::running_under(&config.state_dir)?;
+        let mut vmms = torpor_vmm::running_under(&config.state_dir)?;
         scheduler::check_file_limit(vmms.len())?;
 
         let (stopping, events, tasks) = (CancellationToken::new(), Events::default(), TaskTracker::new());

@@ -6,10 +6,11 @@ use std::{
 };
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use torpor_common::lock;
+use torpor_system::{error::Code, id::Id};
 
 use super::{Handle, SandboxInfo, StateName, events::Events};
 use crate::{
-    host::{error::Code, id::Id, lock},
     observe::{self, SandboxFigures},
     scheduler::Scheduler,
 };

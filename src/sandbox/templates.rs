@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
+use torpor_system::{
+    blocking, detached,
+    error::{Code, stopping},
+    fault,
+    jobs::{self, Ending},
+    timestamp,
+};
 
 use super::{Event, Handle, Registry, handle::Original};
 use crate::{
     backend::microvm,
-    host::{
-        blocking, detached,
-        error::{Code, stopping},
-        fault,
-        jobs::{self, Ending},
-        timestamp,
-    },
     scheduler::{Amounts, Needs, Request},
     snapshot::Image,
     template::{self, Draft, Payload, Progress, Recipe, Store, Template, TemplateRecord, VmProfile},

@@ -6,17 +6,17 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use torpor_system::{blocking, detached, durable::Plausible, error::Code, fault, timestamp};
+use torpor_vmm::Blueprint;
 
 use super::{Handle, SandboxInfo, Services, handle::Original, record::SandboxRecord};
 use crate::{
     backend::Backend,
-    host::{blocking, detached, durable::Plausible, error::Code, fault, timestamp},
     snapshot::{
         self, Image,
         archive::{self, Contents, is_shared, refusal},
     },
     template::{Draft, Template, TemplateRecord},
-    vmm::Blueprint,
 };
 
 pub enum Subject {

@@ -3,16 +3,17 @@
 use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use torpor_system::{blocking, id::Id};
+use torpor_vmm::Release;
+use utoipa::ToSchema;
 
 use super::Services;
 use crate::{
     backend::{Backend, microvm},
-    host::{blocking, id::Id},
     snapshot,
-    vmm::Release,
 };
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct OldVmm {
     pub vmm: String,
     pub sandboxes: Vec<Id>,

@@ -3,38 +3,40 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use torpor_common::files::free_space;
+use torpor_system::{blocking, id::Id};
+use utoipa::ToSchema;
 
 use super::{Handle, Services};
-use crate::{
-    backend::SnapshotSizes,
-    host::{blocking, free_space, id::Id},
-    observe::Space,
-    snapshot::Sizes,
-    template::Template,
-};
+use crate::{backend::SnapshotSizes, observe::Space, snapshot::Sizes, template::Template};
 
-/// The four parts add up to the total.
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// The state directory's space. The four parts add up to the total.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct StoreUsage {
     pub total_bytes: u64,
     pub sandboxes: Holders,
     pub snapshots: Holders,
     pub templates: Holders,
+    /// What several of them hold, each byte once, and the daemon's own directories.
     pub shared_bytes: u64,
+    /// What is left on its file system, which is no part of the total.
     #[serde(default)]
     pub free_bytes: u64,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Holders {
+    /// What each holds alone, added up.
     pub bytes: u64,
     pub each: Vec<Holder>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Holder {
     pub id: Id,
+    /// Of a template or a snapshot.
     pub name: Option<String>,
+    /// What killing or removing it would free.
     pub exclusive_bytes: u64,
 }
 
@@ -65,7 +67,7 @@ impl Services {
             }
             let own = usage.sandboxes.bytes + usage.snapshots.bytes + usage.templates.bytes;
             let total_bytes = Space::under(&service.config.state_dir).total_bytes.max(own);
-            let free_bytes = free_space(&service.config.state_dir).unwrap_or_default().0;
+            let free_bytes = free_space(&service.config.state_dir).unwrap_or_default();
             StoreUsage { total_bytes, shared_bytes: total_bytes - own, free_bytes, ..usage }
         })
         .await

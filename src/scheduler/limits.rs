@@ -3,9 +3,9 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde::Deserialize;
+use torpor_system::{error::Code, file_limit, size::Size};
 
 use super::{Amounts, Reserve, Resource};
-use crate::host::{error::Code, file_limit, size::Size};
 
 /// What a running VM may have open: its process, directory, log, namespace and sockets, and the files of a start.
 pub const VM_DESCRIPTORS: u64 = 9;

@@ -24,6 +24,9 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
+use torpor_common::lock;
+use torpor_system::{error::stopping, size::Size};
+use utoipa::ToSchema;
 
 pub use self::{
     decide::{Amounts, Resource},
@@ -35,7 +38,6 @@ use self::{
     decide::{Claim, Decision, Stage, decide},
     limits::{Limits, VM_DESCRIPTORS},
 };
-use crate::host::{error::stopping, lock, size::Size};
 
 /// Time passes, and disk space comes free, without a word.
 const LOOK_AGAIN: Duration = Duration::from_millis(25);
@@ -78,10 +80,12 @@ pub struct Request {
     pub tenant: Option<Arc<Tenant>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Usage {
     pub budget_bytes: u64,
+    /// The RAM of all running guests.
     pub charged_bytes: u64,
+    /// Creates and resumes that are waiting for room.
     pub waiting: usize,
 }
 

@@ -17,8 +17,11 @@ use fs_err as fs;
 use nix::fcntl::{FallocateFlags, fallocate};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
-
-use crate::host::{durable, free_space, lock, size::Size};
+use torpor_common::{
+    files::{self, free_space},
+    lock,
+};
+use torpor_system::size::Size;
 
 /// In the state directory.
 pub const RESERVE_FILE: &str = "reserve";
@@ -99,7 +102,7 @@ impl Reserve {
 
     /// An operation on a directory that cannot be looked at says so better.
     fn free(&self) -> u64 {
-        free_space(&self.state_dir).map_or(u64::MAX, |free| free.0)
+        free_space(&self.state_dir).unwrap_or(u64::MAX)
     }
 
     /// Enters a VM, whether or not it fits. Its guest must not have run yet.
@@ -164,7 +167,7 @@ impl Reserve {
     fn resize(&self, size: u64, old: u64) -> io::Result<()> {
         let path = self.state_dir.join(RESERVE_FILE);
         if size == 0 {
-            return durable::remove(&path);
+            return files::remove(&path);
         }
         let file = fs::File::options().write(true).create(true).truncate(false).open(&path)?;
         if size < old {

@@ -6,9 +6,9 @@ use std::{
 };
 
 use tokio::{sync::Notify, time::Instant};
+use torpor_common::lock;
 
 use super::decide::Stage;
-use crate::host::lock;
 
 pub struct Tenant {
     use_of: Mutex<Use>,

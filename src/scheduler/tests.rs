@@ -5,9 +5,9 @@ use std::{num::NonZeroU16, time::Duration};
 use futures_util::FutureExt;
 use proptest::prelude::*;
 use tokio::time::Instant;
+use torpor_fuzz::{config, run};
 
 use super::{decide::TURN, *};
-use crate::host::mutation::{config, run};
 
 const TICK: Duration = Duration::from_millis(10);
 const EVICT_AFTER: Duration = Duration::from_millis(50);

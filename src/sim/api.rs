@@ -14,12 +14,11 @@ use axum::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
+use torpor_common::lock;
+use torpor_system::blocking;
+use torpor_vmm::{Dialect, SnapshotType, VmState};
 
 use super::vm::{Config, Vm};
-use crate::{
-    host::{blocking, lock},
-    vmm::{Dialect, SnapshotType, VmState},
-};
 
 const READS: [&str; 3] = ["vmm.ping", "vm.info", "vm.counters"];
 const WRITES: [&str; 10] = [
@@ -163,7 +162,7 @@ impl Vmm {
         }
         // A wrapper can set this, to stand for an upgrade.
         let version = std::env::var("TORPOR_SIM_VERSION").unwrap_or("53.0.0".into());
-        json!({ "build_version": crate::vmm::STAND_IN, "version": version, "pid": std::process::id(), "features": [] })
+        json!({ "build_version": torpor_vmm::STAND_IN, "version": version, "pid": std::process::id(), "features": [] })
     }
 
     fn info(&self) -> Result<Value, Failure> {
@@ -220,7 +219,7 @@ impl Vmm {
     fn restore(&mut self, request: RestoreRequest) -> anyhow::Result<()> {
         self.vacant()?;
         let dir = directory(&request.source_url).context("Cannot restore VM")?;
-        let mut config: Value = serde_json::from_slice(&std::fs::read(dir.join(crate::vmm::CONFIG_FILE))?)?;
+        let mut config: Value = serde_json::from_slice(&std::fs::read(dir.join(torpor_vmm::CONFIG_FILE))?)?;
         if self.is_cube() {
             override_devices(&mut config, &request);
         }

@@ -16,14 +16,12 @@ use tokio::{
     net::UnixStream,
     sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
 };
+use torpor_guest::server::{Platform, Server};
+use torpor_protocol::{Env, Hello};
 
 use super::{
     ram::{PAGE, Ram},
     session::Session,
-};
-use crate::guest::{
-    protocol::{Env, Hello},
-    server::{Platform, Server},
 };
 
 /// Holds the writable disk's files while the VM exists. The disk image is a tar archive of it.
@@ -121,7 +119,7 @@ where
 async fn connect(server: Arc<Server>, stream: UnixStream) -> io::Result<()> {
     let (mut stream, mut line) = (BufReader::new(stream), String::new());
     stream.read_line(&mut line).await?;
-    if line.trim().eq_ignore_ascii_case(&format!("CONNECT {}", crate::vmm::VSOCK_PORT)) {
+    if line.trim().eq_ignore_ascii_case(&format!("CONNECT {}", torpor_protocol::VSOCK_PORT)) {
         stream.write_all(b"OK 1073741824\n").await?;
         server.serve(stream).await;
     }
@@ -135,7 +133,7 @@ async fn serve_probe(ram: Arc<Ram>, stream: UnixStream) -> io::Result<()> {
     while let Some(line) = lines.next_line().await? {
         let argument =
             |at| line.split(' ').nth(at).and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or(0);
-        let bytes = |pages| crate::host::size::in_memory(pages).saturating_mul(PAGE);
+        let bytes = |pages| torpor_common::in_memory(pages).saturating_mul(PAGE);
         let range = bytes(argument(1))..bytes(argument(1).saturating_add(argument(2)));
         let answer = if line.starts_with('w') {
             let (seed, first) = (argument(3), range.start as u64 / 8);
@@ -180,7 +178,7 @@ impl Platform for Machine {
 
     fn before_command(&self) -> io::Result<Env> {
         self.session.guard()?;
-        let [high, low, fill] = crate::host::random();
+        let [high, low, fill] = torpor_common::random();
         let page = SCRIBBLE_PAGES.start + usize::from(u16::from_be_bytes([high, low])) % SCRIBBLE_PAGES.len();
         self.ram.write(page * PAGE..(page + 16) * PAGE, |bytes| bytes.fill(fill));
         Ok(Env::new())

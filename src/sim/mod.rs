@@ -13,12 +13,12 @@ mod vm;
 use std::{io, path::Path};
 
 pub use session::sweep_after_parent;
+use torpor_system::size::Size;
+use torpor_vmm::{Dialect, Program, STAND_IN};
 
 use crate::{
-    host::size::Size,
     snapshot::Image,
     template::{Payload, Shape},
-    vmm::{Dialect, Program, STAND_IN},
 };
 
 pub const WARNING: &str = "this is the stand-in VMM: commands run on the host, with no isolation";

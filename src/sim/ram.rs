@@ -12,8 +12,7 @@ use std::{
 
 use memmap2::{MmapMut, MmapOptions};
 use nix::unistd::{Whence, lseek};
-
-use crate::host::{lock, size::in_memory};
+use torpor_common::{in_memory, lock};
 
 pub const PAGE: usize = 4096;
 

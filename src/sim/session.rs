@@ -12,8 +12,7 @@ use nix::{
     sys::signal::{SIGKILL, Signal, kill},
     unistd::{Pid, getpid, getsid, setsid},
 };
-
-use crate::host::lock;
+use torpor_common::lock;
 
 #[derive(Default)]
 pub struct Session {

@@ -10,14 +10,12 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use torpor_common::files;
+use torpor_vmm::{CONFIG_FILE, Dialect, MEMORY_FILE, STATE_FILE, SnapshotType, VmState};
 
 use super::{
     guest::{FILES, Guest},
     ram::Ram,
-};
-use crate::{
-    host::durable,
-    vmm::{CONFIG_FILE, Dialect, MEMORY_FILE, STATE_FILE, SnapshotType, VmState},
 };
 
 /// The parts of the real configuration that the stand-in acts on.
@@ -130,7 +128,7 @@ impl Vm {
             }
         }
         if config.vsock.is_some() || writable.is_some() {
-            durable::remove(Path::new(FILES))?;
+            files::remove(Path::new(FILES))?;
             std::fs::create_dir(FILES)?;
         }
         let mut read_bytes = 0;

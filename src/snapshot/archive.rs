@@ -20,19 +20,11 @@ use std::{
 use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use torpor_common::{files, in_memory};
+use torpor_system::{error::Code, fault, ranges::Ranges, size::Size, sparse};
+use torpor_vmm::{Blueprint, CONFIG_FILE, Release, STATE_FILE};
 
 use super::{Facts, Image, Part, manifest::Manifest, merge};
-use crate::{
-    host::{
-        durable,
-        error::Code,
-        fault,
-        ranges::Ranges,
-        size::{Size, in_memory},
-        sparse,
-    },
-    vmm::{self, Blueprint, CONFIG_FILE, Release, STATE_FILE},
-};
 
 const MAGIC: &[u8] = b"torpor archive ";
 const VERSION: &[u8] = b"1\n";
@@ -162,7 +154,7 @@ impl Contents {
             disk: inside(Part::Disk),
             ..shape
         };
-        let config = vmm::vet(self.config.as_bytes(), &self.vmm, &expected)
+        let config = torpor_vmm::vet(self.config.as_bytes(), &self.vmm, &expected)
             .context("its VM's configuration is not torpor's")?;
         self.config = String::from_utf8(config)?;
         Ok(())
@@ -199,7 +191,7 @@ impl Contents {
         fs::write(image.file(CONFIG_FILE), self.config)?;
         fs::write(image.file(STATE_FILE), self.state)?;
         if diff.is_empty() {
-            durable::remove(&image.diff())?;
+            files::remove(&image.diff())?;
         }
         let facts = Facts { nonces: self.nonces, is_flushed: self.is_flushed, ..Facts::default() };
         Ok(Manifest::seal(image, self.vmm, diff, &[], facts).map(drop)?)

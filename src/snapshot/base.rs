@@ -1,12 +1,11 @@
 //! Turning a freshly booted VM into a snapshot that is all base.
 
 use fs_err as fs;
+use torpor_common::files;
+use torpor_system::{blocking, ranges::Ranges, sparse};
+use torpor_vmm::{Ram, Vmm};
 
 use super::{Captured, Facts, Image, changes::Changes};
-use crate::{
-    host::{blocking, durable, ranges::Ranges, sparse},
-    vmm::{Ram, Vmm},
-};
 
 /// Saves the VM that was booted with its RAM in the base, and ends its VMM.
 pub async fn capture_base(vmm: &Vmm, image: &Image, facts: Facts) -> anyhow::Result<Captured> {
@@ -24,7 +23,7 @@ pub async fn capture_base(vmm: &Vmm, image: &Image, facts: Facts) -> anyhow::Res
         }
         sparse::compact(&ram, &image.base(), sparse::ZERO_BLOCK)?;
         fs::remove_file(ram)?;
-        durable::remove(&image.run_dir())?;
+        files::remove(&image.run_dir())?;
         Ok(Captured {
             image,
             vmm: saved.release,

@@ -4,6 +4,9 @@ use std::{io, path::PathBuf};
 
 use anyhow::Context;
 use fs_err as fs;
+use torpor_common::in_full;
+use torpor_system::{blocking, durable, fault, ranges::Ranges, size::Size, version::Version};
+use torpor_vmm::{CONFIG_FILE, GuestMemory, Ram, Release, STATE_FILE, Vmm};
 
 use super::{
     Copy, Facts, Image, Method, ProvenVmm, Sums,
@@ -12,10 +15,6 @@ use super::{
     manifest::Manifest,
     merge,
     stack::Stack,
-};
-use crate::{
-    host::{blocking, durable, error::in_full, fault, ranges::Ranges, size::Size, version::Version},
-    vmm::{CONFIG_FILE, GuestMemory, Ram, Release, STATE_FILE, Vmm},
 };
 
 /// A snapshot whose files are written. The VM may run again before it is sealed. Its new layer is

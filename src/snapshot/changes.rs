@@ -7,15 +7,13 @@ use std::{collections::HashSet, io, ops::Range};
 
 use anyhow::Context;
 use fs_err::{self as fs, os::unix::fs::FileExt};
+use torpor_system::{durable, error::HostFault, fault, ranges::Ranges, sparse};
+use torpor_vmm::GuestMemory;
 
 use super::{
     Image, Part, Sums,
     layer::{self, BATCH, Content, Layer, PAGE, Provisional, Writer, ZEROS},
     stack::Stack,
-};
-use crate::{
-    host::{durable, error::HostFault, fault, ranges::Ranges, sparse},
-    vmm::GuestMemory,
 };
 
 /// What now stands for guest RAM, with the base.
@@ -172,7 +170,7 @@ impl Base {
     fn read(&self, pages: &[u32], mut buffer: &mut [u8]) -> io::Result<()> {
         for run in runs(pages) {
             let bytes;
-            (bytes, buffer) = buffer.split_at_mut(crate::host::size::in_memory(run.end - run.start));
+            (bytes, buffer) = buffer.split_at_mut(torpor_common::in_memory(run.end - run.start));
             if self.data.overlaps(&run) { self.file.read_exact_at(bytes, run.start)? } else { bytes.fill(0) }
         }
         Ok(())

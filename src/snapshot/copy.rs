@@ -3,9 +3,9 @@
 use std::io;
 
 use fs_err as fs;
+use torpor_system::{fault, sparse, version::Version};
 
 use super::Image;
-use crate::host::{fault, sparse, version::Version};
 
 /// An image that is to hold a running VM's snapshot. Its disk is copied while the guest still runs,
 /// and has only to be brought up to date once that is frozen.

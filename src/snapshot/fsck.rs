@@ -8,17 +8,15 @@ use std::{
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
+use torpor_system::{
+    durable::{self, LoadError, Plausible, Stored},
+    entry::Entry,
+    process::Process,
+    sparse,
+};
+use torpor_vmm::{CONFIG_FILE, STATE_FILE};
 
 use super::{Image, Sums, layer, manifest::Manifest};
-use crate::{
-    host::{
-        durable::{self, LoadError, Plausible, Stored},
-        entry::Entry,
-        process::Process,
-        sparse,
-    },
-    vmm::{CONFIG_FILE, STATE_FILE},
-};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -25,13 +25,11 @@ use std::{
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
+use torpor_common::files;
+use torpor_system::{durable, entry, size::Size, sparse};
+use torpor_vmm::{CONFIG_FILE, MEMORY_FILE, OUTBOX_DIR, STATE_FILE, Saved, Site, Source, jail::Cell};
 
 use super::{ProvenVmm, Sizes, layer, manifest::Manifest};
-use crate::{
-    host::{durable, entry, size::Size, sparse},
-    jail::Cell,
-    vmm::{self, CONFIG_FILE, MEMORY_FILE, OUTBOX_DIR, STATE_FILE, Saved, Site, Source},
-};
 
 const BASE: &str = "base.mem";
 
@@ -141,7 +139,7 @@ impl Image {
 
     /// A snapshot that cannot be read needs none, and its restore says what is wrong.
     pub fn needs_tap(&self) -> bool {
-        fs::read(self.file(CONFIG_FILE)).is_ok_and(|config| vmm::needs_tap(&config))
+        fs::read(self.file(CONFIG_FILE)).is_ok_and(|config| torpor_vmm::needs_tap(&config))
     }
 
     pub fn create_dirs(&self) -> io::Result<()> {
@@ -201,35 +199,35 @@ impl Image {
         let is_full = |found: &std::fs::Metadata| (SMALLEST.0..=found.blocks() * 512).contains(&found.len());
         let Some(found) = fs::metadata(&disk).ok().filter(is_full) else { return Ok(()) };
         let replaced = || {
-            durable::remove(&draft)?;
+            files::remove(&draft)?;
             // A guest's file system scatters single blocks of this size.
             let copy = sparse::compact(&disk, &draft, 4096)?;
             copy.file().set_modified(found.modified()?)?;
             copy.sync_all()?;
             fs::rename(&draft, &disk).and_then(|()| durable::sync_parent(&disk))
         };
-        replaced().inspect_err(|_| drop(durable::remove(&draft)))
+        replaced().inspect_err(|_| drop(files::remove(&draft)))
     }
 
     /// Makes the snapshot unusable, which is quick. [`Self::expire`] frees its space.
     pub fn invalidate(&self) -> io::Result<()> {
-        durable::remove(&self.manifest())
+        files::remove(&self.manifest())
     }
 
     /// Drops a snapshot that no longer matches the disk, because the guest has run since.
     pub fn expire(&self) -> io::Result<()> {
-        self.per_pause_files().iter().try_for_each(|path| durable::remove(path))
+        self.per_pause_files().iter().try_for_each(|path| files::remove(path))
     }
 
     /// Removes what only a VMM or a merge uses. Neither may be at work.
     pub fn sweep(&self) -> io::Result<()> {
         let leftovers = [durable::draft_of(&self.manifest())];
-        self.working_files().iter().chain(&leftovers).try_for_each(|path| durable::remove(path))
+        self.working_files().iter().chain(&leftovers).try_for_each(|path| files::remove(path))
     }
 
     /// Removes the files that a capture or a merge left half written. A VMM may be running.
     pub fn sweep_drafts(&self) -> io::Result<()> {
-        [self.merge_draft(), self.layer_draft()].iter().try_for_each(|path| durable::remove(path))
+        [self.merge_draft(), self.layer_draft()].iter().try_for_each(|path| files::remove(path))
     }
 
     pub(super) fn working_files(&self) -> [PathBuf; 4] {
@@ -263,7 +261,7 @@ impl Image {
 
     /// Removes what the VMM wrote for a capture.
     pub fn empty_outbox(&self) -> io::Result<()> {
-        durable::remove(&self.run_dir().join(OUTBOX_DIR))
+        files::remove(&self.run_dir().join(OUTBOX_DIR))
     }
 
     pub(super) fn base_is_shared(&self) -> io::Result<bool> {

@@ -20,17 +20,15 @@ use anyhow::{Context, ensure};
 use bytes::{Buf, BufMut};
 use fs_err::{self as fs, os::unix::fs::FileExt};
 use tokio_util::sync::CancellationToken;
-use xxhash_rust::xxh3::xxh3_64;
-
-use crate::host::{
+use torpor_common::{files, in_memory, random};
+use torpor_system::{
     durable,
     error::{Code, HostFault},
-    random,
     ranges::Ranges,
-    size::in_memory,
     sparse,
     version::Version,
 };
+use xxhash_rust::xxh3::xxh3_64;
 
 pub const PAGE: usize = 4096;
 pub const ZEROS: [u8; PAGE] = [0; PAGE];
@@ -227,7 +225,7 @@ pub struct Writer {
 impl Writer {
     /// `draft` is where it is until it is whole.
     pub fn create(draft: &Path, is_packed: bool) -> io::Result<Self> {
-        durable::remove(draft)?;
+        files::remove(draft)?;
         let (file, provisional) = (fs::File::create_new(draft)?, Provisional(Some(draft.into())));
         Ok(Self {
             file,

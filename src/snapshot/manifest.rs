@@ -14,22 +14,21 @@ use anyhow::{anyhow, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
+use torpor_common::files;
+use torpor_system::{
+    durable::{self, LoadError, Plausible, Stored},
+    error::Code,
+    ranges::Ranges,
+    sparse,
+    version::Version,
+};
+use torpor_vmm::{CONFIG_FILE, Release, STATE_FILE};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{
     Image, Part, Sums,
     layer::{self, Layer, REFUSAL, as_damage},
     stack::Stack,
-};
-use crate::{
-    host::{
-        durable::{self, LoadError, Plausible, Stored},
-        error::Code,
-        ranges::Ranges,
-        sparse,
-        version::Version,
-    },
-    vmm::{CONFIG_FILE, Release, STATE_FILE},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -307,14 +306,14 @@ impl Manifest {
         self.diff_hash = hash_ranges(&image.diff(), &self.diff)?;
         self.list(layers);
         durable::replace(&image.manifest(), self)?;
-        crate::host::fault::step("merge.recorded")?;
+        torpor_system::fault::step("merge.recorded")?;
         self.sweep(image)
     }
 
     /// Removes the memory files that it has no use for.
     pub fn sweep(&self, image: &Image) -> io::Result<()> {
         if self.diff.is_empty() {
-            durable::remove(&image.diff())?;
+            files::remove(&image.diff())?;
         }
         image.keep_only(&self.layer_paths(image))
     }

@@ -6,12 +6,13 @@
 use std::io;
 
 use fs_err as fs;
+use torpor_common::files;
+use torpor_system::{durable, fault, ranges::Ranges, size::Size, sparse, version::Version};
 
 use super::{
     Image, Part, ProvenVmm, Sums, changes::write_pages, extents::copy_cost, layer::as_damage,
     manifest::Manifest, stack::Stack,
 };
-use crate::host::{durable, fault, ranges::Ranges, size::Size, sparse, version::Version};
 
 /// The disk space that a merge may take, if one is due.
 ///
@@ -93,7 +94,7 @@ pub(super) fn replace_base(
 ) -> anyhow::Result<()> {
     let draft = image.merge_draft();
     let replaced = || {
-        durable::remove(&draft)?;
+        files::remove(&draft)?;
         let base = make(&draft)?;
         version.put_on(&base)?;
         base.sync_all()?;
@@ -103,6 +104,6 @@ pub(super) fn replace_base(
         Ok(fault::step("merge.renamed")?)
     };
     let replaced = replaced();
-    durable::remove(&draft)?;
+    files::remove(&draft)?;
     replaced
 }

@@ -30,8 +30,6 @@ mod sizes;
 mod stack;
 mod sum;
 
-use serde::{Deserialize, Serialize};
-
 pub use base::capture_base;
 pub use capture::{Captured, Unsynced, capture};
 pub use copy::Copy;
@@ -42,13 +40,14 @@ pub use pack::{pack, pack_cost, trim};
 pub use prepare::{
     Prepared, complete_sums, prepare, saved_by, stored_facts, verify, verify_disk, verify_in_full,
 };
+use serde::{Deserialize, Serialize};
 pub use sizes::Sizes;
 pub use sum::Sums;
-
-use crate::vmm::Release;
+use torpor_vmm::Release;
+use utoipa::ToSchema;
 
 /// How a VMM's memory is saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
     /// torpor writes the pages that changed.

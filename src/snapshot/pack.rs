@@ -7,16 +7,15 @@ use std::{io, os::unix::fs::MetadataExt};
 
 use fs_err as fs;
 use tokio_util::sync::CancellationToken;
+use torpor_system::{durable, fault, ranges::Ranges, sparse};
 
 use super::{
     Image, Part,
-    layer::as_damage,
-    layer::{self, Content, PAGE, Writer},
+    layer::{self, Content, PAGE, Writer, as_damage},
     manifest::Manifest,
     merge,
     stack::Stack,
 };
-use crate::host::{durable, fault, ranges::Ranges, sparse};
 
 /// The disk space that packing may take, if there is anything to pack.
 pub fn pack_cost(image: &Image) -> anyhow::Result<Option<u64>> {

@@ -1,13 +1,11 @@
 //! Checking a snapshot, and making it fit to restore.
 
 use tokio_util::sync::CancellationToken;
+use torpor_system::{durable, error::Code, ranges::Ranges, size::Size};
+use torpor_vmm::{Overlay, Release};
 
 use super::{
     Facts, Image, Part, ProvenVmm, Sums, layer::as_damage, manifest::Manifest, merge, pack, stack::Stack,
-};
-use crate::{
-    host::{durable, error::Code, ranges::Ranges, size::Size},
-    vmm::{Overlay, Release},
 };
 
 pub struct Prepared {

@@ -4,18 +4,24 @@ use std::{collections::HashMap, io, os::unix::fs::MetadataExt, path::Path};
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// The sizes of a snapshot directory. A file is inherited if it is also named elsewhere, as a
 /// template's memory is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Sizes {
+    /// Apparent size of all files.
     pub logical_bytes: u64,
+    /// Allocated bytes of the files that are not inherited, each inode once.
     pub disk_bytes: u64,
+    /// Apparent size of the inherited files.
     pub inherited_bytes: u64,
+    /// Allocated bytes of all files, each inode once.
     pub cumulative_bytes: u64,
+    /// Generations on disk. Each pause replaces the one before.
     pub generations: u64,
     pub files: u64,
-    /// It changes as others come and go, so it is measured when it is asked for.
+    /// What killing the sandbox, or removing the template, would free now.
     pub exclusive_bytes: Option<u64>,
 }
 

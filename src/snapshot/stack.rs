@@ -5,12 +5,10 @@ use std::{collections::HashMap, io, ops::RangeInclusive, path::PathBuf};
 use anyhow::Context;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use tokio_util::sync::CancellationToken;
+use torpor_system::{error::Code, fault, ranges::Ranges};
+use torpor_vmm::GuestMemory;
 
 use super::layer::{self, BATCH, Content, Layer, PAGE, ZEROS, as_damage};
-use crate::{
-    host::{error::Code, fault, ranges::Ranges},
-    vmm::GuestMemory,
-};
 
 /// Past this many layers, small ones are folded into the next. A page is rewritten only into a layer of
 /// twice the size, so that is cheap.

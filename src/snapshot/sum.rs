@@ -16,13 +16,14 @@ use anyhow::ensure;
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
+use torpor_common::lock;
+use torpor_system::{sparse, version::Version};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Image, Part,
     layer::{self, PAGE, ZEROS, as_damage},
 };
-use crate::host::{lock, sparse, version::Version};
 
 /// Where format 2 kept a base's checksum, after the version that it was of.
 const ATTRIBUTE: &str = "user.torpor.sum";

@@ -4,21 +4,21 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::io::AsyncReadExt;
+use torpor_protocol::Ability;
+use torpor_system::{
+    blocking,
+    error::{Code, blame_full_disk},
+    fault,
+    id::Id,
+    size::Size,
+};
+use torpor_vmm::{Blueprint, Vmm, net::Network};
 
 use super::{Defaults, Progress, Shape, VmProfile, setup};
 use crate::{
-    guest::{Endpoint, Greeting, protocol::Ability},
-    host::{
-        blocking,
-        error::{Code, blame_full_disk},
-        fault,
-        id::Id,
-        size::Size,
-    },
+    guest::{Endpoint, Greeting},
     launcher::{Launcher, start_for_base},
-    net::Network,
     snapshot::{self, Facts, Image, Sums},
-    vmm::{Blueprint, Vmm},
 };
 
 #[derive(Default)]

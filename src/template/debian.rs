@@ -11,8 +11,8 @@ use std::{
 use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::Serialize;
-
-use crate::host::{durable, find_tool};
+use torpor_common::files;
+use torpor_system::{durable, find_tool};
 
 const SUITE: &str = "bookworm";
 /// Raised when the guest changes, so that a cached one is not taken for it.
@@ -92,7 +92,7 @@ impl Debian {
             if !dir.exists() {
                 let draft = durable::draft_of(&dir);
                 let made = make(&draft, flavour, progress).and_then(|()| Ok(fs::rename(&draft, &dir)?));
-                let _ = durable::remove(&draft);
+                let _ = files::remove(&draft);
                 made.context(
                     "cannot make the Debian guest; mend that, or name your own with --kernel and --root",
                 )?;
@@ -123,7 +123,7 @@ fn download_wheels(to: &Path) -> anyhow::Result<()> {
 
 fn make(dir: &Path, flavour: Flavour, progress: impl Fn(&str)) -> anyhow::Result<()> {
     let mut command = Command::new(find_tool("mmdebstrap", "mmdebstrap and debian-archive-keyring")?);
-    durable::remove(dir)?;
+    files::remove(dir)?;
     fs::create_dir(dir)?;
     progress("making a Debian guest, which is done once");
     command.args(["--variant=apt", "--include", PACKAGES]);
@@ -147,7 +147,7 @@ fn make(dir: &Path, flavour: Flavour, progress: impl Fn(&str)) -> anyhow::Result
     }
     let last_words = complaints[complaints.len().saturating_sub(8)..].join("; ");
     ensure!(child.wait()?.success(), "mmdebstrap failed: {last_words}");
-    durable::remove(&dir.join("wheels"))?;
+    files::remove(&dir.join("wheels"))?;
     // A cache that a power cut has emptied would pass for a whole one.
     Ok(nix::unistd::syncfs(fs::File::open(dir)?)?)
 }

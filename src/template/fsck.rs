@@ -3,16 +3,14 @@
 use std::{io, path::PathBuf};
 
 use anyhow::{Context, ensure};
+use torpor_system::{
+    durable::{self, Plausible},
+    entry::Entry,
+    size::Size,
+};
 
 use super::{TemplateRecord, VmProfile, check_name, image_of};
-use crate::{
-    host::{
-        durable::{self, Plausible},
-        entry::Entry,
-        size::Size,
-    },
-    snapshot::fsck::{self, Digests, Findings},
-};
+use crate::snapshot::fsck::{self, Digests, Findings};
 
 impl Plausible for VmProfile {
     fn check(&self) -> anyhow::Result<()> {

@@ -10,9 +10,9 @@ use std::{
 use anyhow::Context;
 use cpio::NewcBuilder;
 use fs_err as fs;
+use torpor_guest::init::{INITRAMFS_DIR, MODULES_DIR};
 
 use super::modules::Module;
-use crate::guest::init::{INITRAMFS_DIR, MODULES_DIR};
 
 pub fn pack(agent: &Path, modules: &[Module]) -> anyhow::Result<Vec<u8>> {
     let init = fs::read(agent)

@@ -8,9 +8,11 @@ use std::{
 use anyhow::Context;
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
+use torpor_protocol::Env;
+use torpor_system::version::Version;
 
 use super::{Defaults, Payload, initramfs};
-use crate::{guest::protocol::Env, host::version::Version, snapshot::Image};
+use crate::snapshot::Image;
 
 const NAMES: [&str; 3] = ["boot.json", "kernel", "initramfs"];
 

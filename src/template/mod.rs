@@ -13,21 +13,18 @@ mod root;
 mod setup;
 mod store;
 
-use serde::{Deserialize, Serialize};
-
 pub use boot::{Payload, boot};
 pub use debian::{CODE_INTERPRETER, Debian, Flavour};
 pub use recipe::Recipe;
 pub use repair::repair;
 pub use root::ext4::find_mke2fs;
+use serde::{Deserialize, Serialize};
 pub use store::{Draft, Store, Template};
+use torpor_protocol::{Abilities, Env, Savings};
+use torpor_system::{durable::Stored, entry::Entry, error::Code, size::Size};
+use torpor_vmm::net::Network;
 
-use crate::{
-    guest::protocol::{Abilities, Env, Savings},
-    host::{durable::Stored, entry::Entry, error::Code, size::Size},
-    net::Network,
-    snapshot::Image,
-};
+use crate::snapshot::Image;
 
 /// The account that code which is written for E2B's cloud expects to run as, and its home.
 pub const E2B_USER: &str = "user";
@@ -93,7 +90,7 @@ pub struct TemplateRecord {
     pub name: String,
     pub created_at: String,
     /// The sandbox that this is a snapshot of.
-    pub sandbox: Option<crate::host::id::Id>,
+    pub sandbox: Option<torpor_system::id::Id>,
     /// The name of the VMM that made it.
     pub vmm: String,
     #[serde(rename = "traits")]

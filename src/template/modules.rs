@@ -11,12 +11,12 @@ use std::{
 };
 
 use fs_err as fs;
-
-use super::root::ext4::word;
-use crate::guest::init::{
+use torpor_guest::init::{
     ALL_MODULES_DIR,
     modprobe::{name_of, read},
 };
+
+use super::root::ext4::word;
 
 /// One that is not found is taken to be built in. If it is not, the guest says so on its console. The last
 /// three are loaded once here, and not in each sandbox.

@@ -9,9 +9,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 use fs_err as fs;
+use torpor_system::find_tool;
 
 use super::debian::cache;
-use crate::host::find_tool;
 
 /// What a build's `image` and `tag` are to be.
 pub struct Pulled {

@@ -7,17 +7,16 @@ use std::{
 
 use anyhow::Context;
 use fs_err as fs;
+use torpor_common::arch::IS_ARM;
+use torpor_system::{error::Code, size::Size};
+use torpor_vmm::net::Network;
 
 use super::{
     Payload, Progress, Shape, Store, VmProfile, check_name, initramfs,
     modules::{self, Modules},
     root::{Made, Maker, Source, ext4},
 };
-use crate::{
-    host::{arch::IS_ARM, error::Code, size::Size},
-    net::Network,
-    snapshot::Image,
-};
+use crate::snapshot::Image;
 
 /// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM. A pause is no lockup, and
 /// no fault of the clock. The last three make a freed page zeros again, as it is in the base, and keep a small write

@@ -4,16 +4,14 @@
 
 use std::time::Duration;
 
-use crate::{
-    host::{
-        error::{Code, blame_full_disk},
-        find_tool,
-        process::Exit,
-    },
-    jail::Cell,
-    snapshot::Image,
-    vmm::run_confined,
+use torpor_system::{
+    error::{Code, blame_full_disk},
+    find_tool,
+    process::Exit,
 };
+use torpor_vmm::{jail::Cell, run_confined};
+
+use crate::snapshot::Image;
 
 /// Replays the journal and mends the file system. A disk that an earlier release made is given a journal.
 pub async fn repair(cell: &Cell, image: &Image, patience: Duration) -> anyhow::Result<()> {

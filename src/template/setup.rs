@@ -4,16 +4,11 @@ use std::{collections::VecDeque, pin::pin, time::Duration};
 
 use anyhow::Context;
 use futures_util::TryStreamExt;
+use torpor_protocol::{Exec, FileAction, FileRequest, Name, Operation, ProcessAction, ProcessRequest};
+use torpor_system::error::{Code, Coded};
 
 use super::{Defaults, E2B_HOME, E2B_USER};
-use crate::{
-    guest::{
-        Endpoint, Output,
-        kernel::CodeContext,
-        protocol::{Exec, FileAction, FileRequest, Name, Operation, ProcessAction, ProcessRequest},
-    },
-    host::error::{Code, Coded},
-};
+use crate::guest::{Endpoint, Output, kernel::CodeContext};
 
 /// How much of a failed command's output its error holds.
 const LAST_WORDS: usize = 2000;

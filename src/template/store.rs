@@ -14,20 +14,18 @@ use std::{
 };
 
 use anyhow::Context;
+use torpor_common::{in_full, lock};
+use torpor_system::{
+    entry::Entry,
+    error::{Code, Coded, warn},
+    fault,
+    id::Id,
+};
 
 use super::{TemplateRecord, fsck, image_of};
-use crate::{
-    host::{
-        entry::Entry,
-        error::{Code, Coded, in_full, warn},
-        fault,
-        id::Id,
-        lock,
-    },
-    snapshot::{
-        Image,
-        fsck::{Findings, Kind},
-    },
+use crate::snapshot::{
+    Image,
+    fsck::{Findings, Kind},
 };
 
 #[derive(Debug)]

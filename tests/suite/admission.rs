@@ -118,8 +118,8 @@ fn a_guest_larger_than_the_budget_is_refused_at_once() {
 
 #[test]
 fn a_full_disk_refuses_early_and_a_failed_pause_loses_nothing() {
-    let Some(disk) = Mount::tmpfs("256m") else { return };
-    let host = Host::on_disk(&disk, Tier::stand_in().unwrap(), "");
+    let disk = Mount::tmpfs("256m");
+    let host = Host::on_disk(&disk, Tier::stand_in(), "");
     host.build_probe("64M");
     let (sandbox, pages) = (host.create(), 4096..8192);
     sandbox.probe().write(pages.clone(), 3);
@@ -225,8 +225,8 @@ fn a_command_whose_client_has_left_evicts_nothing() {
 
 #[test]
 fn snapshots_leave_the_room_that_is_held_for_pauses() {
-    let Some(disk) = Mount::tmpfs("400m") else { return };
-    let host = Host::on_disk(&disk, Tier::stand_in().unwrap(), "admission.disk_reserve = 0");
+    let disk = Mount::tmpfs("400m");
+    let host = Host::on_disk(&disk, Tier::stand_in(), "admission.disk_reserve = 0");
     host.build_probe("32M");
     let fleet: Vec<_> = (0..10).map(|_| host.create()).collect();
     fleet.iter().for_each(|sandbox| sandbox.probe().write(1024..8192, 3));

@@ -20,7 +20,7 @@ fn export(host: &Host, arguments: &[&str]) -> String {
 }
 
 fn everything_moves_whole_or_thin(tier: Tier) {
-    let Some(here) = Host::on(tier.clone(), "") else { return };
+    let here = Host::on(tier.clone(), "");
     let there = Host::stopped(tier.clone(), "");
     there.start();
     let import =

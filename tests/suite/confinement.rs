@@ -10,7 +10,7 @@ use std::{
 use procfs::process::Process;
 use serde_json::json;
 
-use crate::fixture::{Host, Sandbox, Tier, names, skip, stdout, until};
+use crate::fixture::{Host, Sandbox, Tier, names, provided, stdout, until};
 
 tiers!(qemu, real, real_cube: [
     a_vmm_has_its_own_user_and_reaches_only_its_own_files,
@@ -18,11 +18,11 @@ tiers!(qemu, real, real_cube: [
 ]);
 
 /// Any guest will do, so where there is no Linux it is the probe.
-fn host_with(tier: Tier, config: &str) -> Option<Host> {
+fn host_with(tier: Tier, config: &str) -> Host {
     if !tier.is_real || std::env::var_os("TORPOR_TEST_KERNEL").is_some() {
         return Host::on(tier, config);
     }
-    Some(Host::probing(tier, config, "64M"))
+    Host::probing(tier, config, "64M")
 }
 
 /// Whether a shell with the VMM's user, namespaces and working directory succeeds.
@@ -34,10 +34,8 @@ fn could(vmm: i32, script: &str) -> bool {
 }
 
 fn a_vmm_has_its_own_user_and_reaches_only_its_own_files(tier: Tier) {
-    if !nix::unistd::geteuid().is_root() {
-        return skip("only root can give VMMs users of their own").unwrap_or_default();
-    }
-    let Some(host) = host_with(tier, "") else { return };
+    assert!(nix::unistd::geteuid().is_root(), "only root can give VMMs users of their own");
+    let host = host_with(tier, "");
     let (sandbox, other) = (host.create(), host.create());
     sandbox.pause();
     sandbox.resume();
@@ -77,7 +75,7 @@ fn a_vmm_has_its_own_user_and_reaches_only_its_own_files(tier: Tier) {
 
 #[test]
 fn a_vmm_inherits_nothing() {
-    let host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let host = Host::stopped(Tier::stand_in(), "");
     let secret = fs::File::create(host.path("secret")).unwrap();
     let mut serve = host.serve_command();
     // SAFETY: this makes one system call.
@@ -104,12 +102,10 @@ fn a_vmm_inherits_nothing() {
 struct Delegated(PathBuf);
 
 impl Delegated {
-    fn new() -> Option<Self> {
-        let Some(parent) = std::env::var_os("TORPOR_TEST_CGROUP") else {
-            return skip("no cgroup v2 in $TORPOR_TEST_CGROUP; scripts/lab provides one");
-        };
+    fn new() -> Self {
+        let parent = provided("TORPOR_TEST_CGROUP");
         fs::write(Path::new(&parent).join("cgroup.subtree_control"), "+memory +cpu +pids").unwrap();
-        Some(Self(tempfile::tempdir_in(parent).unwrap().keep()))
+        Self(tempfile::tempdir_in(parent).unwrap().keep())
     }
 
     fn of(&self, sandbox: &Sandbox) -> PathBuf {
@@ -124,8 +120,8 @@ impl Drop for Delegated {
 }
 
 fn a_vmm_has_limits_and_an_oom_kill_is_named(tier: Tier) {
-    let Some(cgroup) = Delegated::new() else { return };
-    let Some(host) = host_with(tier, &format!("confinement.cgroup = {:?}", cgroup.0)) else { return };
+    let cgroup = Delegated::new();
+    let host = host_with(tier, &format!("confinement.cgroup = {:?}", cgroup.0));
     let (sandbox, other) = (host.create(), host.create());
     let read = |file| fs::read_to_string(cgroup.of(&sandbox).join(file)).unwrap().trim().to_owned();
     let memory = sandbox.get("")["memory_bytes"].as_u64().unwrap();
@@ -176,10 +172,8 @@ fn what_is_not_in_force_is_said() {
 
 #[test]
 fn what_a_vmm_has_forked_ends_with_it_even_while_no_daemon_runs() {
-    if !nix::unistd::geteuid().is_root() {
-        return skip("only root can give VMMs users of their own").unwrap_or_default();
-    }
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
+    assert!(nix::unistd::geteuid().is_root(), "only root can give VMMs users of their own");
+    let mut host = Host::stopped(Tier::stand_in(), "");
     let (vmm, stand_in) = (host.path("vmm"), host.path("stand-in"));
     fs::copy(crate::fixture::TORPOR, &stand_in).unwrap();
     let script = format!(

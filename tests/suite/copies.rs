@@ -60,7 +60,7 @@ fn a_second_rsync_brings_every_change_and_a_stale_file_is_refused(tier: Tier) {
 }
 
 fn a_live_forks_disk_is_copied_while_the_guest_runs(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("seq 500000 >early; seq 9 >changed; sync");
     let mut writer = host.command(&[
@@ -138,7 +138,7 @@ fn a_copy_leaves_the_original_its_vmms_and_one_without_times_says_so() {
     let original = Host::plain();
     let (running, paused) = (original.create(), original.create());
     paused.pause_and_settle();
-    let copy = Host::stopped(Tier::stand_in().unwrap(), "");
+    let copy = Host::stopped(Tier::stand_in(), "");
     stdout(Command::new("cp").arg("-r").args([&original.state, &copy.state]).output().unwrap());
     copy.fsck(&["--remove-orphans"]);
     copy.start();

@@ -37,7 +37,7 @@ impl Trial {
 
     fn run(&self, tier: Tier) {
         let config = if self.merges { "snapshots.merge_threshold = 0" } else { "" };
-        let Some(host) = Host::on(tier, config) else { return };
+        let host = Host::on(tier, config);
         let origin = host.create();
         origin.run("echo old >mark");
         origin.post("/snapshots", json!({ "name": "old" })).expect(201);
@@ -198,7 +198,7 @@ fn kill(tier: Tier) {
 
 /// An I/O error may cost one sandbox its pause, and a crash any. None may cost a sandbox its state.
 fn shutdown(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let both = [(); 2].map(|()| host.create());
     let once = |fault: Option<(&str, &str)>| {
         let mark = format!("{fault:?}");

@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::fixture::{Host, Tier, refused, torpor, until};
 
 fn stopped(config: &str) -> Host {
-    Host::stopped(Tier::stand_in().unwrap(), config)
+    Host::stopped(Tier::stand_in(), config)
 }
 
 #[test]

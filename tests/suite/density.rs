@@ -99,7 +99,7 @@ fn a_running_sandbox_shares_one_base_with_its_snapshots_and_forks(tier: Tier) {
 /// `TORPOR_AGING_STEPS` makes it longer.
 #[test]
 fn cost_stays_flat_however_many_steps_there_are() {
-    let host = Host::probing(Tier::stand_in().unwrap(), "", "64M");
+    let host = Host::probing(Tier::stand_in(), "", "64M");
     let (sandbox, mut random) = (host.create(), fastrand::Rng::with_seed(1));
     let (steps, mut seeds, mut written) = (setting("TORPOR_AGING_STEPS", 200), vec![0; 2048], 0);
     for seed in 1..=steps {
@@ -150,7 +150,7 @@ fn print_host_ram(sandbox: &Sandbox) {
 }
 
 fn an_episode_and_its_copies_stay_small(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let template = host.get("/v1/templates/default");
     assert_eq!([&template["root_by_dax"], &template["zeroes_freed_memory"]], [true, true]);
     let (sandbox, mut written) = (host.create(), 0);
@@ -186,7 +186,7 @@ fn an_episode_and_its_copies_stay_small(tier: Tier) {
 }
 
 fn a_guest_that_writes_to_its_mapped_root_harms_only_itself(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let ([hostile, other], read) = ([(); 2].map(|()| host.create()), "head -c 16M /dev/pmem0 | md5sum");
     let before = other.run(read);
     let scrawl = "blockdev --setrw /dev/pmem0; dd if=/dev/zero of=/dev/pmem0 bs=1M count=16 oflag=direct";

@@ -27,7 +27,7 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 struct Port(SocketAddr);
 
 fn stopped(address: &str, key: &str) -> Host {
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let mut host = Host::stopped(Tier::stand_in(), "");
     host.arguments = vec!["--e2b-listen".into(), address.into()];
     host.env = vec![(VARIABLE.into(), key.into())];
     host

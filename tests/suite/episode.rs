@@ -30,7 +30,7 @@ pub const STEPS: [(&str, &str); 10] = [
 ];
 
 fn an_episode_has_a_pause_after_every_step(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     for (command, printed) in STEPS {
         assert_eq!(sandbox.run(command), printed, "{command}");
@@ -40,7 +40,7 @@ fn an_episode_has_a_pause_after_every_step(tier: Tier) {
 }
 
 fn streams_cut_by_a_pause_confuse_no_later_request(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     for round in 0..6 {
         // Both ways are full, and the client stops reading.

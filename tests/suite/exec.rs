@@ -13,7 +13,7 @@ tiers!([
 ]);
 
 fn a_command_gets_its_settings_and_gives_its_results(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create_with(json!({ "env": { "A": "sandbox", "B": "sandbox" } }));
     let awkward = "$(id) `id` 'é\" \n;";
     let reply = sandbox.exec(json!({
@@ -42,7 +42,7 @@ fn a_command_gets_its_settings_and_gives_its_results(tier: Tier) {
 
 fn a_timeout_kills_the_group_and_keeps_the_output(tier: Tier) {
     let timeout_s = if tier.is_real { 8 } else { 2 };
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let reply = sandbox
         .exec(json!({ "command": "sleep 1000 & echo $! >pid; echo so far; wait", "timeout_s": timeout_s }));
@@ -55,7 +55,7 @@ fn a_timeout_kills_the_group_and_keeps_the_output(tier: Tier) {
 }
 
 fn commands_run_at_once(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("mkfifo pipe");
     std::thread::scope(|scope| {
@@ -66,7 +66,7 @@ fn commands_run_at_once(tier: Tier) {
 }
 
 fn a_pause_interrupts_a_command_and_the_next_one_works(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     for cycle in 0..3 {
         std::thread::scope(|scope| {
@@ -84,7 +84,7 @@ fn a_pause_interrupts_a_command_and_the_next_one_works(tier: Tier) {
 }
 
 fn files_go_in_and_out_unchanged(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let mut random = fastrand::Rng::with_seed(1);
     let contents: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(700_000).collect();

@@ -33,7 +33,7 @@ mod bare {
 }
 
 fn a_killed_vmm_fails_its_sandbox_and_a_rollback_revives_it(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let (sandbox, unwatched) = (host.create(), host.create());
     sandbox.run("echo kept >file");
     let snapshot = sandbox.snapshot();
@@ -51,7 +51,7 @@ fn a_killed_vmm_fails_its_sandbox_and_a_rollback_revives_it(tier: Tier) {
 }
 
 fn a_damaged_snapshot_is_refused_by_name_and_works_once_mended(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("echo kept >file");
     let (dir, hidden) = (sandbox.pause_and_settle(), host.path("hidden"));
@@ -75,7 +75,7 @@ fn a_damaged_snapshot_is_refused_by_name_and_works_once_mended(tier: Tier) {
 }
 
 fn a_hung_vmm_delays_no_other_and_can_be_killed(tier: Tier) {
-    let Some(host) = Host::on(tier, "timeouts.vmm_call = '1h'") else { return };
+    let host = Host::on(tier, "timeouts.vmm_call = '1h'");
     let (hung, late, other) = (host.create(), host.create(), host.create());
     let late_pid = late.pid();
     signal(hung.pid(), SIGSTOP);
@@ -352,10 +352,10 @@ fn one_corrupt_record_harms_no_other_sandbox() {
 fn another_vmm_refuses_a_snapshot_by_name() {
     let mut host = Host::plain();
     let id = json!({ "id": host.create().pause()["id"] });
-    host.tier = Tier::stand_in_cube().unwrap();
+    host.tier = Tier::stand_in_cube();
     host.crash_and_restart();
     host.sandbox(&id).post("/resume", json!({})).refused(409, "snapshot_incompatible", "made by stand-in 53");
-    host.tier = Tier::stand_in().unwrap();
+    host.tier = Tier::stand_in();
     host.crash_and_restart();
     host.sandbox(&id).resume();
 }

@@ -117,7 +117,7 @@ fn passes(mut from: &TcpStream, mut to: &TcpStream) {
 }
 
 fn connections_reach_the_guest_and_wake_it(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     // The stand-in's own processes do not survive a pause.
     let (dir, _server) = if host.tier.is_real {

@@ -94,7 +94,7 @@ fn a_store_in_good_order_is_clean_with_its_daemon_or_without() {
 
 #[test]
 fn another_directory_is_refused() {
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let mut host = Host::stopped(Tier::stand_in(), "");
     refused(&host.fsck_output(&[]), 1, "No such file");
     host.state = host.path("");
     refused(&host.fsck_output(REMOVE), 1, "not a state directory");

@@ -36,8 +36,8 @@ struct Trial {
 }
 
 impl Trial {
-    fn new(tier: Tier, path: &'static str, body: Value) -> Option<Self> {
-        let disk = Mount::tmpfs("1g")?;
+    fn new(tier: Tier, path: &'static str, body: Value) -> Self {
+        let disk = Mount::tmpfs("1g");
         // Every pause is followed by a merge.
         let host = Host::on_disk(&disk, tier, "admission.disk_reserve = 0\nsnapshots.merge_threshold = 0");
         if host.tier.is_real {
@@ -47,7 +47,7 @@ impl Trial {
         mark(&origin, 1);
         origin.post("/snapshots", json!({ "name": "old" })).expect(201);
         origin.kill();
-        Some(Self { host, disk, method: "POST", path, body, owns_base: false })
+        Self { host, disk, method: "POST", path, body, owns_base: false }
     }
 
     fn limit(&self, options: impl Fn(u64, u64) -> String) {
@@ -213,38 +213,38 @@ fn assert_marked(sandbox: &Sandbox, seed: u64) {
 const EITHER: &[&str] = &["running", "paused"];
 
 fn create(tier: Tier) {
-    Trial::new(tier, "/v1/sandboxes", json!({ "template": "old" })).inspect(|trial| trial.run(&["running"]));
+    Trial::new(tier, "/v1/sandboxes", json!({ "template": "old" })).run(&["running"]);
 }
 
 fn pause_and_merge(tier: Tier) {
-    let Some(trial) = Trial::new(tier, "@/pause", json!({})) else { return };
+    let trial = Trial::new(tier, "@/pause", json!({}));
     trial.run(&["running"]);
     Trial { owns_base: true, ..trial }.run(&["running"]);
 }
 
 fn resume(tier: Tier) {
-    Trial::new(tier, "@/resume", json!({})).inspect(|trial| trial.run(&["paused"]));
+    Trial::new(tier, "@/resume", json!({})).run(&["paused"]);
 }
 
 fn snapshot(tier: Tier) {
-    Trial::new(tier, "@/snapshots", json!({})).inspect(|trial| trial.run(EITHER));
+    Trial::new(tier, "@/snapshots", json!({})).run(EITHER);
 }
 
 fn fork(tier: Tier) {
-    Trial::new(tier, "@/fork", json!({})).inspect(|trial| trial.run(&["running"]));
+    Trial::new(tier, "@/fork", json!({})).run(&["running"]);
 }
 
 fn rollback(tier: Tier) {
-    Trial::new(tier, "@/rollback", json!({ "snapshot": "old" })).inspect(|trial| trial.run(&["running"]));
+    Trial::new(tier, "@/rollback", json!({ "snapshot": "old" })).run(&["running"]);
 }
 
 fn kill(tier: Tier) {
-    let Some(trial) = Trial::new(tier, "@", json!({})) else { return };
+    let trial = Trial::new(tier, "@", json!({}));
     Trial { method: "DELETE", ..trial }.run(EITHER);
 }
 
 fn build(tier: Tier) {
-    let Some(mut trial) = Trial::new(tier, "/v1/templates", json!({})) else { return };
+    let mut trial = Trial::new(tier, "/v1/templates", json!({}));
     let kernel = trial.host.probe_kernel();
     trial.body =
         json!({ "name": "built", "kernel": kernel, "memory": "32M", "boot_wait_s": 0, "replace": true });
@@ -254,7 +254,7 @@ fn build(tier: Tier) {
 
 #[test]
 fn a_root_that_does_not_fit_is_refused_while_it_is_unpacked_or_packed() {
-    let Some(mut trial) = Trial::new(Tier::stand_in().unwrap(), "/v1/templates", json!({})) else { return };
+    let mut trial = Trial::new(Tier::stand_in(), "/v1/templates", json!({}));
     let (host, script) =
         (&trial.host, "mkdir -p root/bin && yes | head -c 48M >root/bin/sh && tar -C root -cf root.tar .");
     crate::fixture::stdout(

@@ -217,7 +217,7 @@ fn floods_are_not_kept_and_others_are_served_meanwhile() {
 
 #[test]
 fn a_guest_that_ends_no_command_ties_up_only_so_many_connections() {
-    let Some(()) = allow_many_files() else { return };
+    allow_many_files();
     let host = Host::plain();
     let sandbox = host.create();
     let guest = Guest::take_over(&sandbox);

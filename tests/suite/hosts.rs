@@ -14,7 +14,7 @@ tiers!(stand_in, real: [core_scheduling_is_as_it_is_set]);
 
 /// A stand-in that the daemon takes for a real VMM.
 fn on_version(version: &str) -> Host {
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let mut host = Host::stopped(Tier::stand_in(), "");
     fs::copy(TORPOR, host.path("stand-in")).unwrap();
     // A script is read with its VMM's rights, where a program is not.
     fs::create_dir(&host.state).unwrap();
@@ -62,8 +62,8 @@ fn a_snapshot_resumes_on_the_vmm_that_saved_it_for_as_long_as_it_is_needed() {
 
 #[test]
 fn a_state_directory_in_ram_is_named() {
-    let Some(mount) = Mount::tmpfs("512M") else { return };
-    let host = Host::on_disk(&mount, Tier::stand_in().unwrap(), "");
+    let mount = Mount::tmpfs("512M");
+    let host = Host::on_disk(&mount, Tier::stand_in(), "");
     let report = host.cli(&[
         "doctor",
         "--config",
@@ -141,7 +141,7 @@ fn after_mounting(script: &str, dir: &Mount, command: &Command) -> Command {
 }
 
 fn qemu_is_found_where_rhel_keeps_it(tier: Tier) {
-    let Some(libexec) = Mount::tmpfs("64M") else { return };
+    let libexec = Mount::tmpfs("64M");
     fs::copy(&tier.vmm, libexec.path().join("qemu-kvm")).unwrap();
     let host = Host::stopped(Tier { vmm: "qemu".into(), ..tier }, "qemu.accelerator = 'tcg'");
     let script = r#"mount --bind "$0" /usr/libexec; PATH=/nonesuch"#;
@@ -152,8 +152,8 @@ fn qemu_is_found_where_rhel_keeps_it(tier: Tier) {
 
 #[test]
 fn the_vmm_is_proved_again_when_kvm_comes_late() {
-    let Some(dev) = Mount::tmpfs("1M") else { return };
-    let host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let dev = Mount::tmpfs("1M");
+    let host = Host::stopped(Tier::stand_in(), "");
     let script = r#"cp -a /dev/null /dev/zero /dev/urandom "$0"; mount --bind "$0" /dev"#;
     host.start_with(after_mounting(script, &dev, &host.serve_command()));
     let proofs = || {

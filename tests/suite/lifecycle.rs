@@ -16,7 +16,7 @@ tiers!([
 ]);
 
 fn state_survives_cycles_and_restarts(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let (running, paused) = (host.create_with(json!({ "env": { "KEPT": "yes" } })), host.create());
     for cycle in 0..3 {
         for sandbox in [&running, &paused] {
@@ -42,7 +42,7 @@ fn state_survives_cycles_and_restarts(tier: Tier) {
 }
 
 fn pause_resume_and_kill_are_idempotent(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let pid = sandbox.pid();
     sandbox.resume();
@@ -54,7 +54,7 @@ fn pause_resume_and_kill_are_idempotent(tier: Tier) {
 }
 
 fn sizes_agree_with_stat(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     assert_eq!(sandbox.get("/snapshot-sizes"), Value::Null);
     for pause_seq in 1..=2 {
@@ -94,7 +94,7 @@ fn sizes_agree_with_stat(tier: Tier) {
 }
 
 fn totals_never_fall(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let read = || {
         let metrics = sandbox.get("/metrics");
@@ -118,7 +118,7 @@ fn totals_never_fall(tier: Tier) {
 }
 
 fn full_snapshots_serve_where_asked_for(tier: Tier) {
-    let Some(host) = Host::on(tier, "snapshots.method = 'full'") else { return };
+    let host = Host::on(tier, "snapshots.method = 'full'");
     assert_eq!(host.get("/v1/health")["snapshot_method"], "full");
     let sandbox = host.create();
     for _ in 0..2 {

@@ -13,7 +13,7 @@ use nix::sys::{
 };
 use serde_json::json;
 
-use crate::fixture::{Host, Reply, Tier, eventually, signal, skip, stdout, until};
+use crate::fixture::{Host, Reply, Tier, eventually, signal, stdout, until};
 
 /// Only so that a test which would hang fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -24,7 +24,7 @@ const KEY: &str = "x-api-key: the-tests-key\r\n";
 /// A daemon with all three listeners, and the addresses of the E2B one and the metrics one.
 fn listening() -> (Host, [String; 2]) {
     let config = "[metrics]\nlisten = '127.0.0.1:0'\n[e2b]\nlisten = '127.0.0.1:0'";
-    let mut host = Host::stopped(Tier::stand_in().unwrap(), config);
+    let mut host = Host::stopped(Tier::stand_in(), config);
     host.env = vec![("TORPOR_E2B_API_KEY".into(), "the-tests-key".into())];
     host.start();
     let address = |words| Some(host.log().split_once(words)?.1.split_once(['/', '\n'])?.0.to_owned());
@@ -85,13 +85,10 @@ pub fn peak_memory(host: &Host) -> u64 {
 }
 
 /// For a test that holds thousands of connections.
-pub fn allow_many_files() -> Option<()> {
+pub fn allow_many_files() {
     let (_, maximum) = getrlimit(RLIMIT_NOFILE).unwrap();
-    if maximum < 8192 {
-        return skip("too few open files are allowed");
-    }
+    assert!(maximum >= 8192, "the hard limit on open files is too low");
     setrlimit(RLIMIT_NOFILE, maximum, maximum).unwrap();
-    Some(())
 }
 
 /// Opens connections until one is refused, with `count` open. An earlier one may take a moment to be let go.
@@ -220,7 +217,7 @@ fn a_form_is_not_kept_in_memory() {
 
 #[test]
 fn a_full_queue_refuses_more_and_a_kill_still_cuts_in() {
-    let Some(()) = allow_many_files() else { return };
+    allow_many_files();
     let host = Host::configured("[timeouts]\nvmm_call = '10m'");
     let (stuck, other) = (host.create(), host.create());
     signal(stuck.pid(), SIGSTOP);
@@ -342,8 +339,8 @@ fn each_change_is_logged_with_its_caller_and_nothing_that_it_held() {
 
 #[test]
 fn a_file_systems_limit_on_links_is_named() {
-    let Some(disk) = crate::fixture::Mount::image("mkfs.ext4") else { return };
-    let host = Host::on_disk(&disk, crate::fixture::Tier::stand_in().unwrap(), "");
+    let disk = crate::fixture::Mount::image("mkfs.ext4");
+    let host = Host::on_disk(&disk, crate::fixture::Tier::stand_in(), "");
     let (first, links) = (host.create(), disk.path().join("links"));
     std::fs::create_dir(&links).unwrap();
     let base = first.dir().join("vm/snapshot/base.mem");

@@ -20,7 +20,7 @@ tiers!(qemu, real, real_cube: [
 ]);
 
 fn three_sandboxes_keep_everything_through_ten_cycles(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandboxes = [(); 3].map(|()| host.create());
     for sandbox in &sandboxes {
         let private = sandbox.get("/metrics")["private_bytes"].as_u64().unwrap();
@@ -54,7 +54,7 @@ fn three_sandboxes_keep_everything_through_ten_cycles(tier: Tier) {
 }
 
 fn forks_have_their_own_random_bytes_the_right_time_and_clean_disks(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let parent = host.create();
     parent.run("mkdir churn; cd churn; (while :; do for n in {1..20}; do head -c 40000 /dev/urandom >$n; done; sync; rm 1*; done) &");
     let busy = parent.fork(1).remove(0);
@@ -82,7 +82,7 @@ fn forks_have_their_own_random_bytes_the_right_time_and_clean_disks(tier: Tier) 
 }
 
 fn users_and_orphans_are_handled(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let reply =
         sandbox.exec(json!({ "command": "echo $(id -un) $HOME $PWD; touch /etc/x", "user": "agent" }));
@@ -100,7 +100,7 @@ fn users_and_orphans_are_handled(tier: Tier) {
 }
 
 fn a_guest_that_goes_down_fails_its_sandbox(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let key = |key| format!("echo {key} >/proc/sysrq-trigger");
     // Like a power-off, this tells each device first.
     let orderly = "python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x1234567)'".into();
@@ -119,7 +119,7 @@ fn a_guest_that_goes_down_fails_its_sandbox(tier: Tier) {
 }
 
 fn a_root_with_another_libc_works_and_a_bad_build_says_why(tier: Tier) {
-    let (Some(host), Some([kernel, _])) = (Host::on(tier, ""), Tier::linux()) else { return };
+    let (host, [kernel, _]) = (Host::on(tier, ""), Tier::linux());
     // A static shell, and no C library at all.
     let root = host.path("root");
     fs::create_dir_all(root.join("bin")).unwrap();

@@ -1,12 +1,8 @@
 //! torpor's behaviour, through the real binary and socket.
 //!
-//! A test named in `tiers!` runs on the stand-in and on real VMMs, and the real ones decide.
+//! A test named in `tiers!` runs on the stand-in and on real VMMs, and the real ones decide. A test fails if the
+//! machine lacks something that it needs, so `scripts/test` selects the tests that can run, and lists the others.
 
-#[macro_use]
-extern crate test_attribute;
-
-#[macro_use]
-mod runner;
 #[macro_use]
 mod fixture;
 
@@ -53,7 +49,3 @@ mod timers;
 mod upkeep;
 mod usage;
 mod vmm;
-
-fn main() -> std::process::ExitCode {
-    runner::main()
-}

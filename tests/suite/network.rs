@@ -52,7 +52,7 @@ fn links() -> usize {
 
 fn a_network_survives_pauses_forks_rollbacks_and_restarts(tier: Tier) {
     on_own_network(|| {
-        let Some(host) = Host::on(tier, &config("")) else { return };
+        let host = Host::on(tier, &config(""));
         let sandbox = online(&host);
         assert_eq!(sandbox.get("")["network"], "outbound");
         assert_online(&sandbox);
@@ -93,7 +93,7 @@ fn a_network_survives_pauses_forks_rollbacks_and_restarts(tier: Tier) {
 
 fn only_the_public_and_the_allowed_are_reached(tier: Tier) {
     on_own_network(|| {
-        let Some(host) = Host::on(tier, &config("")) else { return };
+        let host = Host::on(tier, &config(""));
         let (sandbox, _other) = (online(&host), online(&host));
         // Both ends of both links.
         let links = ["198.19.0.0", "198.19.0.1", "198.19.0.2", "198.19.0.3"];

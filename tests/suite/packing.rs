@@ -29,7 +29,7 @@ fn ram(sandbox: &Sandbox) -> Option<u64> {
 fn a_crash_or_a_failure_at_any_step_of_packing_loses_nothing(tier: Tier) {
     for base in ["shared", "own"] {
         let config = if base == "own" { "snapshots.merge_threshold = 0" } else { "" };
-        let host = Host::on(tier.clone(), config).unwrap();
+        let host = Host::on(tier.clone(), config);
         let trial = |fault: Option<(&str, &str)>| {
             host.configure(config);
             host.crash_and_restart();

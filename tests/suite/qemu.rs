@@ -53,7 +53,7 @@ fn a_daemon_does_not_emulate_unasked(tier: Tier) {
 }
 
 fn the_hardware_is_pinned_and_runs_todays_wheels(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let levels = sandbox.run("/lib64/ld-linux-x86-64.so.2 --help");
     assert!(levels.contains("x86-64-v2 (supported"), "{levels}");
@@ -75,7 +75,7 @@ fn the_hardware_is_pinned_and_runs_todays_wheels(tier: Tier) {
 }
 
 fn no_ram_is_set_aside_for_bounce_buffers(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let log = host.create().run("dmesg");
     assert!(log.contains("Kernel command line") && !log.contains("software IO TLB: mapped"), "{log}");
 }
@@ -84,7 +84,7 @@ fn another_vmms_snapshot_is_refused_by_name(qemu: Tier) {
     let mut host = Host::probing(qemu.clone(), "", "32M");
     let name = host.get("/v1/health")["vmm"].as_str().unwrap().to_owned();
     let mut paused: Vec<Value> = Vec::new();
-    for next in [Tier::stand_in().unwrap(), qemu] {
+    for next in [Tier::stand_in(), qemu] {
         paused.push(host.create().pause());
         host.stop(SIGTERM);
         host.tier = next;
@@ -101,7 +101,7 @@ fn another_vmms_snapshot_is_refused_by_name(qemu: Tier) {
 
 fn a_sandbox_needs_no_root_and_no_device(tier: Tier) {
     const NOBODY: u32 = 65534;
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     if nix::unistd::geteuid().is_root() {
         host.stop(SIGTERM);
         // The templates are links to those that other tests use, and the program may be in root's home.
@@ -126,7 +126,7 @@ fn a_sandbox_needs_no_root_and_no_device(tier: Tier) {
 }
 
 fn the_demo_counts_in_ram_on_real_guests(tier: Tier) {
-    let (dir, Some([kernel, root])) = (tempfile::tempdir().unwrap(), Tier::linux()) else { return };
+    let (dir, [kernel, root]) = (tempfile::tempdir().unwrap(), Tier::linux());
     let mut demo = torpor();
     demo.args(["demo", "--json", "--kernel", &kernel, "--root", &root, "--vmm"]).arg(&tier.vmm);
     let demo = demo.env("TMPDIR", dir.path()).output().unwrap();

@@ -8,7 +8,7 @@ use crate::fixture::{Host, Tier};
 tiers!(qemu, real: [a_file_call_has_its_users_rights]);
 
 fn a_file_call_has_its_users_rights(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run(
         "cd /; mkdir -m 700 tests; mkdir -m 1777 sticky; mkdir -m 755 fixed; mkdir -m 770 team; ln -s tests/key link

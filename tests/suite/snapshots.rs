@@ -9,7 +9,7 @@ use crate::fixture::{Host, Mount, Tier, names, stdout};
 tiers!([a_snapshot_is_a_template_that_outlives_its_sandbox, a_rollback_restores_the_disk, forks_diverge]);
 
 fn a_snapshot_is_a_template_that_outlives_its_sandbox(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create_with(json!({ "env": { "KEPT": "yes" } }));
     sandbox.run("echo one >file");
     let snapshot = sandbox.post("/snapshots", json!({ "name": "warm" })).expect(201);
@@ -29,7 +29,7 @@ fn a_snapshot_is_a_template_that_outlives_its_sandbox(tier: Tier) {
 }
 
 fn a_rollback_restores_the_disk(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("echo one >file");
     sandbox.pause();
@@ -52,7 +52,7 @@ fn a_rollback_restores_the_disk(tier: Tier) {
 }
 
 fn forks_diverge(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let parent = host.create_with(json!({ "metadata": { "team": "a" } }));
     parent.run("echo shared >file");
     let pid = parent.pid();
@@ -128,9 +128,9 @@ fn a_fork_leaves_its_parents_log_and_sockets_alone(tier: Tier) {
 
 #[test]
 fn the_sizes_of_ten_forks_on_xfs_agree_with_the_drop_in_free_space() {
-    let Some(xfs) = Mount::image("mkfs.xfs -m reflink=1") else { return };
+    let xfs = Mount::image("mkfs.xfs -m reflink=1");
     let free = || xfs.free();
-    let host = Host::on_disk(&xfs, Tier::stand_in().unwrap(), "snapshots.merge_threshold = 0");
+    let host = Host::on_disk(&xfs, Tier::stand_in(), "snapshots.merge_threshold = 0");
     host.build_probe("64M");
     let parent = host.create();
     parent.probe().write(4096..8192, 1);

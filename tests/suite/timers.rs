@@ -93,7 +93,7 @@ fn a_crash_during_a_long_use_does_not_kill_early() {
 }
 
 fn the_clock_that_timeouts_go_by_stands_still_during_a_pause(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     // A guest that goes by the TSC would pass whatever the VMM did.
     let uptime =

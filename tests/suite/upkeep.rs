@@ -14,7 +14,7 @@ mod linux {
 }
 
 fn a_shutdown_pauses_every_sandbox(tier: Tier) {
-    let Some(host) = Host::on(tier, "admission.io_slots = 1") else { return };
+    let host = Host::on(tier, "admission.io_slots = 1");
     let all = [(); 3].map(|()| host.create());
     all.iter().for_each(|sandbox| drop(sandbox.run(&format!("echo {} >mark", sandbox.id))));
     all[0].pause();
@@ -27,7 +27,7 @@ fn a_shutdown_pauses_every_sandbox(tier: Tier) {
 }
 
 fn a_reboot_keeps_the_files(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create_with(json!({ "env": { "GIVEN": "yes" } }));
     sandbox.exec(json!({ "command": "echo kept >mark; held=yes", "session": "s" }));
     sandbox.pause();
@@ -37,7 +37,7 @@ fn a_reboot_keeps_the_files(tier: Tier) {
 }
 
 fn a_guest_that_panicked_shows_its_trace_and_gives_back_its_files(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run(r"echo kept >mark; rm /usr/bin/git; sync; printf 'before\033[2J\n' >/dev/console");
     sandbox.pause();

@@ -10,7 +10,7 @@ use crate::fixture::{Host, Mount, Sandbox, Tier, setting, stdout};
 fn run_history(disk: &Mount, used: impl Fn(&Host) -> u64, slack: u64) {
     let host = Host::on_disk(
         disk,
-        Tier::stand_in().unwrap(),
+        Tier::stand_in(),
         "snapshots.merge_threshold = '12M'\nadmission.disk_reserve = 0",
     );
     let mut random = fastrand::Rng::with_seed(setting("TORPOR_MODEL_SEED", 1));
@@ -64,17 +64,15 @@ fn run_history(disk: &Mount, used: impl Fn(&Host) -> u64, slack: u64) {
 #[test]
 fn sizes_agree_with_du_on_ext4() {
     let du = |host: &Host| stdout(Command::new("du").arg("-sB1").arg(&host.state).output().unwrap());
-    if let Some(disk) = Mount::image("mkfs.ext4") {
-        run_history(&disk, |host| du(host).split('\t').next().unwrap().parse().unwrap(), 0);
-    }
+    let disk = Mount::image("mkfs.ext4");
+    run_history(&disk, |host| du(host).split('\t').next().unwrap().parse().unwrap(), 0);
 }
 
 #[test]
 fn sizes_agree_with_free_space_on_xfs() {
-    if let Some(disk) = Mount::image("mkfs.xfs -m reflink=1") {
-        let empty = disk.free();
-        run_history(&disk, |_| empty - disk.free(), 256 << 10);
-    }
+    let disk = Mount::image("mkfs.xfs -m reflink=1");
+    let empty = disk.free();
+    run_history(&disk, |_| empty - disk.free(), 256 << 10);
 }
 
 #[test]

@@ -13,6 +13,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use torpor_system::{
+    blocking,
+    error::{Code, Coded},
+};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
@@ -22,10 +26,6 @@ use crate::{
         error::Reply,
         extract::{Query, Sandbox, Segment},
         wire::ImportReply,
-    },
-    host::{
-        blocking,
-        error::{Code, Coded},
     },
     sandbox::{Imported, Subject},
 };

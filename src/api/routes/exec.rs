@@ -7,6 +7,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::{ReaderStream, StreamReader};
+use torpor_protocol::DATA_BYTES;
+use torpor_system::error::{Code, Coded};
 use utoipa_axum::routes;
 
 use super::{
@@ -19,8 +21,7 @@ use crate::{
         extract::{self, Body, Sandbox},
         wire::{ExecLine, ExecReply, ExecRequest, LARGEST_JSON},
     },
-    guest::{Output, protocol::DATA_BYTES},
-    host::error::{Code, Coded},
+    guest::Output,
 };
 
 pub fn routes() -> Router {

@@ -10,6 +10,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, TryStreamExt};
+use torpor_protocol::{FileAction, FileEntry, Name};
+use torpor_system::error::{Code, Coded};
 use utoipa_axum::routes;
 
 use super::{Router, json_array};
@@ -19,11 +21,7 @@ use crate::{
         extract::{Query, Sandbox},
         wire::FileQuery,
     },
-    guest::{
-        Listing, Upload,
-        protocol::{FileAction, FileEntry, Name},
-    },
-    host::error::{Code, Coded},
+    guest::{Listing, Upload},
 };
 
 pub fn routes() -> Router {

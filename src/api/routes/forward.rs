@@ -6,6 +6,7 @@ use axum::{body::Body, extract::State, response::Response};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
+use torpor_system::error::{Code, Coded};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
@@ -17,7 +18,6 @@ use crate::{
     },
     backend::Backend,
     guest::Flow,
-    host::error::{Code, Coded},
 };
 
 #[derive(Deserialize, IntoParams)]

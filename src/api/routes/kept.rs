@@ -9,8 +9,10 @@ use axum::{
 };
 use bytes::Bytes;
 use serde_json::{Value, json};
+use torpor_protocol::Exit;
+use torpor_system::allowance::Allowance;
 
-use crate::{api::wire::KEPT_OUTPUT, guest::protocol::Exit, host::allowance::Allowance};
+use crate::api::wire::KEPT_OUTPUT;
 
 pub const STDOUT: usize = 0;
 pub const STDERR: usize = 1;
@@ -77,9 +79,9 @@ fn escaped(mut rest: Bytes) -> impl Iterator<Item = String> + Clone {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use torpor_fuzz::{config, mutated};
 
     use super::*;
-    use crate::host::mutation::{config, mutated};
 
     proptest! {
         #![proptest_config(config())]

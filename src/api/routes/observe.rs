@@ -11,12 +11,12 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http_body_util::BodyExt;
+use torpor_system::blocking;
 use utoipa_axum::routes;
 
 use super::{Router, Service};
 use crate::{
     api::{error::Reply, extract::Segment},
-    host::blocking,
     metrics::OPERATIONS,
     observe::{self, Ask, Reading, cube},
 };

@@ -3,6 +3,12 @@
 use axum::{Json, http::StatusCode, response::Response};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use torpor_protocol::{ProcessAction, ProcessInfo, SessionInfo, TerminalSize};
+use torpor_system::{
+    LONGEST_WAIT,
+    error::{Code, Coded},
+    id::Id,
+};
 use utoipa_axum::routes;
 
 use super::{Router, json_lines};
@@ -12,15 +18,7 @@ use crate::{
         extract::{self, Body, Query, Sandbox, Segment},
         wire::{self, InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
     },
-    guest::{
-        Output,
-        protocol::{ProcessAction, ProcessInfo, SessionInfo, TerminalSize},
-    },
-    host::{
-        LONGEST_WAIT,
-        error::{Code, Coded},
-        id::Id,
-    },
+    guest::Output,
     sandbox::Reading,
 };
 

@@ -1,6 +1,7 @@
 //! A sandbox's lifecycle and figures.
 
 use axum::{Json, extract::State, http::StatusCode, response::Response};
+use torpor_system::error::Code;
 use utoipa_axum::routes;
 
 use super::{Router, Service, json_array};
@@ -14,7 +15,6 @@ use crate::{
         },
     },
     backend::{Logs, SnapshotSizes},
-    host::error::Code,
     metrics::Metrics,
     sandbox::SandboxInfo,
 };

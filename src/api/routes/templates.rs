@@ -5,6 +5,7 @@ use axum::{
     extract::{ConnectInfo, State},
     http::StatusCode,
 };
+use torpor_system::error::Code;
 use utoipa_axum::routes;
 
 use super::{Router, Service};
@@ -15,7 +16,6 @@ use crate::{
         extract::{Body, Segment},
         wire::{Template, TemplateRequest},
     },
-    host::error::Code,
     snapshot::Sizes,
 };
 

@@ -3,15 +3,13 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-
-use crate::{
-    host::{
-        error::{Code, Coded},
-        size::Size,
-    },
-    net::Network,
-    template::{CODE_INTERPRETER, Debian, Flavour, Recipe},
+use torpor_system::{
+    error::{Code, Coded},
+    size::Size,
 };
+use torpor_vmm::net::Network;
+
+use crate::template::{CODE_INTERPRETER, Debian, Flavour, Recipe};
 
 /// Paths are on the daemon's host.
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]

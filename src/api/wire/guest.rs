@@ -1,13 +1,11 @@
 //! Requests for a guest's commands and files.
 
 use serde::{Deserialize, Serialize};
+use torpor_protocol::{Env, Exec, Exit, InSession, Start};
+use torpor_system::error::{Code, Coded};
 use utoipa::{IntoParams, ToSchema};
 
 use super::seconds;
-use crate::{
-    guest::protocol::{Env, Exec, Exit, InSession, Start},
-    host::error::{Code, Coded},
-};
 
 /// Linux takes no single argument or variable of 128 KiB or more, and the agent adds a few words.
 const LONGEST_ARGUMENT: usize = 127 << 10;

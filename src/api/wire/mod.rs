@@ -3,11 +3,18 @@
 mod build;
 mod guest;
 mod process;
-mod schema;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use torpor_protocol::Env;
+use torpor_system::{
+    LONGEST_WAIT,
+    error::{Code, Coded},
+    id::Id,
+    size::Size,
+};
+use torpor_vmm::{STAND_IN, jail::Measure, net::Network};
 use utoipa::ToSchema;
 
 use self::guest::check_env;
@@ -21,20 +28,10 @@ use crate::{
         Backend,
         cape::{self, MOST_MEMORY, MOST_UNITS},
     },
-    guest::protocol::Env,
-    host::{
-        LONGEST_WAIT,
-        error::{Code, Coded},
-        id::Id,
-        size::Size,
-    },
-    jail::Measure,
-    net::Network,
     sandbox::{IdleAction, Labels, Spec, StateName, TimerChanges},
     scheduler::Usage,
     snapshot::Method,
     template,
-    vmm::STAND_IN,
 };
 
 pub const LARGEST_JSON: usize = 1 << 20;
@@ -212,7 +209,7 @@ pub struct Health {
     /// The VMM's name and version.
     pub vmm: Option<String>,
     /// Null for the stand-in, and while the VMM is unusable.
-    pub accelerator: Option<crate::vmm::Accelerator>,
+    pub accelerator: Option<torpor_vmm::Accelerator>,
     pub snapshot_method: Option<Method>,
     /// Why the VMM is unusable, why it takes full snapshots, what emulation costs, or that it is the stand-in.
     pub warning: Option<String>,

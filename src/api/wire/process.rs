@@ -2,13 +2,11 @@
 
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
+use torpor_protocol::{Env, Exit, ProcessInfo, Start, TerminalSize};
+use torpor_system::error::{Code, Coded};
 use utoipa::{IntoParams, ToSchema};
 
 use super::ExecRequest;
-use crate::{
-    guest::protocol::{Env, Exit, ProcessInfo, Start, TerminalSize},
-    host::error::{Code, Coded},
-};
 
 /// The first six fields are an `ExecRequest`'s. A timeout counts only the time that the sandbox runs.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]

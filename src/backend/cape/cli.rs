@@ -5,17 +5,14 @@ use std::{fmt, io, path::Path};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
+use torpor_protocol::Env;
+use torpor_system::{blocking, durable, error::Code, fault, output::tame};
 
 use super::{
     order::Order,
     process::{self, Finished, Running},
     settings::{Account, Settings},
     token::Token,
-};
-use crate::{
-    guest::protocol::Env,
-    host::output::tame,
-    host::{blocking, durable, error::Code, fault},
 };
 
 const FINAL_STATES: [&str; 6] = ["COMPLETED", "FAILED", "CANCELLED", "EXPIRED", "LOST", "INFEASIBLE"];
@@ -293,9 +290,9 @@ mod tests {
     use std::{io::Write, os::unix::process::ExitStatusExt, process::ExitStatus};
 
     use proptest::prelude::*;
+    use torpor_fuzz::{config, mutated};
 
     use super::*;
-    use crate::host::mutation::{config, mutated};
 
     const TOKEN: &str = "s3cr3t-t0ken";
 

@@ -35,6 +35,14 @@ use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker},
 };
+use torpor_protocol::{Abilities, Env, Secret};
+use torpor_system::{
+    blocking, durable,
+    entry::Entry,
+    error::{Code, stopping, warn},
+    fault,
+    id::Id,
+};
 
 pub use self::{
     check::check,
@@ -50,19 +58,6 @@ use self::{
     settings::Account,
 };
 use super::{Guest, Machine, State, Status};
-use crate::{
-    guest::{
-        Secret,
-        protocol::{Abilities, Env},
-    },
-    host::{
-        blocking, durable,
-        entry::Entry,
-        error::{Code, stopping, warn},
-        fault,
-        id::Id,
-    },
-};
 
 /// Stands where a microVM has the name of its VMM.
 pub const NAME: &str = "cape";

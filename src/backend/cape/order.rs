@@ -1,8 +1,7 @@
 //! What a client asks of CAPE.
 
 use serde::{Deserialize, Serialize};
-
-use crate::host::size::Size;
+use torpor_system::size::Size;
 
 /// Of GPUs and of cores.
 pub const MOST_UNITS: u32 = 4096;

@@ -6,7 +6,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use crate::host::{error::Code, lock};
+use torpor_common::lock;
+use torpor_system::error::Code;
 
 pub struct Ports {
     range: RangeInclusive<u16>,

@@ -10,17 +10,19 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::{
-    sys::signal::{SIGKILL, killpg},
+    sys::{
+        memfd::{MFdFlags, memfd_create},
+        signal::{SIGKILL, killpg},
+    },
     unistd::Pid,
 };
 use tokio::{
     process::{Child, Command},
     time::timeout,
 };
-
-use crate::host::{blocking, process::Process, size::in_memory};
+use torpor_common::in_memory;
+use torpor_system::{blocking, process::Process};
 
 /// A process that is stuck in the kernel outlasts SIGKILL. The runtime reaps it when it does end.
 const REAP_WAIT: Duration = Duration::from_secs(5);

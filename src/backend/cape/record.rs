@@ -4,17 +4,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
+use torpor_protocol::Secret;
+use torpor_system::{
+    durable::{self, Plausible, Stored},
+    entry::Entry,
+    id::Id,
+};
 
 use super::{cli::RequestId, order::Order};
-use crate::{
-    guest::Secret,
-    host::{
-        durable::{self, Plausible, Stored},
-        entry::Entry,
-        id::Id,
-    },
-    snapshot::fsck::Findings,
-};
+use crate::snapshot::fsck::Findings;
 
 /// Durable before anything that it names exists. The default stands for one that is damaged.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -11,6 +11,10 @@ use std::{
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, task::block_in_place, time::sleep};
+use torpor_common::{files, in_full, lock};
+use torpor_protocol::Env;
+use torpor_system::{blocking, durable, entry::Entry, error::Code, fault, id::Id, jobs};
+use utoipa::ToSchema;
 
 use super::{
     Pool,
@@ -19,31 +23,26 @@ use super::{
     settings::Account,
     workload,
 };
-use crate::{
-    guest::protocol::Env,
-    host::{
-        blocking, durable,
-        entry::Entry,
-        error::{Code, in_full},
-        fault,
-        id::Id,
-        jobs, lock,
-    },
-};
 
 /// The wait between two tries at a cancel doubles up to this.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 /// A sandbox's CAPE request.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = CapeRequest)]
 pub struct Standing {
+    /// Identifies the request at the controller even where its id is unknown.
     pub session_key: String,
     pub task_id: String,
     pub request_id: Option<String>,
+    /// CAPE's word for it at the last poll, such as `QUEUED`.
     pub state: Option<String>,
     pub gpus: u32,
+    /// The node's address, once the workload has answered.
     pub node: Option<String>,
     pub port: u16,
+    /// On the node.
+    #[schema(value_type = String)]
     pub workspace: PathBuf,
 }
 
@@ -158,7 +157,7 @@ impl Request {
 
     fn learn(&self, id: RequestId) -> io::Result<()> {
         self.update(|record| record.request = Some(id))?;
-        durable::remove(&self.receipt())
+        files::remove(&self.receipt())
     }
 
     /// Waits for the workload to answer. `obstacle` always says what is being waited for.

@@ -10,9 +10,9 @@ use std::{
 use anyhow::{Context, ensure};
 use hyper::Uri;
 use serde::{Deserialize, Deserializer, de::Error};
+use torpor_system::{LONGEST_WAIT, error::Code, from_home, size::Size};
 
 use super::{MOST_MEMORY, MOST_UNITS};
-use crate::host::{LONGEST_WAIT, error::Code, from_home, size::Size};
 
 pub(super) const TOKEN_VARIABLE: &str = "CAPE_TOKEN";
 

@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use torpor_system::error::Code;
 
 use super::settings::{Settings, TOKEN_VARIABLE, variable};
-use crate::host::error::Code;
 
 const LONGEST: usize = 16 << 10;
 

@@ -17,16 +17,15 @@ use fs_err as fs;
 use http_body_util::Empty;
 use hyper::Uri;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use torpor_common::files;
+use torpor_protocol::Env;
 
 use super::{
     cli::{Bind, Launch},
     record::RequestRecord,
     settings::Settings,
 };
-use crate::{
-    guest::{Endpoint, protocol::Env},
-    host::durable,
-};
+use crate::guest::Endpoint;
 
 /// Tells a bundle where to listen.
 pub const PORT_VARIABLE: &str = "AGENTIX_BIND_PORT";
@@ -56,8 +55,8 @@ pub fn furnish(record: &RequestRecord, session_key: &str, agent: &Path) -> anyho
 /// Without its meta directory a queued workload does not start, and a running agent exits.
 pub fn clear(record: &RequestRecord) -> io::Result<()> {
     // The workload may be adding to it.
-    (0..5).fold(durable::remove(&record.meta_dir), |removed, _| {
-        removed.or_else(|_| durable::remove(&record.meta_dir))
+    (0..5).fold(files::remove(&record.meta_dir), |removed, _| {
+        removed.or_else(|_| files::remove(&record.meta_dir))
     })
 }
 
@@ -127,9 +126,9 @@ pub async fn probe(record: &RequestRecord, url: &str) -> anyhow::Result<()> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use torpor_fuzz::{config, mutated};
 
     use super::*;
-    use crate::host::mutation::{config, mutated};
 
     #[test]
     fn no_part_of_a_marker_is_taken_for_the_whole() {

@@ -5,15 +5,14 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::OptionFuture;
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
+use torpor_system::error::{Code, warn};
+use torpor_vmm::{Vmm, net::Network};
 
 use super::MicroVm;
 use crate::{
     backend::Stall,
     guest::{Endpoint, Flushed},
-    host::error::{Code, warn},
-    net::Network,
     scheduler::Reserve,
-    vmm::Vmm,
 };
 
 /// Nothing signals that a host would now take a write that it has refused.

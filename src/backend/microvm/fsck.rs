@@ -6,13 +6,13 @@ use std::{
 };
 
 use anyhow::ensure;
+use torpor_system::{
+    durable::{self, Plausible},
+    process::Identity,
+};
 
 use super::record::{Claim, MachineRecord};
 use crate::{
-    host::{
-        durable::{self, Plausible},
-        process::Identity,
-    },
     metrics::Meter,
     snapshot::{
         Image, Part,

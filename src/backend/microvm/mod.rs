@@ -13,28 +13,28 @@ use async_trait::async_trait;
 use futures_util::future::OptionFuture;
 use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
+use torpor_common::{files, in_full};
+use torpor_protocol::Abilities;
+use torpor_system::{
+    blocking,
+    durable::{self, LoadError},
+    entry::Entry,
+    error::{Code, Coded, warn},
+    id::Id,
+    process::Process,
+    size::Size,
+};
+use torpor_vmm::{Release, Vmm, jail::Cell, net::Network};
 
 use self::record::{Claim, MachineRecord, RunRecord};
 use super::{Guest, Journal, Machine, SnapshotSizes, Stall, State, Status};
 use crate::{
-    guest::{Endpoint, protocol::Abilities},
-    host::{
-        blocking,
-        durable::{self, LoadError},
-        entry::Entry,
-        error::{Code, Coded, in_full, warn},
-        id::Id,
-        process::Process,
-        size::Size,
-    },
-    jail::Cell,
+    guest::Endpoint,
     launcher::Launcher,
     metrics::Meter,
-    net::Network,
     scheduler::{Amounts, Needs, Resource, Scheduler, Share},
     snapshot::{self, Image, ProvenVmm, Sums, Unsynced},
     template::{Draft, Template, VmProfile},
-    vmm::{Release, Vmm},
 };
 
 /// What all microVMs on this host share.
@@ -185,9 +185,9 @@ impl MicroVm {
 
     /// Removes what a crash left beside the image. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
-        durable::remove(self.spare_image().dir())?;
-        durable::remove(&durable::draft_of(&self.image.dir().with_file_name(super::journal::FILE)))?;
-        durable::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
+        files::remove(self.spare_image().dir())?;
+        files::remove(&durable::draft_of(&self.image.dir().with_file_name(super::journal::FILE)))?;
+        files::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
         if self.state != State::Paused {
             return self.image.sweep_drafts();
         }
@@ -266,7 +266,7 @@ pub fn release_in(dir: &std::path::Path) -> Result<Option<Release>, LoadError> {
 /// Gives an error from the VMM or the guest its code, unless it has one.
 fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
     let code = match Coded::from(&error).code {
-        Code::Internal if error.is::<crate::vmm::Error>() => Code::VmmFailed,
+        Code::Internal if error.is::<torpor_vmm::Error>() => Code::VmmFailed,
         Code::Internal if error.is::<crate::guest::Error>() => Code::GuestFailed,
         code => code,
     };

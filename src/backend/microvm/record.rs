@@ -3,13 +3,13 @@
 use std::{io, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use torpor_system::{
+    durable::{self, LoadError, Stored},
+    process::Identity,
+};
 
 use crate::{
     backend::SnapshotSizes,
-    host::{
-        durable::{self, LoadError, Stored},
-        process::Identity,
-    },
     metrics::Totals,
     snapshot::{Image, ProvenVmm, Sums},
     template::VmProfile,

@@ -7,6 +7,12 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use torpor_common::files;
+use torpor_system::{
+    blocking, durable,
+    error::{Code, Coded, warn},
+    fault,
+};
 
 use super::{
     MicroVm,
@@ -14,11 +20,6 @@ use super::{
 };
 use crate::{
     backend::{Machine, State},
-    host::{
-        blocking, durable,
-        error::{Code, Coded, warn},
-        fault,
-    },
     scheduler::Needs,
     snapshot::{self, Facts, Part},
     template::{self, Payload, Progress, Template, VmProfile},
@@ -38,7 +39,7 @@ impl MicroVm {
         self.meter.update().await;
         let _held = (scheduler.hold_disk(snapshot.image().copy_cost())?, scheduler.slot().await);
         let copied = blocking(move || {
-            durable::remove(spare.dir())?;
+            files::remove(spare.dir())?;
             snapshot.image().clone_to(&spare)?;
             snapshot::verify(&spare)?;
             snapshot::prepare(&spare, &proven, threshold)?;
@@ -108,7 +109,7 @@ impl MicroVm {
         let (launcher, scheduler, patience) =
             (&self.host.launcher, &self.host.scheduler, self.host.boot_patience);
         let (image, spare, slot) = (self.image.clone(), self.spare_image(), scheduler.slot().await);
-        blocking(move || durable::remove(spare.dir()).and_then(|()| image.share_disks(&spare))).await?;
+        blocking(move || files::remove(spare.dir()).and_then(|()| image.share_disks(&spare))).await?;
         drop(slot);
         fault::step("reboot.copied")?;
         let spare = self.spare_image();
@@ -148,7 +149,7 @@ impl MicroVm {
             (self.state, self.chore) = (State::Paused, None);
         }
         let spare = self.spare_image();
-        let removed = blocking(move || durable::remove(spare.dir())).await;
+        let removed = blocking(move || files::remove(spare.dir())).await;
         warn(removed, "cannot remove a spare image until the next start");
         swapped.map(drop)
     }

@@ -1,6 +1,7 @@
 //! Saving a machine: to pause it, and to copy it.
 
 use tokio_util::sync::CancellationToken;
+use torpor_system::{blocking, error::warn, fault};
 
 use super::{
     Chore, MicroVm,
@@ -8,7 +9,6 @@ use super::{
 };
 use crate::{
     backend::{SnapshotSizes, State},
-    host::{blocking, error::warn, fault},
     snapshot::{self, Facts, Image, ProvenVmm, Unsynced},
     template::Draft,
 };

@@ -1,6 +1,13 @@
 //! Getting a guest to answer: from a template, from a pause, or from an earlier daemon.
 
 use anyhow::Context;
+use torpor_system::{
+    blocking,
+    error::{Code, Coded, HostFault, warn},
+    fault,
+    id::Id,
+};
+use torpor_vmm::{Starter, VmState, net::Network};
 
 use super::{
     Chore, MicroVm,
@@ -9,15 +16,7 @@ use super::{
 use crate::{
     backend::{Machine, State},
     guest::Endpoint,
-    host::{
-        blocking,
-        error::{Code, Coded, HostFault, warn},
-        fault,
-        id::Id,
-    },
-    net::Network,
     snapshot::{self, ProvenVmm},
-    vmm::{Starter, VmState},
 };
 
 const AMNESIA: &str =

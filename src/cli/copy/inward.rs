@@ -15,16 +15,14 @@ use axum::body::Body;
 use fs_err as fs;
 use hyper::Method;
 use tokio_util::io::ReaderStream;
+use torpor_common::files::CAPABILITIES;
+use torpor_protocol::{DATA_BYTES, FileEntry};
+use torpor_system::{
+    error::{Code, Coded},
+    output,
+};
 
 use super::{Guest, at, last_name};
-use crate::{
-    guest::protocol::{DATA_BYTES, FileEntry},
-    host::{
-        error::{Code, Coded},
-        filesystem::CAPABILITIES,
-        output,
-    },
-};
 
 /// What a directory's owner needs in order to fill it.
 const OWNER: u32 = 0o700;

@@ -13,12 +13,10 @@ use anyhow::bail;
 use axum::body::Body;
 use hyper::Method;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use torpor_system::{error::Coded, id::Id};
 
 use super::{Context, select::resolve};
-use crate::{
-    api::{Answer, Client},
-    host::{error::Coded, id::Id},
-};
+use crate::api::{Answer, Client};
 
 #[derive(clap::Args)]
 #[command(

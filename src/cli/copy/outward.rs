@@ -15,12 +15,11 @@ use fs_err as fs;
 use nix::sys::stat::Mode;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::StreamReader;
+use torpor_common::files::set_modified;
+use torpor_protocol::{FileEntry, FileKind};
+use torpor_system::output;
 
 use super::{Guest, last_name};
-use crate::{
-    guest::protocol::{FileEntry, FileKind},
-    host::{filesystem::set_modified, output},
-};
 
 /// A guest's program must not run on the host with the rights of whoever copied it.
 const WITHOUT_SET_ID: u32 = 0o1777;

@@ -3,12 +3,10 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use serde::Serialize;
+use torpor_system::{id::Id, output, size::Size};
+use torpor_vmm::Accelerator;
 
-use crate::{
-    backend::SnapshotSizes,
-    host::{id::Id, output, size::Size},
-    vmm::Accelerator,
-};
+use crate::backend::SnapshotSizes;
 
 #[derive(Default, Serialize)]
 pub struct Findings {

@@ -9,14 +9,12 @@ use std::path::PathBuf;
 use anyhow::{anyhow, bail};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
+use torpor_system::output;
+use torpor_vmm::{Kvm, Program};
 
 use self::stage::Stage;
 use super::{serve::program, template};
-use crate::{
-    api::wire::TemplateRequest,
-    host::output,
-    vmm::{Kvm, Program},
-};
+use crate::api::wire::TemplateRequest;
 
 const REAL_THING: &str =
     "for real guests, install QEMU and mmdebstrap, or run `scripts/quickstart` in torpor's source";
@@ -77,7 +75,7 @@ impl Demo {
                 }
             }
         }
-        output::note(format_args!("no real microVMs, so the {} will do; {REAL_THING}", crate::vmm::STAND_IN));
+        output::note(format_args!("no real microVMs, so the {} will do; {REAL_THING}", torpor_vmm::STAND_IN));
         Ok((Stage::open("sim".as_ref()).await?, None))
     }
 
@@ -93,7 +91,7 @@ impl Demo {
         let obstacle = match stage.health.accelerator {
             None => stage.health.warning.clone(),
             Some(accelerator) => {
-                Kvm::find().obstacle().filter(|_| accelerator == crate::vmm::Accelerator::Kvm)
+                Kvm::find().obstacle().filter(|_| accelerator == torpor_vmm::Accelerator::Kvm)
             }
         };
         if let Some(obstacle) = obstacle {

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, ensure};
 use serde_json::json;
+use torpor_system::{id::Id, output};
 
 use super::{
     findings::{Cost, Findings},
@@ -9,7 +10,6 @@ use super::{
 };
 use crate::{
     api::{Client, wire::ExecReply},
-    host::{id::Id, output},
     metrics::Metrics,
     sandbox::{SandboxInfo, StateName},
 };

@@ -6,18 +6,16 @@ mod vmm;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context as _;
+use torpor_system::{
+    LONGEST_WAIT,
+    output::{self, or_none},
+    size::Size,
+};
 
 use super::Context;
-use crate::{
-    host::{
-        LONGEST_WAIT,
-        output::{self, or_none},
-        size::Size,
-    },
-    observe::{
-        Tally,
-        top::{Sort, Top},
-    },
+use crate::observe::{
+    Tally,
+    top::{Sort, Top},
 };
 
 #[derive(clap::Subcommand)]
@@ -52,7 +50,7 @@ pub struct Du {
 impl Observe {
     pub async fn run(self, context: &Context) -> anyhow::Result<ExitCode> {
         // Files are held open for each VMM, and for each level of a tree.
-        crate::host::allow_many_files()?;
+        torpor_system::allow_many_files()?;
         match self {
             Self::Du(du) => return du.run(context.json),
             Self::Top { interval, sort } => Top { interval, sort }.run(context.json).await?,

@@ -3,12 +3,10 @@
 use std::{path::PathBuf, time::Duration};
 
 use tokio::time::{MissedTickBehavior, interval, sleep};
+use torpor_system::{output, process::interruption};
 
 use super::period;
-use crate::{
-    host::{output, process::interruption},
-    observe::{HostProcess, Recorder},
-};
+use crate::observe::{HostProcess, Recorder};
 
 const BENCH_LOCK: &str = "/dev/shm/bench_core_monitor.lock";
 const LOCK_POLL: Duration = Duration::from_millis(100);

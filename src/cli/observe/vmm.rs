@@ -2,15 +2,16 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use torpor_system::{
+    output::{self, or_none},
+    process::interruption,
+    size::Size,
+};
+use torpor_vmm::{Deadlines, Overrides, SnapshotType};
+
 use crate::{
     cli::pair,
-    host::{
-        output::{self, or_none},
-        process::interruption,
-        size::Size,
-    },
     observe::{self, Ask, Foreign, Owner, Saving},
-    vmm::{Deadlines, Overrides, SnapshotType},
 };
 
 const DEADLINES: Deadlines = Deadlines { call: Duration::from_secs(10), snapshot: Duration::from_secs(600) };

@@ -1,12 +1,10 @@
 //! Having a guest write its files out.
 
 use futures_util::TryStreamExt;
+use torpor_protocol::{Abilities, Ability, Exec, Frame, Operation, Refusal, Reply};
 
 use super::{Endpoint, Replies, Requests};
-use crate::guest::{
-    Error, Output,
-    protocol::{Abilities, Ability, Exec, Frame, Operation, Refusal, Reply},
-};
+use crate::guest::{Error, Output};
 
 /// The guest's disk has all of its files. Its writers wait until this is dropped.
 #[must_use]

@@ -21,19 +21,16 @@ use tokio_util::{
     codec::{FramedRead, FramedWrite},
     task::AbortOnDropHandle,
 };
+use torpor_common::random;
+use torpor_protocol::{
+    Codec, DATA_BYTES, Env, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request,
+    Secret, VERSION,
+};
+use torpor_system::{id::Id, output::tame};
+use torpor_vmm::{Channel, Vmm};
 
 pub use self::flush::Flushed;
-use super::{
-    Error, Flow, Greeting, Listing, Output, Secret, Upload,
-    protocol::{
-        Codec, DATA_BYTES, Env, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request,
-        VERSION,
-    },
-};
-use crate::{
-    host::{id::Id, output::tame, random},
-    vmm::{Channel, Vmm},
-};
+use super::{Error, Flow, Greeting, Listing, Output, Upload};
 
 const CLOCK_ERROR: Duration = Duration::from_millis(250);
 /// The most that a directory listing may hold in memory.
@@ -79,7 +76,7 @@ impl Endpoint {
 
     #[cfg(test)]
     pub(super) fn recorded(replies: Bytes) -> Self {
-        Self { route: Route::Recorded(replies), patience: crate::host::LONGEST_WAIT }
+        Self { route: Route::Recorded(replies), patience: torpor_system::LONGEST_WAIT }
     }
 
     /// Reseeds the guest, sets its clock and leaves `nonce` with it.

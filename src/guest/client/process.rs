@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use tokio::time::{Instant, timeout_at};
+use torpor_protocol::{Exit, Frame, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply};
 
 use super::{Endpoint, Replies, Requests, send};
-use crate::guest::{
-    Error, Output,
-    protocol::{Exit, Frame, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply},
-};
+use crate::guest::{Error, Output};
 
 impl Endpoint {
     /// For an operation with one reply, which the guest may hold back for `wait`.

@@ -7,12 +7,10 @@ use std::pin::pin;
 use futures_util::{Stream, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use torpor_protocol::{Env, Exec, ProcessInfo, Start};
+use torpor_system::error::Code;
 
-use super::{
-    Output,
-    protocol::{Env, Exec, ProcessInfo, Start},
-};
-use crate::host::error::Code;
+use super::Output;
 
 const COMMAND: &str =
     r#"exec "$(command -v python3 || echo python)" -c 'import os; exec(os.environ.pop("TORPOR_KERNEL"))'"#;

@@ -15,9 +15,9 @@ use std::{
 
 use fs_err as fs;
 use serde_json::Value;
+use torpor_vmm::{CONFIG_FILE, MEMORY_FILE};
 
 use super::{Files, Settings};
-use crate::vmm::{CONFIG_FILE, MEMORY_FILE};
 
 const POOLS: [&str; 2] = ["cubecow-reflink/volumes", "xfs/objects/volumes"];
 const LOCAL_BACKEND: &str = "xfs";

@@ -8,10 +8,11 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use torpor_system::error::Code;
+use utoipa::ToSchema;
 
 use self::layout::{Package, Store};
 use super::{DiskUsage, Tally};
-use crate::host::error::Code;
 
 /// Cube's directories. Nothing outside them is read or measured.
 #[derive(Clone, Debug, Deserialize)]
@@ -33,15 +34,23 @@ impl Default for Settings {
 }
 
 /// A Cube sandbox's newest pause snapshot, with the volumes that it names.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = CubeSizes)]
 pub struct Sizes {
+    /// Where the snapshot is kept: `pausevm`, `cubebox`, `xfs`, or another of Cube's storage backends.
     pub layout: Option<String>,
+    /// Apparent size of the snapshot's files.
     pub logical_bytes: Option<u64>,
+    /// Allocated bytes that the snapshot shares with nothing.
     pub disk_bytes: Option<u64>,
+    /// Bytes that it shares with its template, with other snapshots or with a live disk.
     pub inherited_bytes: Option<u64>,
+    /// The space under all of the sandbox's pause snapshots and disks, each byte once.
     pub cumulative_bytes: Option<u64>,
+    /// Its pause snapshots on disk.
     pub generations: Option<u64>,
     pub files: Option<u64>,
+    /// Why any figure is null.
     pub reason: Option<String>,
 }
 

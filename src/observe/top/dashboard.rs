@@ -6,6 +6,7 @@ use std::{
     time::Instant,
 };
 
+use clap::ValueEnum;
 use procfs::{Current, Meminfo, MemoryPressure};
 use ratatui::{crossterm::event::KeyCode, widgets::TableState};
 use serde::Serialize;
@@ -15,7 +16,7 @@ use crate::observe::Reading;
 /// Samples kept for the graphs, which draw one in each column.
 const HISTORY: usize = 240;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Sort {
     Pid,
     Id,

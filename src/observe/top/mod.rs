@@ -16,11 +16,11 @@ use tokio::{
     sync::mpsc,
     time::{MissedTickBehavior, interval},
 };
+use torpor_system::{output, process::interruption};
 
 use self::dashboard::Dashboard;
 pub use self::dashboard::Sort;
 use super::{Ask, Reading, readings};
-use crate::host::{output, process::interruption};
 
 pub struct Top {
     pub interval: Duration,

@@ -9,12 +9,12 @@ use ratatui::{
     text::Line,
     widgets::{self, Block, Cell, RenderDirection, Sparkline, Table},
 };
-
-use super::dashboard::{Dashboard, Row, Sort};
-use crate::host::{
+use torpor_system::{
     output::{self, or_none},
     size::Size,
 };
+
+use super::dashboard::{Dashboard, Row, Sort};
 
 const TREND_WIDTH: u16 = 16;
 

@@ -6,9 +6,10 @@ use std::{
 };
 
 use tokio::time::Instant;
+use torpor_system::error::warn;
 
 use super::{Leave, Owner};
-use crate::{backend::State, host::error::warn, sandbox::timers::Timers};
+use crate::{backend::State, sandbox::timers::Timers};
 
 pub const MAKE_ROOM: Duty = Duty::Pause("to make room");
 /// Between tries at a duty.

@@ -10,6 +10,14 @@ use tokio::{
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
+use torpor_common::lock;
+use torpor_system::{
+    blocking,
+    entry::Entry,
+    error::{Code, Coded, warn},
+    fault,
+    jobs::{self, Ending},
+};
 
 use super::{
     Event, Registry, SandboxInfo,
@@ -19,14 +27,6 @@ use super::{
 };
 use crate::{
     backend::{Machine, State},
-    host::{
-        blocking,
-        entry::Entry,
-        error::{Code, Coded, warn},
-        fault,
-        jobs::{self, Ending},
-        lock,
-    },
     scheduler::{Amounts, Grant, InUse},
 };
 

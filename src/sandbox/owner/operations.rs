@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use tokio::time::Instant;
+use torpor_system::{blocking, durable, error::Code, fault};
 
 use super::{Owner, duties::MAKE_ROOM};
 use crate::{
     backend::{Request, State, Verdict},
-    host::{blocking, durable, error::Code, fault},
     sandbox::{
         SandboxInfo,
         handle::{Amendment, Command, Original, Reply, Woken},

@@ -8,15 +8,13 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
 use serde::{Deserialize, de::DeserializeOwned};
+use torpor_common::arch::NAME as ARCHITECTURE;
 
 use super::{
     archive::sha256,
     tree::{Role, Tree},
 };
-use crate::{
-    host::arch::NAME as ARCHITECTURE,
-    template::{Defaults, Progress},
-};
+use crate::template::{Defaults, Progress};
 
 /// Registries take no larger manifest.
 const LARGEST_JSON: u64 = 4 << 20;

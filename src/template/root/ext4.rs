@@ -10,8 +10,7 @@ use std::{
 
 use anyhow::anyhow;
 use fs_err as fs;
-
-use crate::host::{error::blame_full_disk, find_tool, size::Size, sparse};
+use torpor_system::{error::blame_full_disk, find_tool, size::Size, sparse};
 
 pub const BLOCK: u64 = 4096;
 pub const INODE: usize = 256;

@@ -20,13 +20,13 @@ use nix::{
         time::TimeSpec,
     },
 };
+use torpor_common::in_memory;
 
 use super::{
     archive::Attributes,
     ext4::{self, BLOCK, INODE},
     tree::Tree,
 };
-use crate::host::size::in_memory;
 
 /// Those before it are ext4's own.
 const FIRST_INODE: u32 = 11;

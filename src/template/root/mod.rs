@@ -15,6 +15,11 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use fs_err as fs;
 use sha2::{Digest, Sha256};
+use torpor_common::files;
+use torpor_system::{
+    error::{Code, Coded, blame_full_disk},
+    find_tool,
+};
 
 use self::{
     container::Container,
@@ -23,14 +28,7 @@ use self::{
     tree::{Role, Tree},
 };
 use super::{Defaults, Progress, Store, modules::Modules};
-use crate::{
-    host::{
-        durable,
-        error::{Code, Coded, blame_full_disk},
-        find_tool,
-    },
-    snapshot::Image,
-};
+use crate::snapshot::Image;
 
 /// Raised whenever the same input would give another root.
 const METHOD: u32 = 1;
@@ -90,13 +88,13 @@ impl Maker<'_> {
                 let container = Container::find(&layout, tag).with_context(unusable)?;
                 let fill = |tree: &mut Tree| {
                     container.unpack(&layout, tree, self.progress).with_context(unusable)?;
-                    Ok(durable::remove(&self.scratch("layout"))?)
+                    Ok(files::remove(&self.scratch("layout"))?)
                 };
                 self.share_or_unpack(container.identity(), fill, &mut made)?;
                 (made.defaults, made.entry_point) = (container.defaults, container.entry_point);
             }
         }
-        durable::remove(&self.scratch(""))?;
+        files::remove(&self.scratch(""))?;
         Ok(made)
     }
 

@@ -17,9 +17,9 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
 use nix::sys::stat::Mode;
+use torpor_common::files;
 
 use super::archive::{Archive, Attributes, Entry, Kind};
-use crate::host::durable;
 
 /// As many as Linux follows.
 const MOST_LINKS: usize = 40;
@@ -112,12 +112,12 @@ impl Tree {
             Kind::HardLink(original) => {
                 let (dir, name) = self.split(original)?.context("it is a link to nothing")?;
                 if dir.join(name) != target {
-                    durable::remove(&target)?;
+                    files::remove(&target)?;
                     fs::hard_link(dir.join(name), &target)?;
                 }
                 return Ok(());
             }
-            _ => durable::remove(&target)?,
+            _ => files::remove(&target)?,
         }
         match &entry.kind {
             Kind::File => archive.extract(entry, &mut fs::File::create_new(&target)?)?,
@@ -166,7 +166,7 @@ fn is_dir(path: &Path) -> bool {
 }
 
 fn prune(path: &Path, own: &HashSet<PathBuf>) -> io::Result<()> {
-    if own.contains(path) { prune_inside(path, own) } else { durable::remove(path) }
+    if own.contains(path) { prune_inside(path, own) } else { files::remove(path) }
 }
 
 fn prune_inside(dir: &Path, own: &HashSet<PathBuf>) -> io::Result<()> {

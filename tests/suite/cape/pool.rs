@@ -49,7 +49,7 @@ impl Pool {
     }
 
     pub fn stopped(settings: &str) -> Self {
-        let host = Host::stopped(Tier::stand_in().unwrap(), "");
+        let host = Host::stopped(Tier::stand_in(), "");
         let [dir, meta_root, workspace_root, token_file] =
             ["pool", "meta 'a' \"b\" $HOME", "work; `it` *\\n", "the token"].map(|name| host.path(name));
         let pool = Self { host, dir, meta_root, workspace_root, token_file, first_port: free_ports() };

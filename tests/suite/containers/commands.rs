@@ -17,7 +17,7 @@ tiers!(qemu, real: [
 ]);
 
 fn the_profile_wins_over_the_image_and_the_caller_over_both(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
+    let host = Host::with_workbench(tier);
     let look = |sandbox: &crate::fixture::Sandbox, env| {
         let command = "echo $(command -v python) $(command -v from-image) $GREETING $PWD ${PATH##*:}";
         sandbox.exec(json!({ "command": command, "env": env }))["stdout"].clone()
@@ -40,7 +40,7 @@ fn the_profile_wins_over_the_image_and_the_caller_over_both(tier: Tier) {
 }
 
 fn output_through_a_filter_arrives_and_a_server_holds_nothing_up(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     for _ in 0..5 {
         assert_eq!(sandbox.run("exec > >(tee log); echo hello"), "hello");
@@ -54,7 +54,7 @@ fn output_through_a_filter_arrives_and_a_server_holds_nothing_up(tier: Tier) {
 }
 
 fn ending_a_command_ends_all_that_it_started(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("setsid sleep 1000 & sleep 1000 &");
     let sleepers = |seconds| sandbox.run(&format!("pgrep -cfx 'sleep {seconds}' || :"));
@@ -76,7 +76,7 @@ fn ending_a_command_ends_all_that_it_started(tier: Tier) {
 }
 
 fn a_death_names_the_setting_to_change(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
+    let host = Host::with_workbench(tier);
     let sandbox = host.create();
     let (hog, fill) = ("tail /dev/zero", "fallocate -l 1G big || { rm big; exit 3; }");
     refused(&host.cli(&["exec", "--timeout", "1s", &sandbox.id, "sleep 1000"]), 124, "raise --timeout");

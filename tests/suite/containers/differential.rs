@@ -13,8 +13,8 @@ const CORPUS: &str = include_str!("corpus.txt");
 const MANUAL: &str = include_str!("../../../docs/containers.md");
 
 fn the_corpus_gives_what_runc_gives(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
-    let Some(container) = Bundle::unpack().and_then(Bundle::start) else { return };
+    let host = Host::with_workbench(tier);
+    let container = Bundle::unpack().start();
     let sandbox = host.create();
     let (mut same, mut listed, mut wrong) = (0, 0, Vec::new());
     for line in CORPUS.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
@@ -48,8 +48,8 @@ const SURVEY: &str = r"export LC_ALL=C; cd /
     getfattr -Rhd -m - -e hex ./srv ./usr/bin | awk '/^# file/ { file = $3 } /=/ { print file, $0 }'";
 
 fn the_root_is_what_umoci_unpacks(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
-    let Some(bundle) = Bundle::unpack() else { return };
+    let host = Host::with_workbench(tier);
+    let bundle = Bundle::unpack();
     let unpacked =
         stdout(Command::new("chroot").arg(bundle.root()).args(["bash", "-c", SURVEY]).output().unwrap());
     let seen = host.create().run(SURVEY);

@@ -18,7 +18,7 @@ mod any_guest {
 tiers!(qemu, real: [a_write_reaches_the_images_files_and_a_full_disk_keeps_them]);
 
 fn a_write_goes_through_links(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("echo old and long >one; chmod 640 one; ln one two; mkdir dir; ln -s ../made dir/dangling");
     sandbox.run("ln -s dir/dangling chain; ln -s loop loop");
@@ -34,7 +34,7 @@ fn a_write_goes_through_links(tier: Tier) {
 }
 
 fn a_write_reaches_the_images_files_and_a_full_disk_keeps_them(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
+    let host = Host::with_workbench(tier);
     let sandbox = host.create();
     let write = |path: &str, contents: Vec<u8>| {
         host.send("PUT", &sandbox.route(&format!("/files?path={path}")), contents)
@@ -56,7 +56,7 @@ fn a_write_reaches_the_images_files_and_a_full_disk_keeps_them(tier: Tier) {
 }
 
 fn a_tree_with_any_names_is_copied_whole(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let dir = host.path("tree").join(OsStr::from_bytes(b"d\xe9j\xe0"));
     fs::create_dir_all(&dir).unwrap();
@@ -89,7 +89,7 @@ fn cp_keeps_what_cp_a_keeps(tier: Tier) {
         cd .. && cp -a tree reference"#;
     const DESCRIBE: &str = r"find . ! -type d -printf '%p %y %m %n %s %T@ %l\n' -o -printf '%p %m %T@\n' | LC_ALL=C sort
         find . -type f -print0 | LC_ALL=C sort -z | xargs -0 cat";
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let on_host = |dir: &str, script: &str| {
         let output = Command::new("sh").args(["-ec", script]).current_dir(host.path(dir)).output();

@@ -7,7 +7,7 @@ use crate::fixture::{Host, Tier};
 tiers!(qemu, real: [devices_cgroups_and_modules_work_through_a_pause, a_container_runs_inside, kmod_finds_the_modules, openblas_picks_code_that_this_cpu_runs]);
 
 fn devices_cgroups_and_modules_work_through_a_pause(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
+    let host = Host::with_workbench(tier);
     let sandbox = host.create();
     let as_agent = |command| sandbox.exec(json!({ "command": command, "user": "agent" }));
     assert_eq!(as_agent("mkdir fused && bindfs --no-allow-other /run/app fused")["stderr"], "");
@@ -31,7 +31,7 @@ fn devices_cgroups_and_modules_work_through_a_pause(tier: Tier) {
 }
 
 fn a_container_runs_inside(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
+    let host = Host::with_workbench(tier);
     let script = r#"set -e
         mkdir -p /var/lib/engine && mount /dev/vdb /var/lib/engine && cd /var/lib/engine
         mkdir -p own/{lower/bin,upper,work,rootfs} && cd own && cp /bin/busybox lower/bin/sh
@@ -46,13 +46,13 @@ fn a_container_runs_inside(tier: Tier) {
 }
 
 fn kmod_finds_the_modules(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let look = "modprobe xfs && lsmod | grep -c ^xfs && modprobe -r xfs && modinfo -F name tun";
     assert_eq!(host.create().run(look), "1\ntun");
 }
 
 fn openblas_picks_code_that_this_cpu_runs(tier: Tier) {
-    let Some(host) = Host::with_workbench(tier) else { return };
+    let host = Host::with_workbench(tier);
     let product = "from numpy import ones; print((ones((8, 8)) @ ones((8, 8))).sum(), \
         'openblas' in open('/proc/self/maps').read())";
     assert_eq!(host.create().run(&format!("python3 -c \"{product}\"")), "512.0 True");

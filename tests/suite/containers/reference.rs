@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::fixture::{Tier, skip, stdout};
+use crate::fixture::{Tier, stdout};
 
 const CAPABILITIES: &str = "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW \
                             SETFCAP SETGID SETPCAP SETUID SYS_CHROOT";
@@ -17,14 +17,12 @@ const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loop
 pub struct Bundle(tempfile::TempDir);
 
 impl Bundle {
-    pub fn unpack() -> Option<Self> {
-        if !nix::unistd::geteuid().is_root() {
-            return skip("umoci and runc need root");
-        }
-        let (image, dir) = (Tier::workbench()?, tempfile::tempdir().unwrap());
+    pub fn unpack() -> Self {
+        assert!(nix::unistd::geteuid().is_root(), "umoci and runc need root");
+        let (image, dir) = (Tier::workbench(), tempfile::tempdir().unwrap());
         let mut umoci = Command::new("umoci");
         stdout(umoci.args(["unpack", "--image", &format!("{image}:v1")]).arg(dir.path()).output().unwrap());
-        Some(Self(dir))
+        Self(dir)
     }
 
     pub fn root(&self) -> PathBuf {
@@ -42,7 +40,7 @@ impl Bundle {
         format!("torpor-test-{}", std::process::id())
     }
 
-    pub fn start(self) -> Option<Container> {
+    pub fn start(self) -> Container {
         let path = self.0.path().join("config.json");
         let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         let capabilities = Vec::from_iter(CAPABILITIES.split(' ').map(|name| format!("CAP_{name}")));
@@ -67,11 +65,8 @@ impl Bundle {
         run.args(["run", "--detach", &self.name()])
             .stdout(Stdio::null())
             .stderr(fs::File::create(&log).unwrap());
-        if run.status().unwrap().success() {
-            Some(Container(self))
-        } else {
-            skip(&format!("runc cannot run here: {}", fs::read_to_string(log).unwrap()))
-        }
+        assert!(run.status().unwrap().success(), "runc failed: {}", fs::read_to_string(log).unwrap());
+        Container(self)
     }
 }
 

@@ -24,7 +24,7 @@ fn assert_not_exported(sandbox: &Sandbox, name: &str) {
 }
 
 fn a_rotten_disk_is_neither_run_nor_copied(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("echo kept >file");
     let disk = sandbox.pause_and_settle().join("disk.img");

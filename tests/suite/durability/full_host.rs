@@ -17,8 +17,8 @@ tiers!(qemu, real: [
 ]);
 
 fn one_guest_costs_another_neither_its_files_nor_its_pause(tier: Tier) {
-    let Some(disk) = small_disk() else { return };
-    let Some(host) = Host::on_with_disk(tier, &disk) else { return };
+    let disk = small_disk();
+    let host = Host::on_with_disk(tier, &disk);
     let [greedy, modest] = [(); 2].map(|()| host.create());
     // This leaves what their pauses need, and about 100 MiB.
     let ballast = std::fs::File::create(disk.path().join("ballast")).unwrap();
@@ -61,8 +61,8 @@ fn has_met_an_error(sandbox: &Sandbox, pid: i32) -> bool {
 
 /// With no daemon, nothing stops the guest before the disk is full.
 fn a_write_that_the_host_refuses_is_never_dropped_in_silence(tier: Tier) {
-    let Some(disk) = small_disk() else { return };
-    let Some(host) = Host::on_with_disk(tier, &disk) else { return };
+    let disk = small_disk();
+    let host = Host::on_with_disk(tier, &disk);
     let sandbox = host.create();
     let writer = "until [ -e stop ]; do head -c 256K /dev/zero | tr '\\0' x >>log && sync log || exit; sleep 0.2; done";
     sandbox.run("echo kept >file; sync");
@@ -88,8 +88,8 @@ fn a_write_that_the_host_refuses_is_never_dropped_in_silence(tier: Tier) {
 
 #[test]
 fn a_stalled_guest_goes_on_by_itself() {
-    let Some(disk) = small_disk() else { return };
-    let host = Host::on_disk(&disk, Tier::stand_in().unwrap(), "");
+    let disk = small_disk();
+    let host = Host::on_disk(&disk, Tier::stand_in(), "");
     let sandbox = host.create();
     sandbox.run("echo kept >file");
     let filler = Filler::on(&disk);

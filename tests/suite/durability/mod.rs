@@ -33,6 +33,6 @@ impl Drop for Filler {
 }
 
 /// 2 GiB, with no blocks kept back for root.
-fn small_disk() -> Option<Mount> {
+fn small_disk() -> Mount {
     Mount::image("mkfs.ext4 -m 0")
 }

@@ -146,7 +146,7 @@ fn has_an_order(state: &Option<State>, calls: &[&Call], end: &Option<State>) -> 
 
 fn each_outcome_is_that_of_some_order(tier: Tier) {
     let rounds = setting("TORPOR_MODEL_PAIRS", if tier.is_real { 3 } else { 100 });
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let mut random = Rng::with_seed(setting("TORPOR_MODEL_SEED", 1));
     let mut archive = Bytes::new();
     for (name, file) in [("other", '+'), ("own", '-')] {

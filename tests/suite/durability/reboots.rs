@@ -19,7 +19,7 @@ fn lose_memory(sandbox: &Sandbox) {
 }
 
 fn what_was_written_before_a_pause_or_a_snapshot_needs_no_memory(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     for file in 1..=3 {
         sandbox.run(&format!("echo {file} >file{file}"));
@@ -38,7 +38,7 @@ fn what_was_written_before_a_pause_or_a_snapshot_needs_no_memory(tier: Tier) {
 
 /// As the disks of formats 1 and 2 are. Their guests left the maps of free blocks stale at an fsync.
 fn a_disk_with_no_journal_is_mended_and_given_one(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let write = |name| format!("for n in $(seq 20); do yes {name}$n | head -c 9000 >/{name}$n; done; sync");
     let digest = "echo 3 >/proc/sys/vm/drop_caches; cat /old* | md5sum";
@@ -103,10 +103,8 @@ mod images {
 }
 
 fn a_rollback_gives_the_snapshots_user_and_directory(tier: Tier) {
-    let (Some([kernel, _]), Ok(images)) = (Tier::linux(), std::env::var("TORPOR_TEST_IMAGES")) else {
-        return crate::fixture::skip("no container image; scripts/test provides one").unwrap_or_default();
-    };
-    let Some(host) = Host::on(tier, "") else { return };
+    let ([kernel, _], images) = (Tier::linux(), crate::fixture::provided("TORPOR_TEST_IMAGES"));
+    let host = Host::on(tier, "");
     let image = format!("{images}/oci");
     stdout(
         host.cli(&["template", "build", "small", "--kernel", &kernel, "--image", &image, "--memory", "256M"]),

@@ -18,7 +18,7 @@ fn disk_of(sandbox: &Sandbox) -> std::path::PathBuf {
 }
 
 fn what_is_deleted_is_given_back_and_is_in_no_copy(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let held = || {
         sandbox.pause_and_settle();
@@ -44,7 +44,7 @@ fn what_is_deleted_is_given_back_and_is_in_no_copy(tier: Tier) {
 }
 
 fn a_plain_copy_of_the_store_is_made_sparse_again(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     host.stop(SIGTERM);
     let script = r#"cd "$0" && tar -cf - templates | { mkdir ../copy && tar -C ../copy -xf -; } &&
         rm -r templates && mv ../copy/templates ."#;

@@ -161,8 +161,8 @@ fn inflict(fault: Fault, sandbox: &Sandbox, disk: &Mount) -> &'static str {
 }
 
 fn what_was_synced_survives_every_fault(tier: Tier) {
-    let Some(disk) = small_disk() else { return };
-    let Some(host) = Host::on_with_disk(tier, &disk) else { return };
+    let disk = small_disk();
+    let host = Host::on_with_disk(tier, &disk);
     let (sandbox, mut random) = (host.create(), Rng::with_seed(setting("TORPOR_MODEL_SEED", 1)));
     let mut model =
         Model { random: random.fork(), acknowledged: Contents::new(), open: BTreeMap::new(), orders: 0 };

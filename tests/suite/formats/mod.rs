@@ -24,7 +24,7 @@ const PAGES: std::ops::Range<u64> = 4096..4098;
 impl Host {
     /// A stopped daemon, with the fixture for its state directory.
     pub fn from_fixture() -> Self {
-        let host = Self::stopped(Tier::stand_in().unwrap(), "");
+        let host = Self::stopped(Tier::stand_in(), "");
         host.unpack_fixture(1);
         host
     }
@@ -78,11 +78,9 @@ impl Host {
 }
 
 #[test]
+#[ignore = "writes the archive that TORPOR_NEW_FIXTURE names"]
 fn make_a_fixture() {
-    if std::env::var_os("TORPOR_NEW_FIXTURE").is_none() {
-        return crate::fixture::skip("writes the archive that TORPOR_NEW_FIXTURE names").unwrap_or_default();
-    }
-    let host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let host = Host::stopped(Tier::stand_in(), "");
     let [pool, cape] = ["pool", "cape"].map(|name| host.path(name));
     fs::create_dir(&pool).unwrap();
     let script = r#"printf '#!/bin/sh\nexec python3 "%s" "%s" "$@"\n' "$1" "$2" >"$0"; chmod +x "$0"
@@ -179,7 +177,7 @@ fn format_1_can_be_packed_before_it_ever_resumes() {
 }
 
 fn opens_whole_and_resumes(format: u32) {
-    let host = Host::stopped(Tier::stand_in().unwrap(), "");
+    let host = Host::stopped(Tier::stand_in(), "");
     host.unpack_fixture(format);
     assert_eq!(host.fsck(&[]), (0, vec![]));
     host.start();

@@ -182,7 +182,7 @@ fn a_mutated_file_is_refused_by_name_or_harmless() {
         ..Default::default()
     });
     let outcome = runner.run(&(0..7usize, Mutation::any()), |(kind, mutation)| {
-        tamper(&Host::stopped(Tier::stand_in().unwrap(), ""), kind, |path| mutation.apply(path));
+        tamper(&Host::stopped(Tier::stand_in(), ""), kind, |path| mutation.apply(path));
         Ok(())
     });
     outcome.unwrap();

@@ -229,7 +229,7 @@ fn a_build_says_what_it_leaves_out() {
 
 /// `make_images` in `scripts/lib/guests.sh` makes the two archives with umoci and skopeo.
 fn an_image_made_by_real_tools_runs_with_its_settings_and_a_warm_server(tier: Tier) {
-    let Some([kernel, _]) = Tier::linux() else { return };
+    let [kernel, _] = Tier::linux();
     let host = Host::stopped(tier, "");
     host.start();
     for (name, entrypoint) in [("oci", true), ("docker.tar", false)] {

@@ -10,7 +10,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 
 use super::layout::{OURS, digest, layer, write_layout};
-use crate::fixture::{Host, eventually, refused, skip, stdout};
+use crate::fixture::{Host, eventually, refused, stdout};
 
 const LOGIN: &str = "user:sesame";
 const HTPASSWD: &str = "user:$2b$04$abcdefghijklmnopqrstuuinwY/tkBVrn3xrxQI/TgnMHhkvl85RW";
@@ -24,7 +24,7 @@ impl Drop for Registry {
 }
 
 /// Gives the name of an image in it, whose one layer is `layer`.
-fn registry(host: &Host, layer: Vec<u8>) -> Option<(Registry, String)> {
+fn registry(host: &Host, layer: Vec<u8>) -> (Registry, String) {
     fs::write(host.path("htpasswd"), HTPASSWD).unwrap();
     let config = json!({
         "version": "0.1",
@@ -35,7 +35,7 @@ fn registry(host: &Host, layer: Vec<u8>) -> Option<(Registry, String)> {
     fs::write(host.path("registry.yml"), config.to_string()).unwrap();
     let mut serve = Command::new("docker-registry");
     serve.arg("serve").arg(host.path("registry.yml")).stderr(fs::File::create(host.path("served")).unwrap());
-    let Ok(registry) = serve.spawn().map(Registry) else { return skip("no docker-registry") };
+    let registry = serve.spawn().map(Registry).expect("docker-registry is installed");
     let name = eventually("the registry listens", || {
         let log = fs::read_to_string(host.path("served")).unwrap();
         Some(format!("{}/team/app", log.split_once("listening on ")?.1.split_once('"')?.0))
@@ -50,7 +50,7 @@ fn registry(host: &Host, layer: Vec<u8>) -> Option<(Registry, String)> {
         &format!("docker://{name}:v1"),
     ];
     stdout(Command::new("skopeo").args(push).current_dir(host.path("")).output().unwrap());
-    Some((registry, name))
+    (registry, name)
 }
 
 /// The machine's own Docker and Podman are hidden behind scripts, of which `holder` has `local`. As a snap
@@ -75,7 +75,7 @@ fn build(host: &Host, image: &str, holder: &str) -> Output {
 #[test]
 fn a_registrys_image_is_pulled_with_credentials_checked_and_cached() {
     let (host, files) = (Host::plain(), layer(&[("bin", "dir")]));
-    let Some((registry, name)) = registry(&host, files.clone()) else { return };
+    let (registry, name) = registry(&host, files.clone());
     let tagged = format!("{name}:v1");
     refused(&build(&host, &tagged, ""), 1, "authentication required");
     let auths =

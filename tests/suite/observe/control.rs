@@ -58,7 +58,7 @@ fn a_vm_is_paused_saved_and_restored(tier: Tier) {
 }
 
 fn a_failed_snapshot_leaves_the_vm_running_and_no_files(tier: Tier) {
-    let Some(small) = Mount::tmpfs("4k") else { return };
+    let small = Mount::tmpfs("4k");
     let host = Host::stopped(tier, "");
     let vmm = Vmm::booted(&host, "api.sock", json!({}));
     let output = run(&host, &format!("snapshot api.sock {}/full --delete", small.path().display()));

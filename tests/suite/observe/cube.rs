@@ -96,7 +96,7 @@ fn the_second_layout_names_volumes_in_any_directory_of_the_pool() {
 #[test]
 fn the_third_layout_shares_extents_with_its_template() {
     let host = bare();
-    let Some(xfs) = Xfs::mount(&host) else { return };
+    let xfs = Xfs::mount(&host);
     serve(&host, &xfs.0);
     let (pool, homes) =
         (xfs.0.join("storage/xfs/objects/volumes/t"), xfs.0.join("storage/xfs/pause-snapshots"));

@@ -63,7 +63,7 @@ fn cubes_shim_is_found_in_its_mount_namespace_and_is_only_read() {
     if !alone() {
         return;
     }
-    let host = Host::stopped(Tier::stand_in_cube().unwrap(), "");
+    let host = Host::stopped(Tier::stand_in_cube(), "");
     let vmm = Vmm::booted(&host, "api.sock", json!({}));
     let shim = Shim::before(&vmm);
     let idle = |name: &str, last: &str| {

@@ -11,7 +11,7 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{bare, pick};
-use crate::fixture::{Host, refused, skip, stdout};
+use crate::fixture::{Host, refused, stdout};
 
 pub const MIB: u64 = 1 << 20;
 const ALL: &str = "apparent_bytes allocated_bytes exclusive_bytes shared_bytes files";
@@ -20,13 +20,10 @@ const ALL: &str = "apparent_bytes allocated_bytes exclusive_bytes shared_bytes f
 pub struct Xfs(pub PathBuf);
 
 impl Xfs {
-    pub fn mount(host: &Host) -> Option<Self> {
+    pub fn mount(host: &Host) -> Self {
         let script = "truncate -s 512M image && mkfs.xfs -q -m reflink=1 image && mkdir xfs && mount -o loop image xfs";
-        let output = Command::new("sh").args(["-c", script]).current_dir(host.path("")).output().unwrap();
-        match output.status.success() {
-            true => Some(Self(host.path("xfs"))),
-            false => skip(&format!("cannot mount XFS: {}", String::from_utf8_lossy(&output.stderr).trim())),
-        }
+        stdout(Command::new("sh").args(["-c", script]).current_dir(host.path("")).output().unwrap());
+        Self(host.path("xfs"))
     }
 
     /// Freezing has XFS finish freeing what was deleted, which it does in the background.
@@ -122,7 +119,7 @@ fn a_tree_may_be_deeper_than_a_path_and_may_vanish() {
 #[test]
 fn reflinks_agree_with_the_change_in_free_space() {
     let host = bare();
-    let Some(xfs) = Xfs::mount(&host) else { return };
+    let xfs = Xfs::mount(&host);
     // XFS's own records of the files take a few blocks.
     let is_near = |bytes: u64, mib: u64| bytes.abs_diff(mib * MIB) < MIB / 8;
     let empty = xfs.free_bytes();

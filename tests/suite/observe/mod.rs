@@ -10,14 +10,14 @@ mod record;
 mod shim;
 mod top;
 
-use std::process::{Child, Command};
+use std::{
+    ffi::OsString,
+    process::{Child, Command, Stdio},
+};
 
 use serde_json::Value;
 
-use crate::{
-    fixture::{Host, Tier, skip, stdout},
-    runner::{delegate, this_test},
-};
+use crate::fixture::{Host, Tier, stdout};
 
 const INSIDE: &str = "TORPOR_TEST_ALONE";
 
@@ -28,22 +28,24 @@ fn alone() -> bool {
         shim::serve_if_asked();
         return true;
     }
-    let unshare = || {
-        let mut command = Command::new("unshare");
-        command.args(["--pid", "--kill-child", "--mount-proc"]);
-        command.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
-        command
-    };
-    if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
-        return skip::<()>("this user may not make a pid namespace").is_some();
-    }
-    delegate(unshare().args(this_test()).env(INSIDE, "1"));
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--pid", "--kill-child", "--mount-proc"]);
+    unshare.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
+    let output = unshare.args(this_test()).env(INSIDE, "1").stderr(Stdio::inherit()).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && report.contains("ok. 1 passed"), "{report}");
     false
+}
+
+/// The command that runs the calling test, whose thread has its name.
+fn this_test() -> [OsString; 4] {
+    let name = std::thread::current().name().unwrap().into();
+    [std::env::current_exe().unwrap().into(), "--include-ignored".into(), "--exact".into(), name]
 }
 
 /// A scratch directory and the command line, with no daemon.
 fn bare() -> Host {
-    Host::stopped(Tier::stand_in().unwrap(), "")
+    Host::stopped(Tier::stand_in(), "")
 }
 
 /// A process that ends with the test.

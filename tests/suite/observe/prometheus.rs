@@ -11,7 +11,7 @@ use std::{
 use serde_json::json;
 
 use super::{Helper, alone, bare};
-use crate::fixture::{Host, refused, skip, stdout};
+use crate::fixture::{Host, refused, stdout};
 
 fn scrape(host: &Host) -> String {
     let reply = host.send("GET", "/metrics", "");
@@ -70,10 +70,8 @@ fn operations_vmms_and_the_host_are_exported_in_a_form_that_promtool_passes() {
 
     fs::write(host.path("scraped"), text).unwrap();
     let scraped = fs::File::open(host.path("scraped")).unwrap();
-    match Command::new("promtool").args(["check", "metrics"]).stdin(scraped).output() {
-        Ok(output) => assert_eq!(stdout(output), ""),
-        Err(_) => skip("no promtool").unwrap_or_default(),
-    }
+    let checked = Command::new("promtool").args(["check", "metrics"]).stdin(scraped).output();
+    assert_eq!(stdout(checked.expect("promtool is installed")), "");
 }
 
 #[test]

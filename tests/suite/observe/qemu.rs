@@ -13,7 +13,7 @@ fn a_sandboxs_qemu_and_a_strangers_are_listed_and_paused(tier: Tier) {
     if !alone() {
         return;
     }
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("echo x >file && sync");
     let mut stranger = Command::new(&host.tier.vmm);

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{alone, bare};
 use crate::{
-    fixture::{Host, TORPOR, eventually, skip, stdout},
+    fixture::{Host, TORPOR, eventually, stdout},
     vmm::Vmm,
 };
 
@@ -26,9 +26,6 @@ fn without_a_terminal_it_prints_one_interval() {
 
 #[test]
 fn in_a_terminal_it_sorts_selects_and_fits_any_size() {
-    if which::which("tmux").is_err() {
-        return skip("no tmux").unwrap_or_default();
-    }
     if !alone() {
         return;
     }

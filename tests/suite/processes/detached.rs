@@ -11,7 +11,7 @@ tiers!(stand_in, qemu, real: [
 ]);
 
 fn a_process_takes_input_and_signals_and_is_read_from_any_offset(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let script = "echo one; read line; echo $line >&2; cat; exit 5";
     let process = sandbox.process(stdout(host.cli(&["exec", "-di", &sandbox.id, script])).trim());
@@ -46,7 +46,7 @@ fn a_process_takes_input_and_signals_and_is_read_from_any_offset(tier: Tier) {
 }
 
 fn a_flood_is_kept_whole_on_the_disk(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let all = String::from_iter((1..=400_000).map(|number| format!("{number}\n")));
     let unread = sandbox.start(json!({ "command": "seq 400000" }));

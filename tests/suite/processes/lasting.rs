@@ -15,7 +15,7 @@ tiers!(qemu, real: [
 ]);
 
 fn a_session_a_server_and_a_prompt_live_on_in_parent_and_child(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let parent = host.create();
     let setup = "mkdir site && cd site && echo served >page && python3 -m venv --without-pip env && . env/bin/activate
                  python -m http.server -b 127.0.0.1 8000 >/dev/null 2>&1 &";
@@ -50,7 +50,7 @@ fn a_session_a_server_and_a_prompt_live_on_in_parent_and_child(tier: Tier) {
 }
 
 fn attached_clients_lose_and_repeat_nothing(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let count = "n=0; until [ -e stop ]; do seq $((n + 1)) $((n += 2000)); done; echo end";
     let detached =

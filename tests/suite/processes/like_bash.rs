@@ -136,7 +136,7 @@ fn in_session(sandbox: &Sandbox, dir: &str, commands: &[&str]) -> Vec<Value> {
 /// `TORPOR_MODEL_SEQUENCES` asks for more.
 fn a_session_does_what_an_interactive_bash_does(tier: Tier) {
     let usual_count = if tier.is_real { 10 } else { 300 };
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.exec(json!({ "command": r#"echo "$JOB" >job"#, "env": { "JOB": JOB } }));
     let count = std::env::var("TORPOR_MODEL_SEQUENCES").map(|count| count.parse().unwrap());

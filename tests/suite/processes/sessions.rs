@@ -20,7 +20,7 @@ mod linux {
 }
 
 fn each_fork_knows_its_id_and_has_its_own_random_numbers(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let parent = host.create();
     parent.in_session("a", "RANDOM=1; (exit 7)");
     let mut seen = std::collections::BTreeSet::new();
@@ -38,7 +38,7 @@ fn said(code: i64, stdout: &str, stderr: &str) -> (i64, String, String) {
 }
 
 fn state_carries_over_with_exact_codes_and_separate_streams(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let first = "cd /usr; plain=1; export SHOWN=2; greet() { echo \"hi $1\"; }; sleep 1000 &";
     assert_eq!(sandbox.exec(json!({ "command": first, "session": "a" }))["session_opened"], true);
@@ -64,7 +64,7 @@ fn state_carries_over_with_exact_codes_and_separate_streams(tier: Tier) {
 }
 
 fn nothing_that_a_command_does_wedges_the_shell(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.in_session("s", "kept=yes");
     for (command, code, words) in [
@@ -101,7 +101,7 @@ fn nothing_that_a_command_does_wedges_the_shell(tier: Tier) {
 }
 
 fn a_timeout_or_a_hang_up_ends_the_command_and_keeps_the_shell(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.in_session("s", "set -e; trap 'echo mine' INT; sleep 1000 & job=$!");
     let is_whole = || {
@@ -133,7 +133,7 @@ fn a_timeout_or_a_hang_up_ends_the_command_and_keeps_the_shell(tier: Tier) {
 }
 
 fn what_jobs_print_between_commands_comes_with_the_next(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
     let print_between = |job: &str| {
         sandbox.run("rm -f go done; mkfifo go done");

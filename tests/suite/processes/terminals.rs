@@ -5,7 +5,7 @@ use std::process::Command;
 use nix::sys::signal::SIGTERM;
 use serde_json::json;
 
-use crate::fixture::{Host, TORPOR, Tier, eventually, refused, signal, skip, stdout};
+use crate::fixture::{Host, TORPOR, Tier, eventually, refused, signal, stdout};
 
 tiers!(qemu, real: [an_idle_shell_lets_its_sandbox_pause_and_a_key_wakes_it]);
 
@@ -13,15 +13,14 @@ struct Terminal<'a>(&'a Host);
 
 impl<'a> Terminal<'a> {
     /// Runs torpor, and then says how it left and whether the terminal is as it was.
-    fn open(host: &'a Host, arguments: &[&str]) -> Option<Self> {
-        which::which("tmux").ok().or_else(|| skip("no tmux"))?;
+    fn open(host: &'a Host, arguments: &[&str]) -> Self {
         let script =
             r#"was=$(stty -g); "$@"; echo "left with $?"; [ "$was" = "$(stty -g)" ] && echo restored; read"#;
         let start =
             ["new-session", "-d", "-x", "100", "-y", "30", "bash", "-c", script, "-", TORPOR, "--socket"];
         let terminal = Self(host);
         terminal.tmux(&[&start[..], &[host.socket.to_str().unwrap()], arguments].concat());
-        Some(terminal)
+        terminal
     }
 
     fn command(&self, arguments: &[&str]) -> Command {
@@ -61,7 +60,7 @@ impl Drop for Terminal<'_> {
 fn a_shell_follows_the_window_takes_ctrl_c_and_outlasts_the_daemon() {
     let host = Host::plain();
     let sandbox = host.create();
-    let Some(terminal) = Terminal::open(&host, &["shell", &sandbox.id]) else { return };
+    let terminal = Terminal::open(&host, &["shell", &sandbox.id]);
     terminal.enter("stty size; x=41");
     terminal.shows("30 100");
     terminal.tmux(&["resize-window", "-x", "90", "-y", "25"]);
@@ -83,9 +82,7 @@ fn the_terminal_is_restored_however_it_ends() {
     for (how, status) in [("detach", 0), ("signal", 143), ("kill", 125)] {
         let host = Host::plain();
         let sandbox = host.create();
-        let Some(terminal) = Terminal::open(&host, &["exec", "--tty", &sandbox.id, "tty; cat"]) else {
-            return;
-        };
+        let terminal = Terminal::open(&host, &["exec", "--tty", &sandbox.id, "tty; cat"]);
         terminal.shows("/dev/pts/");
         match how {
             "detach" => drop(terminal.tmux(&["send-keys", "C-]"])),
@@ -115,9 +112,9 @@ fn dockers_flags_are_explained() {
 }
 
 fn an_idle_shell_lets_its_sandbox_pause_and_a_key_wakes_it(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let sandbox = host.create();
-    let Some(terminal) = Terminal::open(&host, &["shell", &sandbox.id]) else { return };
+    let terminal = Terminal::open(&host, &["shell", &sandbox.id]);
     terminal.enter("x=41; echo set $x");
     terminal.shows("set 41");
     let idle = |ttl: u32| {

@@ -65,7 +65,7 @@ fn number(value: &Value) -> f64 {
 }
 
 fn a_lifecycle_replay_of_the_samples_reports_every_step(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     std::os::unix::fs::symlink(SAMPLES, host.path("in")).unwrap();
     let printed = stdout(replay(&host, "--fleet 4 --slots 2 --delay-scale 0.01 --json"));
     let (summary, steps) = (summary(&host), events(&host, "step"));

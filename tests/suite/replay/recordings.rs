@@ -139,7 +139,7 @@ fn a_recorded_shell_asks_nothing_of_the_template() {
 }
 
 fn recorded_steps_have_their_editor(tier: Tier) {
-    let Some(host) = Host::on(tier, "") else { return };
+    let host = Host::on(tier, "");
     let steps = [
         ("create f --file_text '-é\ntwo\ntwo'", 0, "Created f\n"),
         ("create f --file_text again", 1, ""),

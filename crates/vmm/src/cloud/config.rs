@@ -1,0 +1,65 @@
+//! The VM configuration that torpor boots templates with.
+
+use serde_json::{Value, json};
+
+use crate::{
+    Blueprint, Dialect,
+    blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
+    net,
+};
+
+pub const VSOCK_SOCKET: &str = "vsock.sock";
+
+pub fn to_boot(blueprint: &Blueprint, dialect: Dialect) -> Value {
+    // Where io_uring is off, AIO would slow each pause and resume, and fs.aio-max-nr would limit the host.
+    let disks: Vec<_> = [("root", &blueprint.root, true), ("disk", &blueprint.disk, false)]
+            .into_iter()
+            .filter(|(_, path, _)| path.is_some())
+            .map(|(id, path, readonly)| json!({ "id": id, "path": path, "readonly": readonly, "image_type": "Raw", "disable_aio": true }))
+            .collect();
+    let mut config = json!({
+        "cpus": { "boot_vcpus": blueprint.vcpus, "max_vcpus": blueprint.vcpus, "nested": false, "core_scheduling": blueprint.core_scheduling },
+        "payload": { "kernel": KERNEL, "initramfs": blueprint.initramfs.as_ref().map(|_| INITRAMFS), "cmdline": blueprint.cmdline },
+        "disks": (!disks.is_empty()).then_some(disks),
+        // The VMM maps it privately, so what a guest writes there is its own, and counts against its cgroup.
+        "pmem": blueprint.mapped_root.map(|_| json!([{ "id": "mapped_root", "file": blueprint.root, "discard_writes": true }])),
+        "vsock": blueprint.agent.then(|| json!({ "id": "vsock", "cid": 3, "socket": VSOCK_SOCKET })),
+        "net": blueprint.network.then(|| [network_device()]),
+        "console": { "mode": "Off" },
+    });
+    // A guest could fill the host's disk through a console that goes to a file.
+    (config["memory"], config["serial"]) = match dialect {
+        // Cube maps a snapshot's own memory file privately, and has no socket console.
+        Dialect::CubeHypervisor => (json!({ "size": blueprint.memory }), json!({ "mode": "Null" })),
+        _ => (
+            json!({ "size": 0, "zones": [
+                    { "id": "ram", "size": blueprint.memory, "file": blueprint.memory_file, "shared": true },
+                ] }),
+            json!({ "mode": "Socket", "socket": CONSOLE_SOCKET }),
+        ),
+    };
+    config
+}
+
+pub fn network_device() -> Value {
+    json!({ "id": "net", "tap": net::TAP, "mac": net::GUEST_MAC })
+}
+
+pub fn has_network_device(config: &Value) -> bool {
+    config["net"].as_array().is_some_and(|devices| !devices.is_empty())
+}
+
+/// Rewrites a snapshot's `config.json` so that a restore maps each zone's file privately, and
+/// needs none of the files that the VM booted from.
+pub fn for_clones(config: &[u8]) -> serde_json::Result<Vec<u8>> {
+    let mut config: Value = serde_json::from_slice(config)?;
+    let zones = config.pointer_mut("/memory/zones").and_then(Value::as_array_mut);
+    for shared in zones.into_iter().flatten().filter_map(|zone| zone.get_mut("shared")) {
+        *shared = false.into();
+    }
+    // A restore opens this one, though it has no use for it.
+    if let Some(initramfs) = config.pointer_mut("/payload/initramfs") {
+        *initramfs = Value::Null;
+    }
+    serde_json::to_vec(&config)
+}
