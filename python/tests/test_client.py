@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from torpor import ApiError, AsyncClient, Client, NotFoundError, TransportError, _calls
+from torpor import ApiError, AsyncClient, Client, NotFoundError, TransportError
+from torpor._calls import Calls
 
 
 def test_a_sandbox_keeps_its_files_through_a_pause(daemon):
@@ -232,8 +233,8 @@ def test_every_route_has_a_method():
     routes = {
         (verb.upper(), re.sub("{.*?}", "1", path)) for path in spec["paths"] for verb in spec["paths"][path]
     }
-    for name in (name for name in vars(Client) if hasattr(_calls, name) and not name.startswith("_")):
-        make = getattr(_calls, name)
+    for name in (name for name in vars(Client) if hasattr(Calls, name) and not name.startswith("_")):
+        make = getattr(Calls, name).declared
         needed = [each for each in inspect.signature(make).parameters.values() if each.default is each.empty]
         made = make(*("1" for each in needed if each.kind is not each.VAR_KEYWORD))
         for request in getattr(made, "requests", None) or [made.request]:

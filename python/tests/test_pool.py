@@ -154,7 +154,7 @@ def test_a_move_that_is_cut_anywhere_leaves_one_usable_copy(site, pool, victim):
 
     with pool.create(host="a") as handle:
         handle.move("b")
-        from torpor.pool._cluster import cluster as view
+        from torpor.pool._agent import cluster as view
 
         site.fuse.blow = blow
         for point in itertools.count():
@@ -219,7 +219,7 @@ def test_rays_other_losses_count_as_a_lost_host(monkeypatch):
     from ray.exceptions import ObjectLostError, OutOfMemoryError
     from torpor.pool import _cluster
 
-    cluster = _cluster.Cluster()
+    cluster = _cluster.Cluster(object)
     monkeypatch.setattr(cluster, "_recover", _cluster.Unanswered)
     for loss in (OutOfMemoryError("the node is nearly full"), ObjectLostError("00", None, "")):
 

@@ -18,7 +18,7 @@ def is_retried(error):
 
 
 def placeholder(index):
-    """What the bench passes in the ephemeral modes."""
+    """What the bench passes in `exec_ephemeral` mode."""
     return SimpleNamespace(id=f"traj-shell-{index}", index=index, is_alive=True)
 
 

@@ -7,21 +7,20 @@ from collections.abc import AsyncGenerator
 
 import h11
 
-from ._exchange import Request, failure, in_turn, unreachable
-from .errors import TransportError
+from ._exchange import Request, failure, in_turn, lost, timed_out, unreachable
 
 
 async def exchange(socket: str, request: Request, timeout: float | None) -> AsyncGenerator[bytes, None]:
     try:
         reader, writer = await asyncio.open_unix_connection(socket, limit=1 << 20)
     except OSError as cause:
-        raise unreachable(socket, cause, is_denied=isinstance(cause, PermissionError)) from cause
+        raise unreachable(socket, cause) from cause
     http, status, refusal = h11.Connection(h11.CLIENT), 0, b""
     sending = asyncio.ensure_future(_send(http, writer, request, timeout))
     try:
         while not isinstance(event := http.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
-                # A long upload is no silence.
+                # The daemon replies only after an upload, so the timeout does not apply during one.
                 is_uploading = not isinstance(request.body, bytes | None) and not sending.done()
                 try:
                     http.receive_data(await asyncio.wait_for(reader.read(1 << 20), timeout))
@@ -37,11 +36,11 @@ async def exchange(socket: str, request: Request, timeout: float | None) -> Asyn
             else:
                 refusal += event.data
     except asyncio.TimeoutError as cause:
-        raise TransportError(f"timed out waiting for the daemon at {socket}") from cause
+        raise timed_out(socket) from cause
     except (OSError, h11.ProtocolError) as cause:
         if sending.done():
             sending.result()
-        raise TransportError(f"lost the daemon at {socket}: {cause}") from cause
+        raise lost(socket, cause) from cause
     finally:
         sending.cancel()
         writer.transport.abort()
@@ -52,7 +51,7 @@ async def exchange(socket: str, request: Request, timeout: float | None) -> Asyn
 async def _send(
     http: h11.Connection, writer: asyncio.StreamWriter, request: Request, timeout: float | None
 ) -> None:
-    """If the body raises, this hangs up, so that half of it is not taken for the whole."""
+    """Send the request. If its body raises, disconnect, so that the daemon discards the partial body."""
     body = request.body or b""
     length = (
         ("Content-Length", str(len(body))) if isinstance(body, bytes) else ("Transfer-Encoding", "chunked")

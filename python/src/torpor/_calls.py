@@ -1,4 +1,8 @@
-"""The API's routes. Each function here becomes a method of both clients."""
+"""The methods of both clients, each declared once.
+
+A declaration does no I/O. It returns the request to send and the way to read the reply, and each client
+carries that out in its own way. To add a method, add it to `Calls` and to docs/python-reference.md.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from urllib.parse import quote, urlencode
 
 from . import _replies as replies
 from ._exchange import Call, Contents, Request, Stream, T, after, by_line, encode, parse
+from ._methods import call, stream
 from .models import (
     Chunk,
     Event,
@@ -28,396 +33,476 @@ from .models import (
     Template,
 )
 
+DEFAULT_SOCKET = "/run/torpor/torpor.sock"
+#: Longer than the daemon's own default limits together, so that its clearer error comes first.
+DEFAULT_TIMEOUT = 600.0
+#: The most input for a process that the daemon accepts in one request.
 _PIECE = 1 << 20
 Body = Mapping[str, object]
 Env = Mapping[str, str]
 
 
-def health() -> Call[dict[str, Any]]:
-    """Say how the daemon and its VMM are."""
-    return _json(dict, "GET", "/v1/health")
-
-
-def usage() -> Call[dict[str, Any]]:
-    """Say where the state directory's space goes."""
-    return _json(dict, "GET", "/v1/usage")
-
-
-def vmms() -> Call[builtins.list[dict[str, Any]]]:
-    """Measure every VMM on the host, whoever started it."""
-    return _json(replies.each(dict), "GET", "/v1/vmms")
-
-
-def prometheus() -> Call[str]:
-    """Give what Prometheus would scrape."""
-    return Call([Request("GET", "/metrics")], bytes.decode)
-
-
-def events() -> Stream[Event]:
-    """Follow what happens from the first step of the iteration on, until the daemon stops."""
-    return Stream(Request("GET", "/v1/events", wait=None), by_line(replies.one(Event)))
-
-
-def request(method: str, path: str, body: Body | None = None) -> Call[Any]:
-    """Call any route that takes and gives JSON. Fields of `body` that are None are left out."""
-    return replace(_json(lambda reply: reply, method, path, body), through=None)
-
-
-def create(template: str | None = None, **options: object) -> Call[Sandbox]:
-    """Create a sandbox that answers commands.
-
-    `options` are the request's other fields, such as `metadata`, `env`, `idle_ttl_s` and `backend`.
-    """
-    return _json(replies.one(Sandbox), "POST", "/v1/sandboxes", {"template": template, **options})
-
-
-def list() -> Call[builtins.list[Sandbox]]:
-    """List the sandboxes in every state, oldest first."""
-    return _json(replies.each(replies.one(Sandbox)), "GET", "/v1/sandboxes")
-
-
-def inspect(id: str) -> Call[Sandbox]:
-    """Describe a sandbox, without waking it."""
-    return _json(replies.one(Sandbox), "GET", _route(id))
-
-
-def pause(id: str) -> Call[Sandbox]:
-    """Return once the snapshot is durable and the VMM is gone. Repeating it is harmless."""
-    return _json(replies.one(Sandbox), "POST", _route(id, "pause", sizes=True))
-
-
-def resume(id: str) -> Call[Sandbox]:
-    """Return once the guest has answered. Repeating it is harmless."""
-    return _json(replies.one(Sandbox), "POST", _route(id, "resume"))
-
-
-def reboot(id: str, *, force: bool = False) -> Call[Sandbox]:
-    """Boot a sandbox afresh on its own disk.
-
-    With `force`, do so even if the disk is damaged, or if the last writes to it are in memory that
-    cannot be restored.
-    """
-    return _json(replies.one(Sandbox), "POST", _route(id, "reboot"), {"force": force})
-
-
-def kill(id: str) -> Call[None]:
-    """End a sandbox in any state, and delete its files. An unknown id is no error."""
-    return _done("DELETE", _route(id))
-
-
-def set_idle(id: str, ttl: float, action: str | None = None) -> Call[Sandbox]:
-    """Pause or kill it after `ttl` seconds without use. 0 is never."""
-    return _json(replies.one(Sandbox), "PUT", _route(id, "idle"), {"idle_ttl_s": ttl, "idle_action": action})
-
-
-def set_kill(id: str, *, after: float | None = None, unused: float | None = None) -> Call[Sandbox]:
-    """Kill it `after` seconds from now, or once it has been `unused` for so many. 0 is never.
-
-    Both are independent of the idle TTL. One that is left out stays as it is.
-    """
-    body = {"kill_after_s": after, "kill_unused_s": unused}
-    return _json(replies.one(Sandbox), "PUT", _route(id, "idle"), body)
-
-
-def set_labels(id: str, metadata: Env) -> Call[Sandbox]:
-    """Replace its labels, without waking it."""
-    return _json(replies.one(Sandbox), "PUT", _route(id, "metadata"), {"metadata": metadata})
-
-
-def snapshot(id: str, name: str | None = None, *, replace: bool = False) -> Call[Template]:
-    """Save its memory and disk, as a template."""
-    return _json(
-        replies.one(Template), "POST", _route(id, "snapshots"), {"name": name, "replace": replace or None}
-    )
-
-
-def rollback(id: str, snapshot: str) -> Call[Sandbox]:
-    """Put it back as a snapshot has it."""
-    return _json(replies.one(Sandbox), "POST", _route(id, "rollback"), {"snapshot": snapshot})
-
-
-def fork(id: str, count: int = 1, *, metadata: Env | None = None) -> Call[builtins.list[Sandbox]]:
-    """Make copies of it, or none."""
-    return _json(
-        replies.each(replies.one(Sandbox)), "POST", _route(id, "fork"), {"count": count, "metadata": metadata}
-    )
-
-
-def snapshot_sizes(id: str) -> Call[dict[str, Any] | None]:
-    """Give the sizes that were recorded at the last pause, or None before the first."""
-    return _json(lambda sizes: sizes, "GET", _route(id, "snapshot-sizes"))
-
-
-def metrics(id: str) -> Call[Metrics]:
-    """Measure it, without waking it."""
-    return _json(replies.one(Metrics), "GET", _route(id, "metrics"))
-
-
-def logs(id: str) -> Call[Logs]:
-    """Give the ends of its console and of its VMM's log."""
-    return _json(replies.one(Logs), "GET", _route(id, "logs"))
-
-
-def exec(
-    id: str,
-    command: str,
-    *,
-    timeout: float | None = None,
-    cwd: str | None = None,
-    env: Env | None = None,
-    user: str | None = None,
-    session: str | None = None,
-) -> Call[ExecResult]:
-    """Run shell text, waking the sandbox if it is paused. With no `timeout` it may run for ever.
-
-    With `session`, it runs in the shell of that name, which keeps its directory, variables and jobs.
-    """
-    body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session)
-    return _json(replies.one(ExecResult), "POST", _route(id, "exec"), body, _beyond(timeout))
-
-
-def exec_stream(
-    id: str,
-    command: str,
-    *,
-    stdin: Contents = b"",
-    timeout: float | None = None,
-    cwd: str | None = None,
-    env: Env | None = None,
-    user: str | None = None,
-    session: str | None = None,
-) -> Stream[Chunk | Exit]:
-    """Run shell text, giving its output as it comes and then its `Exit`. To stop iterating kills it."""
-    body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session)
-    contents = after((encode(body) or b"") + b"\n", stdin)
-    return Stream(Request("POST", _route(id, "exec", "stream"), contents, None, True), by_line(replies.chunk))
-
-
-def forward(id: str, port: int, send: Contents) -> Stream[bytes]:
-    """Connect to a TCP port on the guest's loopback, and give what it says. `send` ends in a half-close."""
-    return Stream(
-        Request("POST", _route(id, "forward", port=port), send, None, True), by_line(replies.forwarded)
-    )
-
-
-def sessions(id: str) -> Call[builtins.list[Session]]:
-    """List the shells that are open."""
-    return _json(replies.each(replies.one(Session)), "GET", _route(id, "sessions"))
-
-
-def end_session(id: str, name: str) -> Call[None]:
-    """Hang up a session's shell, which ends the jobs that it has not disowned."""
-    return _done("DELETE", _route(id, "sessions", name))
-
-
-def start(
-    id: str,
-    command: str,
-    *,
-    timeout: float | None = None,
-    cwd: str | None = None,
-    env: Env | None = None,
-    user: str | None = None,
-    session: str | None = None,
-    stdin: bool = False,
-    terminal: tuple[int, int] | None = None,
-) -> Call[Process]:
-    """Start a process that outlives this call, any pause, and the daemon.
-
-    `stdin` keeps its input open for `send`. `terminal` gives it one, of so many rows and columns.
-    """
-    body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session, stdin=stdin)
-    size = terminal and {"rows": terminal[0], "cols": terminal[1]}
-    return _json(replies.process, "POST", _route(id, "processes"), {**body, "terminal": size})
-
-
-def processes(id: str) -> Call[builtins.list[Process]]:
-    """List the processes that are running, and the last that ended."""
-    return _json(replies.each(replies.process), "GET", _route(id, "processes"))
-
-
-def process(id: str, process: str) -> Call[Process]:
-    """Describe a process."""
-    return _json(replies.process, "GET", _route(id, "processes", process))
-
-
-def output(id: str, process: str, *, offset: int = 0, follow: bool = False) -> Stream[Output]:
-    """Read a process's output from `offset`. With `follow`, go on through any pause until it exits.
-
-    After a `TransportError` or a `BusyError`, call again with the last `next_offset`.
-    """
-    path = _route(id, "processes", process, "output", offset=offset, follow=follow)
-    return Stream(Request("GET", path, wait=None if follow else 0), by_line(replies.output))
-
-
-def send(id: str, process: str, data: bytes | str = b"", *, close: bool = False) -> Call[None]:
-    """Write to a process's input, and with `close`, end it."""
-    whole = data.encode() if isinstance(data, str) else data
-    starts = range(0, len(whole) or 1, _PIECE)
-    paths = [_route(id, "processes", process, "input", close=close and at == starts[-1]) for at in starts]
-    return Call(
-        [Request("POST", path, whole[at : at + _PIECE]) for path, at in zip(paths, starts, strict=True)],
-        _ignore,
-    )
-
-
-def signal(id: str, process: str, signal: int | str) -> Call[None]:
-    """Signal a process's group, by number or by a name such as `TERM`."""
-    name = signal if isinstance(signal, str) else f"{signal:d}"
-    return _done("POST", _route(id, "processes", process, "signal"), {"signal": name})
-
-
-def resize(id: str, process: str, rows: int, cols: int) -> Call[None]:
-    """Change the size of a process's terminal."""
-    return _done("POST", _route(id, "processes", process, "resize"), {"rows": rows, "cols": cols})
-
-
-def wait(id: str, process: str, *, timeout: float | None = None) -> Call[Exit | None]:
-    """Wait for a process to exit. Gives None if it is still running after `timeout`."""
-    path = _route(id, "processes", process, "wait")
-    return _json(
-        lambda reply: replies.process(reply).exit, "POST", path, {"timeout_s": timeout}, _beyond(timeout)
-    )
-
-
-def remove(id: str, process: str) -> Call[None]:
-    """Kill a process with all that it started, and forget it."""
-    return _done("DELETE", _route(id, "processes", process))
-
-
-def read_file(id: str, path: str, *, user: str | None = None) -> Call[bytes]:
-    """Give a file's contents."""
-    return Call([Request("GET", _route(id, "files", path=path, user=user))], bytes)
-
-
-def write_file(
-    id: str, path: str, contents: Contents | str, *, mode: int | None = None, user: str | None = None
-) -> Call[File]:
-    """Replace a file's contents, once all of them have arrived."""
-    route = _route(id, "files", path=path, user=user, mode=None if mode is None else f"{mode:o}")
-    return Call(
-        [Request("PUT", route, contents.encode() if isinstance(contents, str) else contents)],
-        lambda text: replies.one(File)(parse(text)),
-    )
-
-
-def stat(id: str, path: str, *, user: str | None = None) -> Call[File]:
-    """Describe a file, without following a symlink."""
-    return _json(replies.one(File), "GET", _route(id, "files", "stat", path=path, user=user))
-
-
-def list_dir(id: str, path: str, *, user: str | None = None) -> Call[builtins.list[File]]:
-    """List a directory, in no order."""
-    return _json(replies.each(replies.one(File)), "GET", _route(id, "files", "list", path=path, user=user))
-
-
-def make_dir(id: str, path: str, *, user: str | None = None) -> Call[File]:
-    """Make a directory and its parents, if they are missing."""
-    return _json(replies.one(File), "POST", _route(id, "files", "mkdir", path=path, user=user))
-
-
-def symlink(id: str, path: str, target: str, *, user: str | None = None) -> Call[File]:
-    """Make `path` a link to `target`."""
-    return _json(replies.one(File), "POST", _route(id, "files", "symlink", path=path, to=target, user=user))
-
-
-def link(id: str, path: str, original: str, *, user: str | None = None) -> Call[File]:
-    """Make `path` a hard link to `original`, in place of any file that has its name."""
-    return _json(replies.one(File), "POST", _route(id, "files", "link", path=path, to=original, user=user))
-
-
-def mknod(
-    id: str, path: str, mode: int = S_IFIFO | 0o644, device: int = 0, *, user: str | None = None
-) -> Call[File]:
-    """Make a FIFO or a device, as `os.mknod` does."""
-    route = _route(id, "files", "mknod", path=path, mode=f"{mode:o}", device=device, user=user)
-    return _json(replies.one(File), "POST", route)
-
-
-def set_attributes(
-    id: str,
-    path: str,
-    *,
-    mode: int | None = None,
-    modified_ns: int | None = None,
-    capabilities: bytes | None = None,
-    user: str | None = None,
-) -> Call[File]:
-    """Set those that are given, without following a symlink. `capabilities` is `security.capability`."""
-    seconds, nanos = (None, None) if modified_ns is None else divmod(modified_ns, 10**9)
-    route = _route(
-        id,
-        "files",
-        "attributes",
-        path=path,
-        user=user,
-        modified=seconds,
-        modified_nanos=nanos,
-        mode=None if mode is None else f"{mode:o}",
-        capabilities=None if capabilities is None else capabilities.hex(),
-    )
-    return _json(replies.one(File), "POST", route)
-
-
-def rename(id: str, path: str, to: str, *, user: str | None = None) -> Call[File]:
-    """Rename a file or a directory."""
-    return _json(replies.one(File), "POST", _route(id, "files", "rename", path=path, to=to, user=user))
-
-
-def remove_file(id: str, path: str, *, user: str | None = None) -> Call[None]:
-    """Remove a file or a whole directory, if it is there."""
-    return _done("DELETE", _route(id, "files", path=path, user=user))
-
-
-def templates() -> Call[builtins.list[Template]]:
-    """List the templates and snapshots, by name."""
-    return _json(replies.each(replies.one(Template)), "GET", "/v1/templates")
-
-
-def template(name: str) -> Call[Template]:
-    """Describe a template or a snapshot."""
-    return _json(replies.one(Template), "GET", _path("templates", name))
-
-
-def template_sizes(name: str) -> Call[dict[str, Any]]:
-    """Measure a template's or a snapshot's files."""
-    return _json(dict, "GET", _path("templates", name, "snapshot-sizes"))
-
-
-def cube_sizes(id: str) -> Call[dict[str, Any]]:
-    """Measure the snapshot of one of CubeSandbox's sandboxes."""
-    return _json(dict, "GET", _path("cube", "sandboxes", id, "snapshot-sizes"))
-
-
-def build_template(name: str, kernel: str | os.PathLike[str], **options: object) -> Call[Template]:
-    """Build one from absolute paths on the daemon's host. `options` are fields such as `root` and `setup`."""
-    return _json(
-        replies.one(Template),
-        "POST",
-        "/v1/templates",
-        {"name": name, "kernel": os.fspath(kernel), **options},
-        None,
-    )
-
-
-def remove_template(name: str) -> Call[None]:
-    """Remove a template or a snapshot. Its sandboxes are not affected."""
-    return _done("DELETE", _path("templates", name))
-
-
-def export(id: str, *, thin: bool = False) -> Stream[bytes]:
-    """Give an archive of a sandbox, in pieces. A `thin` one leaves out the template."""
-    return Stream(Request("GET", _route(id, "export", thin=thin)), lambda piece: [piece])
-
-
-def export_template(name: str, *, thin: bool = False) -> Stream[bytes]:
-    """The same, of a template or a snapshot."""
-    return Stream(Request("GET", _path("templates", name, "export", thin=thin)), lambda piece: [piece])
-
-
-def import_archive(archive: Contents, *, name: str | None = None) -> Call[str]:
-    """Bring in what an export gave, and give the new id."""
-    return Call([Request("POST", _path("import", name=name), archive)], lambda text: str(parse(text)["id"]))
+class Calls:
+    """What `Client` and `AsyncClient` have in common: their constructor and their methods."""
+
+    def __init__(
+        self, socket: str | os.PathLike[str] | None = None, timeout: float = DEFAULT_TIMEOUT
+    ) -> None:
+        self.socket = os.fspath(socket or os.environ.get("TORPOR_SOCKET") or DEFAULT_SOCKET)
+        self.timeout = timeout
+
+    def _timeout_for(self, request: Request) -> float | None:
+        return None if request.wait is None else self.timeout + request.wait
+
+    @call
+    def health(self) -> Call[dict[str, Any]]:
+        """Return the daemon's status, its VMM, its sandbox counts and its memory budget."""
+        return _json(dict, "GET", "/v1/health")
+
+    @call
+    def usage(self) -> Call[dict[str, Any]]:
+        """Return how much disk space the sandboxes, snapshots and templates use."""
+        return _json(dict, "GET", "/v1/usage")
+
+    @call
+    def vmms(self) -> Call[builtins.list[dict[str, Any]]]:
+        """Return CPU, memory and I/O figures for every VMM on the host, whether or not torpor started it."""
+        return _json(replies.each(dict), "GET", "/v1/vmms")
+
+    @call
+    def prometheus(self) -> Call[str]:
+        """Return the daemon's metrics in Prometheus's text format."""
+        return Call([Request("GET", "/metrics")], bytes.decode)
+
+    @stream
+    def events(self) -> Stream[Event]:
+        """Yield events, such as creates, pauses and kills, until the daemon stops.
+
+        The subscription begins when iteration does. Earlier events are not replayed.
+        """
+        return Stream(Request("GET", "/v1/events", wait=None), by_line(replies.one(Event)))
+
+    @call
+    def request(self, method: str, path: str, body: Body | None = None) -> Call[Any]:
+        """Call any JSON route by its path, and return the decoded reply.
+
+        Fields of `body` whose value is None are not sent.
+        """
+        return replace(_json(lambda reply: reply, method, path, body), through=None)
+
+    @call
+    def create(self, /, template: str | None = None, **options: object) -> Call[Sandbox]:
+        """Create a sandbox from a template or a snapshot, and return once it can run commands.
+
+        `template` defaults to the one named `default`. `options` are the other fields of the API's request,
+        such as `metadata`, `env` and `idle_ttl_s`.
+        """
+        return _one(Sandbox, "POST", "/v1/sandboxes", {"template": template, **options})
+
+    @call
+    def list(self) -> Call[builtins.list[Sandbox]]:
+        """List all sandboxes, whatever their state, oldest first."""
+        return _many(Sandbox, "GET", "/v1/sandboxes")
+
+    @call
+    def inspect(self, id: str) -> Call[Sandbox]:
+        """Return a sandbox's current state and settings. A paused sandbox stays paused."""
+        return _one(Sandbox, "GET", _route(id))
+
+    @call
+    def pause(self, id: str) -> Call[Sandbox]:
+        """Save a sandbox to disk and stop its VMM, which frees its memory.
+
+        Returns once the saved state is durable. Pausing a paused sandbox does nothing.
+        """
+        return _one(Sandbox, "POST", _route(id, "pause", sizes=True))
+
+    @call
+    def resume(self, id: str) -> Call[Sandbox]:
+        """Resume a paused sandbox, and return once it can run commands.
+
+        Resuming a running sandbox does nothing.
+        """
+        return _one(Sandbox, "POST", _route(id, "resume"))
+
+    @call
+    def reboot(self, id: str, *, force: bool = False) -> Call[Sandbox]:
+        """Boot a sandbox again from its own disk. Its files are kept, and its processes are lost.
+
+        The reboot is refused if the disk is damaged, or if the latest writes to it exist only in saved memory
+        that cannot be restored. Pass `force=True` to accept that loss.
+        """
+        return _one(Sandbox, "POST", _route(id, "reboot"), {"force": force})
+
+    @call
+    def kill(self, id: str) -> Call[None]:
+        """Destroy a sandbox in any state, and delete its files. An unknown id is not an error."""
+        return _done("DELETE", _route(id))
+
+    @call
+    def set_idle(self, id: str, ttl: float, action: str | None = None) -> Call[Sandbox]:
+        """Pause a sandbox whenever no request has used it for `ttl` seconds. 0 turns the timer off.
+
+        With `action="kill"` the sandbox is killed instead. If `action` is omitted, it is not changed.
+        """
+        return _one(Sandbox, "PUT", _route(id, "idle"), {"idle_ttl_s": ttl, "idle_action": action})
+
+    @call
+    def set_kill(self, id: str, *, after: float | None = None, unused: float | None = None) -> Call[Sandbox]:
+        """Set the timers that kill a sandbox, in seconds. They are independent of the idle timer.
+
+        `after` counts from now, and kills the sandbox even if it is in use. `unused` kills it once no request
+        has used it for that long. 0 turns a timer off, and an omitted timer is not changed.
+        """
+        body = {"kill_after_s": after, "kill_unused_s": unused}
+        return _one(Sandbox, "PUT", _route(id, "idle"), body)
+
+    @call
+    def set_labels(self, id: str, metadata: Env) -> Call[Sandbox]:
+        """Replace all of a sandbox's labels with `metadata`. A paused sandbox stays paused."""
+        return _one(Sandbox, "PUT", _route(id, "metadata"), {"metadata": metadata})
+
+    @call
+    def snapshot(self, id: str, name: str | None = None, *, replace: bool = False) -> Call[Template]:
+        """Save a sandbox's memory and disk as a snapshot, which `create` and `rollback` accept.
+
+        `name` defaults to the snapshot's id. With `replace`, an existing snapshot of that name is replaced.
+        """
+        return _one(Template, "POST", _route(id, "snapshots"), {"name": name, "replace": replace or None})
+
+    @call
+    def rollback(self, id: str, snapshot: str) -> Call[Sandbox]:
+        """Restore a sandbox's memory and disk from a snapshot, given by name or id."""
+        return _one(Sandbox, "POST", _route(id, "rollback"), {"snapshot": snapshot})
+
+    @call
+    def fork(self, id: str, count: int = 1, *, metadata: Env | None = None) -> Call[builtins.list[Sandbox]]:
+        """Fork the sandbox `count` times. If any fork fails, none is kept.
+
+        Each fork starts with a copy of the sandbox's memory and disk. `metadata` adds to its labels.
+        """
+        return _many(Sandbox, "POST", _route(id, "fork"), {"count": count, "metadata": metadata})
+
+    @call
+    def snapshot_sizes(self, id: str) -> Call[dict[str, Any] | None]:
+        """Return the sizes of the files that the last pause saved, or None if there has been no pause."""
+        return _json(lambda sizes: sizes, "GET", _route(id, "snapshot-sizes"))
+
+    @call
+    def metrics(self, id: str) -> Call[Metrics]:
+        """Return a sandbox's CPU time, memory use and device counters. A paused sandbox stays paused."""
+        return _one(Metrics, "GET", _route(id, "metrics"))
+
+    @call
+    def logs(self, id: str) -> Call[Logs]:
+        """Return the last 64 KiB of the guest's console output and of its VMM's log."""
+        return _one(Logs, "GET", _route(id, "logs"))
+
+    @call
+    def exec(
+        self,
+        id: str,
+        command: str,
+        *,
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Env | None = None,
+        user: str | None = None,
+        session: str | None = None,
+    ) -> Call[ExecResult]:
+        """Run a shell command, and return its exit code and output. A paused sandbox is resumed first.
+
+        The command is killed after `timeout` seconds, and by default has no limit. With `session`, it runs in
+        a persistent shell of that name, which keeps its working directory, variables and jobs.
+        """
+        body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session)
+        return _one(ExecResult, "POST", _route(id, "exec"), body, _beyond(timeout))
+
+    @stream
+    def exec_stream(
+        self,
+        id: str,
+        command: str,
+        *,
+        stdin: Contents = b"",
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Env | None = None,
+        user: str | None = None,
+        session: str | None = None,
+    ) -> Stream[Chunk | Exit]:
+        """Run a shell command as `exec` does, yielding each `Chunk` of output and finally its `Exit`.
+
+        `stdin` is sent while the output is read. Abandoning the iterator early kills the command.
+        """
+        body = dict(command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session)
+        contents = after((encode(body) or b"") + b"\n", stdin)
+        return Stream(
+            Request("POST", _route(id, "exec", "stream"), contents, None, True), by_line(replies.chunk)
+        )
+
+    @stream
+    def forward(self, id: str, port: int, send: Contents) -> Stream[bytes]:
+        """Connect to a TCP port on the guest's loopback interface, and yield the bytes that it sends.
+
+        `send` is written to the port while the reply is read. When `send` ends, the sending half of the
+        connection is closed.
+        """
+        return Stream(
+            Request("POST", _route(id, "forward", port=port), send, None, True), by_line(replies.forwarded)
+        )
+
+    @call
+    def sessions(self, id: str) -> Call[builtins.list[Session]]:
+        """List a sandbox's sessions, the persistent shells that `exec(session=...)` opens."""
+        return _many(Session, "GET", _route(id, "sessions"))
+
+    @call
+    def end_session(self, id: str, name: str) -> Call[None]:
+        """Close a session's shell. Its jobs end too, unless they were disowned or started with `nohup`."""
+        return _done("DELETE", _route(id, "sessions", name))
+
+    @call
+    def start(
+        self,
+        id: str,
+        command: str,
+        *,
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Env | None = None,
+        user: str | None = None,
+        session: str | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+    ) -> Call[Process]:
+        """Start a command in the background. It keeps running through pauses and daemon restarts.
+
+        `stdin=True` keeps its standard input open for `send`. `terminal=(rows, columns)` runs it on a
+        terminal of that size. The other arguments are those of `exec`.
+        """
+        body = dict(
+            command=command, timeout_s=timeout, cwd=cwd, env=env, user=user, session=session, stdin=stdin
+        )
+        size = terminal and {"rows": terminal[0], "cols": terminal[1]}
+        return _json(replies.process, "POST", _route(id, "processes"), {**body, "terminal": size})
+
+    @call
+    def processes(self, id: str) -> Call[builtins.list[Process]]:
+        """List a sandbox's running background processes, and the last 64 that ended."""
+        return _json(replies.each(replies.process), "GET", _route(id, "processes"))
+
+    @call
+    def process(self, id: str, process: str) -> Call[Process]:
+        """Return a background process's current state. `process` is the id that `start` returned."""
+        return _json(replies.process, "GET", _route(id, "processes", process))
+
+    @stream
+    def output(self, id: str, process: str, *, offset: int = 0, follow: bool = False) -> Stream[Output]:
+        """Yield a process's output, starting at the byte `offset`.
+
+        With `follow`, keep yielding until the process exits, and wait if the sandbox is paused. To continue
+        after a `TransportError` or a `BusyError`, call again with the last piece's `next_offset`.
+        """
+        path = _route(id, "processes", process, "output", offset=offset, follow=follow)
+        return Stream(Request("GET", path, wait=None if follow else 0), by_line(replies.output))
+
+    @call
+    def send(self, id: str, process: str, data: bytes | str = b"", *, close: bool = False) -> Call[None]:
+        """Write `data` to a process's standard input. With `close`, close that input afterwards."""
+        whole = data.encode() if isinstance(data, str) else data
+        starts = range(0, len(whole) or 1, _PIECE)
+        paths = [_route(id, "processes", process, "input", close=close and at == starts[-1]) for at in starts]
+        return Call(
+            [Request("POST", path, whole[at : at + _PIECE]) for path, at in zip(paths, starts, strict=True)],
+            _ignore,
+        )
+
+    @call
+    def signal(self, id: str, process: str, signal: int | str) -> Call[None]:
+        """Send a signal to a process's process group. `signal` is a number, or a name such as `TERM`."""
+        name = signal if isinstance(signal, str) else f"{signal:d}"
+        return _done("POST", _route(id, "processes", process, "signal"), {"signal": name})
+
+    @call
+    def resize(self, id: str, process: str, rows: int, cols: int) -> Call[None]:
+        """Change the size of a process's terminal."""
+        return _done("POST", _route(id, "processes", process, "resize"), {"rows": rows, "cols": cols})
+
+    @call
+    def wait(self, id: str, process: str, *, timeout: float | None = None) -> Call[Exit | None]:
+        """Wait for a process to exit. Return None if it is still running after `timeout` seconds."""
+        path = _route(id, "processes", process, "wait")
+        return _json(
+            lambda reply: replies.process(reply).exit, "POST", path, {"timeout_s": timeout}, _beyond(timeout)
+        )
+
+    @call
+    def remove(self, id: str, process: str) -> Call[None]:
+        """Kill a process and everything that it started, and discard its output and exit status."""
+        return _done("DELETE", _route(id, "processes", process))
+
+    @call
+    def read_file(self, id: str, path: str, *, user: str | None = None) -> Call[bytes]:
+        """Return the contents of a file in the sandbox."""
+        return Call([Request("GET", _route(id, "files", path=path, user=user))], bytes)
+
+    @call
+    def write_file(
+        self,
+        id: str,
+        path: str,
+        contents: Contents | str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+    ) -> Call[File]:
+        """Write a file in the sandbox, creating it and its parent directories if necessary.
+
+        An existing file keeps its old contents until all of the new ones have arrived.
+        """
+        route = _route(id, "files", path=path, user=user, mode=None if mode is None else f"{mode:o}")
+        return Call(
+            [Request("PUT", route, contents.encode() if isinstance(contents, str) else contents)],
+            lambda text: replies.one(File)(parse(text)),
+        )
+
+    @call
+    def stat(self, id: str, path: str, *, user: str | None = None) -> Call[File]:
+        """Return a file's type, size, owner and mode. A symbolic link is not followed."""
+        return _one(File, "GET", _route(id, "files", "stat", path=path, user=user))
+
+    @call
+    def list_dir(self, id: str, path: str, *, user: str | None = None) -> Call[builtins.list[File]]:
+        """List a directory's entries, in no particular order."""
+        return _many(File, "GET", _route(id, "files", "list", path=path, user=user))
+
+    @call
+    def make_dir(self, id: str, path: str, *, user: str | None = None) -> Call[File]:
+        """Create a directory and any missing parents. It is not an error if the directory exists."""
+        return _one(File, "POST", _route(id, "files", "mkdir", path=path, user=user))
+
+    @call
+    def symlink(self, id: str, path: str, target: str, *, user: str | None = None) -> Call[File]:
+        """Create a symbolic link at `path` that points to `target`."""
+        return _one(File, "POST", _route(id, "files", "symlink", path=path, to=target, user=user))
+
+    @call
+    def link(self, id: str, path: str, original: str, *, user: str | None = None) -> Call[File]:
+        """Create a hard link at `path` to the file `original`, replacing any file at `path`."""
+        return _one(File, "POST", _route(id, "files", "link", path=path, to=original, user=user))
+
+    @call
+    def mknod(
+        self, id: str, path: str, mode: int = S_IFIFO | 0o644, device: int = 0, *, user: str | None = None
+    ) -> Call[File]:
+        """Create a FIFO or a device file. `mode` and `device` mean what they do in `os.mknod`."""
+        route = _route(id, "files", "mknod", path=path, mode=f"{mode:o}", device=device, user=user)
+        return _one(File, "POST", route)
+
+    @call
+    def set_attributes(
+        self,
+        id: str,
+        path: str,
+        *,
+        mode: int | None = None,
+        modified_ns: int | None = None,
+        capabilities: bytes | None = None,
+        user: str | None = None,
+    ) -> Call[File]:
+        """Change a file's mode, modification time or capabilities. A symbolic link is not followed.
+
+        Omitted attributes are not changed. `modified_ns` is in nanoseconds since 1970, and `capabilities` is
+        the raw value of the extended attribute `security.capability`.
+        """
+        seconds, nanos = (None, None) if modified_ns is None else divmod(modified_ns, 10**9)
+        route = _route(
+            id,
+            "files",
+            "attributes",
+            path=path,
+            user=user,
+            modified=seconds,
+            modified_nanos=nanos,
+            mode=None if mode is None else f"{mode:o}",
+            capabilities=None if capabilities is None else capabilities.hex(),
+        )
+        return _one(File, "POST", route)
+
+    @call
+    def rename(self, id: str, path: str, to: str, *, user: str | None = None) -> Call[File]:
+        """Move the file or directory at `path` to the path `to`."""
+        return _one(File, "POST", _route(id, "files", "rename", path=path, to=to, user=user))
+
+    @call
+    def remove_file(self, id: str, path: str, *, user: str | None = None) -> Call[None]:
+        """Remove a file, or a directory with all of its contents. A missing path is not an error."""
+        return _done("DELETE", _route(id, "files", path=path, user=user))
+
+    @call
+    def templates(self) -> Call[builtins.list[Template]]:
+        """List the templates and snapshots, sorted by name."""
+        return _many(Template, "GET", "/v1/templates")
+
+    @call
+    def template(self, name: str) -> Call[Template]:
+        """Return the template or snapshot that has this name or id."""
+        return _one(Template, "GET", _path("templates", name))
+
+    @call
+    def template_sizes(self, name: str) -> Call[dict[str, Any]]:
+        """Return the sizes of a template's or a snapshot's files."""
+        return _json(dict, "GET", _path("templates", name, "snapshot-sizes"))
+
+    @call
+    def cube_sizes(self, id: str) -> Call[dict[str, Any]]:
+        """Return the sizes of a CubeSandbox sandbox's pause snapshot. `id` is CubeSandbox's id for it."""
+        return _json(dict, "GET", _path("cube", "sandboxes", id, "snapshot-sizes"))
+
+    @call
+    def build_template(
+        self, /, name: str, kernel: str | os.PathLike[str], **options: object
+    ) -> Call[Template]:
+        """Build a template: boot `kernel`, run any set-up commands, and save the VM.
+
+        `options` are the other fields of the API's request, such as `root` and `setup`. All paths must be
+        absolute, and refer to the daemon's host.
+        """
+        return _one(
+            Template, "POST", "/v1/templates", {"name": name, "kernel": os.fspath(kernel), **options}, None
+        )
+
+    @call
+    def remove_template(self, name: str) -> Call[None]:
+        """Remove a template or a snapshot. Sandboxes that were created from it are not affected."""
+        return _done("DELETE", _path("templates", name))
+
+    @stream
+    def export(self, id: str, *, thin: bool = False) -> Stream[bytes]:
+        """Yield an archive of a sandbox, in pieces, for `import_archive`.
+
+        A `thin` archive omits the sandbox's template, which the importing host must already have.
+        """
+        return Stream(Request("GET", _route(id, "export", thin=thin)), lambda piece: [piece])
+
+    @stream
+    def export_template(self, name: str, *, thin: bool = False) -> Stream[bytes]:
+        """Yield an archive of a template or a snapshot, in pieces, for `import_archive`.
+
+        A `thin` archive of a snapshot omits its template, which the importing host must already have.
+        """
+        return Stream(Request("GET", _path("templates", name, "export", thin=thin)), lambda piece: [piece])
+
+    @call
+    def import_archive(self, archive: Contents, *, name: str | None = None) -> Call[str]:
+        """Import an archive from `export` or `export_template`, and return the id of what it held.
+
+        The id is a new one. `name` renames an imported template or snapshot.
+        """
+        return Call(
+            [Request("POST", _path("import", name=name), archive)], lambda text: str(parse(text)["id"])
+        )
 
 
 def _route(id: str, /, *rest: str, **query: str | int | None) -> str:
@@ -432,7 +517,7 @@ def _path(*parts: str, **query: str | int | None) -> str:
         for name, value in query.items()
         if value is not None
     }
-    # A library would take a name of dots for a step up the path.
+    # Dots are escaped so that no HTTP library takes the name ".." for the parent path.
     path = "/v1/" + "/".join(quote(part, safe="").replace(".", "%2E") for part in parts)
     return f"{path}?{urlencode(given)}" if given else path
 
@@ -448,6 +533,14 @@ def _json(
     return Call(
         [Request(method, path, encode(body), wait)], lambda text: read(parse(text) if text else None), through
     )
+
+
+def _one(model: type[T], method: str, path: str, body: Body | None = None, wait: float | None = 0) -> Call[T]:
+    return _json(replies.one(model), method, path, body, wait)
+
+
+def _many(model: type[T], method: str, path: str, body: Body | None = None) -> Call[list[T]]:
+    return _json(replies.each(replies.one(model)), method, path, body)
 
 
 def _done(method: str, path: str, body: Body | None = None) -> Call[None]:

@@ -1,24 +1,17 @@
-"""Requests and replies, apart from how they travel, so that both clients are made of the same."""
+"""Descriptions of requests and replies that do no I/O, which both clients share."""
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import json
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import update_wrapper
 from typing import Any, Generic, TypeVar
 
 from .errors import Error, TransportError, refusal
 
-DEFAULT_SOCKET = "/run/torpor/torpor.sock"
-#: Longer than the daemon's own default limits together, so that its clearer error comes first.
-DEFAULT_TIMEOUT = 600.0
-
 T = TypeVar("T")
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-#: Pieces that come asynchronously are for the asynchronous client alone.
+#: Bytes to send, whole or in pieces. Only `AsyncClient` accepts an asynchronous iterable.
 Contents = bytes | Iterable[bytes] | AsyncIterable[bytes]
 
 
@@ -27,7 +20,7 @@ class Request:
     method: str
     path: str
     body: Contents | None = None
-    #: Seconds to wait beyond the client's own timeout. None is for ever.
+    #: Seconds to wait beyond the client's own timeout. None means no limit.
     wait: float | None = 0
     #: Whether the reply must be read while the body is still being sent.
     is_duplex: bool = False
@@ -35,17 +28,18 @@ class Request:
 
 @dataclass(frozen=True)
 class Call(Generic[T]):
-    """`read` is given the last reply."""
+    """Requests to send in order. `read` turns the last one's reply into the result."""
 
     requests: list[Request]
     read: Callable[[bytes], T]
-    #: The same call by way of a client's `request`, which a subclass may wrap, if it can be made so.
+    #: Makes the same call through `Client.request`, so that a subclass which wraps that method sees it.
+    #: None unless the call is plain JSON with the default timeout.
     through: Callable[[Callable[[str, str, Mapping[str, object] | None], Any]], T] | None = None
 
 
 @dataclass(frozen=True)
 class Stream(Generic[T]):
-    """`read` is given each piece of the reply as it comes."""
+    """A request whose reply is streamed. `read` turns each piece of the reply into any number of items."""
 
     request: Request
     read: Callable[[bytes], Iterable[T]]
@@ -98,21 +92,21 @@ def failure(status: int, text: bytes) -> Error:
         return _stranger(text)
 
 
-def unreachable(socket: str, cause: object, *, is_denied: bool) -> TransportError:
+def unreachable(socket: str, cause: OSError) -> TransportError:
     remedy = (
         "join the socket's group"
-        if is_denied
+        if isinstance(cause, PermissionError)
         else "start `torpor serve`, or name its socket in TORPOR_SOCKET"
     )
     return TransportError(f"cannot reach the daemon at {socket}: {cause}; {remedy}")
 
 
-def described_as(method: _Method, call: Callable[..., object]) -> _Method:
-    """Gives a method the name, the text and the parameters of the function that it wraps."""
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    signature = inspect.Signature([own, *inspect.signature(call).parameters.values()])
-    vars(update_wrapper(method, call))["__signature__"] = signature
-    return method
+def timed_out(socket: str) -> TransportError:
+    return TransportError(f"timed out waiting for the daemon at {socket}")
+
+
+def lost(socket: str, cause: Exception) -> TransportError:
+    return TransportError(f"lost the daemon at {socket}: {cause}")
 
 
 def _stranger(text: bytes) -> TransportError:

@@ -13,7 +13,7 @@ from .models import Chunk, Exit, Output, Process
 
 
 def one(kind: type[T]) -> Callable[[Any], T]:
-    """Replies may gain fields, so take only the known ones."""
+    """Return a reader for one model. It ignores unknown fields, since replies may gain some."""
     model: Any = kind
     return lambda reply: kind(
         **{field.name: reply[field.name] for field in fields(model) if field.name in reply}

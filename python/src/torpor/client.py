@@ -1,4 +1,4 @@
-"""The daemon's API, over its Unix socket."""
+"""The blocking client."""
 
 from __future__ import annotations
 
@@ -6,29 +6,15 @@ import contextlib
 import http.client
 import itertools
 import math
-import os
 import socket
 import struct
 import threading
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
-from typing import Concatenate, ParamSpec
 
-from . import _calls
-from ._exchange import (
-    DEFAULT_SOCKET,
-    DEFAULT_TIMEOUT,
-    Call,
-    Request,
-    Stream,
-    T,
-    described_as,
-    failure,
-    unreachable,
-)
-from .errors import TransportError
+from ._calls import Calls
+from ._exchange import Call, Request, Stream, T, failure, lost, timed_out, unreachable
+from ._methods import Blocking, implement
 from .models import Sandbox
-
-_P = ParamSpec("_P")
 
 
 class _Connection(http.client.HTTPConnection):
@@ -67,106 +53,47 @@ class _Connection(http.client.HTTPConnection):
                 to.shutdown(socket.SHUT_RDWR)
 
     def hang_up(self) -> None:
-        # Closing alone would not do that while another thread is sending.
+        # `close` alone does not end the connection while another thread is sending on it.
         if self.sock:
             with contextlib.suppress(OSError):
                 self.sock.shutdown(socket.SHUT_RDWR)
         self.close()
 
 
-def _call(make: Callable[_P, Call[T]]) -> Callable[Concatenate[Client, _P], T]:
-    def method(self: Client, /, *arguments: _P.args, **options: _P.kwargs) -> T:
-        call = make(*arguments, **options)
+def _call(declared: Callable[..., Call[T]]) -> Callable[..., T]:
+    def method(self: Client, /, *arguments: object, **options: object) -> T:
+        call = declared(self, *arguments, **options)
         if call.through:
             return call.through(self.request)
         return call.read([b"".join(self._exchange(request)) for request in call.requests][-1])
 
-    return described_as(method, make)
+    return method
 
 
-def _stream(make: Callable[_P, Stream[T]]) -> Callable[Concatenate[Client, _P], Iterator[T]]:
-    def method(self: Client, /, *arguments: _P.args, **options: _P.kwargs) -> Iterator[T]:
-        stream = make(*arguments, **options)
+def _stream(declared: Callable[..., Stream[T]]) -> Callable[..., Iterator[T]]:
+    def method(self: Client, /, *arguments: object, **options: object) -> Iterator[T]:
+        stream = declared(self, *arguments, **options)
         for piece in self._exchange(stream.request):
             yield from stream.read(piece)
 
-    return described_as(method, make)
+    return method
 
 
-class Client:
-    """Blocking calls to one daemon. Any number of threads may share a client.
+@implement(_call, _stream)
+class Client(Calls, Blocking):
+    """A blocking client for the torpor daemon on this host. Threads may share one client.
 
-    Each call has a connection of its own, so there is nothing to close, and a restart of the daemon
-    between calls goes unnoticed. `socket` is by default `$TORPOR_SOCKET`, or else the daemon's default.
-    `timeout` is how many seconds to wait for a reply, on top of a command's own timeout.
+    `socket` is the path of the daemon's Unix socket. It defaults to `$TORPOR_SOCKET`, or else to
+    /run/torpor/torpor.sock. `timeout` is how many seconds to wait for a reply, in addition to any
+    command's own timeout.
+
+    Each call opens its own connection, so a client needs no closing and keeps working after the daemon
+    restarts.
     """
-
-    def __init__(
-        self, socket: str | os.PathLike[str] | None = None, timeout: float = DEFAULT_TIMEOUT
-    ) -> None:
-        self.socket = os.fspath(socket or os.environ.get("TORPOR_SOCKET") or DEFAULT_SOCKET)
-        self.timeout = timeout
-
-    health = _call(_calls.health)
-    usage = _call(_calls.usage)
-    vmms = _call(_calls.vmms)
-    prometheus = _call(_calls.prometheus)
-    events = _stream(_calls.events)
-    request = _call(_calls.request)
-    create = _call(_calls.create)
-    list = _call(_calls.list)
-    inspect = _call(_calls.inspect)
-    pause = _call(_calls.pause)
-    resume = _call(_calls.resume)
-    reboot = _call(_calls.reboot)
-    kill = _call(_calls.kill)
-    set_idle = _call(_calls.set_idle)
-    set_kill = _call(_calls.set_kill)
-    set_labels = _call(_calls.set_labels)
-    snapshot = _call(_calls.snapshot)
-    rollback = _call(_calls.rollback)
-    fork = _call(_calls.fork)
-    snapshot_sizes = _call(_calls.snapshot_sizes)
-    metrics = _call(_calls.metrics)
-    logs = _call(_calls.logs)
-    exec = _call(_calls.exec)
-    exec_stream = _stream(_calls.exec_stream)
-    forward = _stream(_calls.forward)
-    sessions = _call(_calls.sessions)
-    end_session = _call(_calls.end_session)
-    start = _call(_calls.start)
-    processes = _call(_calls.processes)
-    process = _call(_calls.process)
-    output = _stream(_calls.output)
-    send = _call(_calls.send)
-    signal = _call(_calls.signal)
-    resize = _call(_calls.resize)
-    wait = _call(_calls.wait)
-    remove = _call(_calls.remove)
-    read_file = _call(_calls.read_file)
-    write_file = _call(_calls.write_file)
-    stat = _call(_calls.stat)
-    list_dir = _call(_calls.list_dir)
-    make_dir = _call(_calls.make_dir)
-    symlink = _call(_calls.symlink)
-    link = _call(_calls.link)
-    mknod = _call(_calls.mknod)
-    set_attributes = _call(_calls.set_attributes)
-    rename = _call(_calls.rename)
-    remove_file = _call(_calls.remove_file)
-    templates = _call(_calls.templates)
-    template = _call(_calls.template)
-    template_sizes = _call(_calls.template_sizes)
-    cube_sizes = _call(_calls.cube_sizes)
-    build_template = _call(_calls.build_template)
-    remove_template = _call(_calls.remove_template)
-    export = _stream(_calls.export)
-    export_template = _stream(_calls.export_template)
-    import_archive = _call(_calls.import_archive)
 
     @contextlib.contextmanager
     def sandbox(self, template: str | None = None, **options: object) -> Iterator[Sandbox]:
-        """Create a sandbox, and kill it as the block ends."""
+        """Create a sandbox for a `with` block, and kill it when the block ends. See `create`."""
         made = self.create(template, **options)
         try:
             yield made
@@ -177,14 +104,13 @@ class Client:
         body = request.body
         if isinstance(body, AsyncIterable):
             raise TypeError("pieces that come asynchronously need an AsyncClient")
-        timeout = None if request.wait is None else self.timeout + request.wait
-        connection = _Connection(self.socket, timeout)
+        connection = _Connection(self.socket, self._timeout_for(request))
         with contextlib.ExitStack() as stack:
             stack.callback(connection.hang_up)
             try:
                 connection.connect()
             except OSError as cause:
-                raise unreachable(self.socket, cause, is_denied=isinstance(cause, PermissionError)) from cause
+                raise unreachable(self.socket, cause) from cause
             try:
                 if request.is_duplex:
                     connection.begin_duplex(request, [body] if isinstance(body, bytes) else body or [])
@@ -197,10 +123,10 @@ class Client:
                     return
                 refusal = reply.read()
             except TimeoutError as cause:
-                raise TransportError(f"timed out waiting for the daemon at {self.socket}") from cause
+                raise timed_out(self.socket) from cause
             except (OSError, http.client.HTTPException) as cause:
                 if connection.fault:
                     raise connection.fault from None
-                raise TransportError(f"lost the daemon at {self.socket}: {cause}") from cause
+                raise lost(self.socket, cause) from cause
         # A refusal may be an OSError too, which the handlers above would take for the connection's.
         raise failure(reply.status, refusal)

@@ -1,4 +1,4 @@
-"""What a call may raise. Each refusal has a class for what a caller can do about it."""
+"""The exceptions that calls raise. The API's error codes are grouped by what a caller can do about them."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from typing import Any
 
 
 class Error(RuntimeError):
-    """A request was not carried out."""
+    """The base class of all of torpor's errors."""
 
 
 class TransportError(Error):
-    """The daemon could not be reached, or gave no whole reply. The request may have taken effect."""
+    """The daemon was unreachable, timed out or disconnected. The request may still have taken effect."""
 
 
 class ApiError(Error):
-    """The daemon refused or failed a request. `code` is the API's word for why, such as `busy`.
+    """The daemon replied with an error.
 
-    If a call failed in the guest, this is also the matching `OSError`, such as `PermissionError`.
+    `status` is the HTTP status, `code` is the API's error code, such as `busy`, and `message` gives the
+    cause. If a system call failed in the guest, `errno` is set, and the exception is also an instance of
+    the matching `OSError`, such as `PermissionError`.
     """
 
     def __init__(self, status: int, code: str, message: str, errno: int | None = None) -> None:
@@ -34,7 +36,7 @@ class ApiError(Error):
 
 
 class BadRequestError(ApiError):
-    """The request is wrong, or past a limit, and would be refused again."""
+    """An argument is invalid or exceeds a limit. Retrying will not help."""
 
 
 class NotFoundError(ApiError):
@@ -42,11 +44,11 @@ class NotFoundError(ApiError):
 
 
 class ConflictError(ApiError):
-    """Something is in the way, or a pause, a rollback or a kill cut in."""
+    """The request conflicts with what exists, such as a name in use, or another operation interrupted it."""
 
 
 class SandboxFailedError(ApiError):
-    """The sandbox must be rebooted, rolled back or killed."""
+    """The sandbox is in the state `failed`. Reboot it, roll it back or kill it."""
 
 
 class SnapshotError(ApiError):
@@ -54,15 +56,15 @@ class SnapshotError(ApiError):
 
 
 class NotSupportedError(ApiError):
-    """The backend, or the template's guest agent, cannot do that."""
+    """The sandbox's backend, or the guest agent in its template, does not support this call."""
 
 
 class BusyError(ApiError):
-    """The same request may work in a moment."""
+    """The daemon is temporarily at a limit. Retry after a short wait."""
 
 
 class NoRoomError(ApiError):
-    """The host, or for a write the guest, lacks the memory or the disk."""
+    """The host has too little memory or disk space, or a write found the sandbox's own disk full."""
 
 
 _CLASSES: dict[type[ApiError], tuple[str, ...]] = {

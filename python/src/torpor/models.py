@@ -1,4 +1,4 @@
-"""What the daemon replies with."""
+"""The results that calls return."""
 
 from __future__ import annotations
 
@@ -17,47 +17,52 @@ class Sandbox:
     metadata: dict[str, str]
     vmm_pid: int | None
     snapshot_dir: str | None
+    #: How many times it has been paused.
     pause_seq: int
     #: Why the state is `failed`.
     error: str | None
-    parent: str | None = None
-    created_at: str = ""
-    vcpus: int = 0
-    memory_bytes: int = 0
+    created_at: str
+    vcpus: int
+    memory_bytes: int
+    idle_action: str
     idle_ttl_s: float | None = None
-    idle_action: str = "pause"
-    #: Where an Agentix bundle answers.
+    #: The id of the sandbox that this one was forked from.
+    parent: str | None = None
+    #: The URL of its Agentix runtime, if it runs one.
     runtime_url: str | None = None
-    #: Only in what `pause` gives.
+    #: The sizes of the saved files. Set only in the result of `pause`.
     snapshot_sizes: dict[str, Any] | None = field(default=None, compare=False)
-    #: Why its guest is stopped although it is not paused: the host has no room for its writes.
+    #: Set, with an explanation, while the guest is stopped because the host's disk is nearly full.
     stalled: str | None = None
-    #: When it is killed even if it is in use, and after how long without use.
+    #: The time at which it will be killed, even if it is in use.
     kill_at: str | None = None
+    #: It will be killed after this many seconds without use.
     kill_unused_s: float | None = None
 
 
 @dataclass(frozen=True)
 class ExecResult:
-    """How a command ended. After a timeout `exit_code` is 124, and the output is what it had written."""
+    """A command's exit code and output. After a timeout, the code is 124 and the output is partial."""
 
     exit_code: int
     stdout: str
     stderr: str
     timed_out: bool
+    #: Whether some output was dropped. At most 8 MiB of each stream is kept.
     truncated: bool
     out_of_memory: bool = False
     disk_full: bool = False
+    #: A message for people, if it ran out of time, memory or disk space, or its session ended.
     explanation: str | None = None
-    """What it ran out of, and the setting to change."""
+    #: Whether a new shell was opened for its session.
     session_opened: bool = False
-    """Its session had no shell, so it ran in a new one."""
+    #: Whether its session's shell exited.
     session_ended: bool = False
 
 
 @dataclass(frozen=True)
 class Exit:
-    """How a process ended."""
+    """How a process ended. `exit_code` is 124 after a timeout, and 128 plus the number after a signal."""
 
     exit_code: int
     timed_out: bool
@@ -67,21 +72,23 @@ class Exit:
 
 @dataclass(frozen=True)
 class Process:
-    """A process as it was when the daemon replied. `exit` is None while it runs."""
+    """A background process as it was when the daemon replied. `exit` is None while it runs."""
 
     id: str
     pid: int
     command: str
     session: str | None
     terminal: bool
+    #: The offset of the oldest byte of output that is still kept.
     output_start: int
+    #: How many bytes it has written, to both streams together.
     output_end: int
     exit: Exit | None
 
 
 @dataclass(frozen=True)
 class Session:
-    """A shell that keeps its state between commands."""
+    """A named shell that keeps its state between commands. `is_busy` is true while it runs one."""
 
     name: str
     pid: int
@@ -99,7 +106,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Output:
-    """A piece of a process's output, or with `dropped`, the count of bytes that are no longer kept."""
+    """A piece of a background process's output. To read on from here, pass `next_offset` to `output`.
+
+    If `dropped` is not 0, the piece has no data, and marks a gap of that many bytes that are no longer kept.
+    """
 
     stream: Literal["stdout", "stderr"]
     data: bytes
@@ -109,7 +119,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Template:
-    """A template, or with `sandbox` set, a snapshot of that one."""
+    """A template or a snapshot. A snapshot's `sandbox` is the id of the sandbox that it was taken from."""
 
     id: str
     name: str
@@ -137,7 +147,7 @@ class File:
 
 @dataclass(frozen=True)
 class Metrics:
-    """CPU time and device counters over a sandbox's life, and its VMM's memory now."""
+    """A sandbox's total CPU time and device counters, and the current memory use of its VMM."""
 
     cpu_seconds: float
     vcpu_seconds: float
@@ -149,7 +159,7 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Logs:
-    """The ends of a guest's console and of its VMM's log."""
+    """The last 64 KiB of a guest's console output and of its VMM's log."""
 
     console: str
     vmm: str
@@ -157,7 +167,7 @@ class Logs:
 
 @dataclass(frozen=True)
 class Event:
-    """Something that has happened to the sandbox `id`, or to a template."""
+    """Something that happened to a sandbox or a template. `event` says what, such as `pause` or `kill`."""
 
     time: str
     event: str

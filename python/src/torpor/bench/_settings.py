@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .._exchange import DEFAULT_TIMEOUT
+from .._calls import DEFAULT_TIMEOUT
 
 #: Sent with each create as they are written. The daemon judges them.
 PASSED_ON = ("network", "backend", "image", "gpus", "cpu", "memory")

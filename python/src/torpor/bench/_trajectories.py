@@ -1,4 +1,4 @@
-"""A look at the trajectory files before the bench's own, which comes late and skips what it cannot parse."""
+"""Checks the trajectory files up front. The bench reads them late, and skips those that it cannot parse."""
 
 from __future__ import annotations
 

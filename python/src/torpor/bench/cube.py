@@ -17,28 +17,29 @@ _measuring: dict[str, Future[Sizes]] = {}
 
 
 class CubeSizesMixin:
-    """Has torpor, running on the Cube host, measure each pause's snapshot.
+    """Adds snapshot sizes to the bench's cubesandbox provider. A torpor daemon on the host measures them.
 
-    Put it before the provider among a class's bases. Set `torpor` to use another socket than the default.
+    List it before the provider in a class's bases. To use a socket other than the default, set the attribute
+    `torpor` to a `Client`.
     """
 
     torpor: Client | None = None
 
     def pause(self, inst: SandboxInstance) -> None:
-        """Pause, and begin to measure the snapshot on another thread."""
+        """Pause the sandbox, and start measuring its snapshot on another thread."""
         super().pause(inst)  # type: ignore[misc]
         measuring = _measuring[inst.id] = _threads.submit(_measure, self.torpor or Client(), inst.id)
         self._size_log(inst).paused(measuring.result)
 
     def resume(self, inst: SandboxInstance) -> None:
-        """Resume, once the snapshot that this may remove has been measured."""
+        """Resume the sandbox. Wait for any measurement first, since resuming may delete the snapshot."""
         if measuring := _measuring.pop(inst.id, None):
             wait([measuring])
         super().resume(inst)  # type: ignore[misc]
         self._size_log(inst).resumed()
 
     def snapshot_sizes(self, inst: SandboxInstance) -> dict[str, Any] | None:
-        """Give the sizes of each step's pause in turn, and then those of the last pause."""
+        """Return the sizes of the oldest step not yet reported, or else those of the latest pause."""
         return self._size_log(inst).take()
 
     def _size_log(self, inst: SandboxInstance) -> SizeLog:

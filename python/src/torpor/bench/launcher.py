@@ -1,4 +1,4 @@
-"""`torpor-bench`: the bench's command line, with a provider that its own cannot be given."""
+"""`torpor-bench`: replaces the bench's command line, which cannot load an outside provider."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Give the exit status. Call it on the main thread, where the bench installs a signal handler."""
+    """Run the bench, and return the exit status. Call it on the main thread: it sets a signal handler."""
     parser = argparse.ArgumentParser(prog="torpor-bench", description="Run the agent bench on torpor.")
     parser.add_argument("--config", required=True, metavar="FILE", help="the bench's YAML file")
     parser.add_argument(

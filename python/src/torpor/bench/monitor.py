@@ -1,7 +1,7 @@
 """The bench's `vm-monitor`, with one more type of VMM: `--vmm torpor`.
 
-The bench starts whatever `vm-monitor` is on PATH, and waits for its report. So this stands there, and runs
-the bench's own collectors and exporters on the processes that torpor starts.
+The bench starts whatever `vm-monitor` is on PATH, and waits for its report. `watching` puts this module
+on PATH under that name, and it runs the bench's own collectors and exporters on torpor's VMM processes.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ VMM_TYPE = "torpor"
 
 
 class _Torpors:
-    """What makes one of the bench's monitors a monitor of torpor's VMMs."""
+    """A mixin that makes one of the bench's monitors find and name torpor's VMMs."""
 
     def get_process_names(self) -> tuple[str, ...]:
         # The kernel keeps 15 characters of a name.
         return ("cloud-hyperviso", "cube-hypervisor", "qemu-system")
 
     def extract_vm_id(self, pid: int, cmdline: str) -> str:
-        """A sandbox has a new process after each resume, and keeps its name."""
+        """Name a VMM by its sandbox's id, which stays the same although each resume starts a new process."""
         with contextlib.suppress(OSError):
             if found := re.search(r"/sandboxes/(\w+)/vm/run$", os.readlink(f"/proc/{pid}/cwd")):
                 return found[1]
@@ -43,7 +43,10 @@ class _Torpors:
 
 @contextlib.contextmanager
 def watching() -> Iterator[str | None]:
-    """Put this first on PATH, and give the `vmm_type` that it takes. Give None with no monitor to run."""
+    """Put this module first on PATH as `vm-monitor`, for the length of a `with` block.
+
+    Yield the `vmm_type` that selects torpor's VMMs, or None if the bench's monitor is not installed.
+    """
     if not find_spec("vm_monitor"):
         yield None
         return
@@ -60,7 +63,7 @@ def watching() -> Iterator[str | None]:
 
 
 def main() -> object:
-    """Give the exit status."""
+    """Run the bench's monitor with support for `--vmm torpor`, and return its exit status."""
     cli = import_module("vm_monitor.cli")
     for at in range(1, len(sys.argv)):
         if sys.argv[at - 1 : at + 1] == ["--vmm", VMM_TYPE]:

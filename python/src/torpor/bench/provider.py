@@ -1,4 +1,4 @@
-"""The bench's provider contract, on the daemon's API."""
+"""Implements the bench's provider interface with the daemon's API."""
 
 from __future__ import annotations
 
@@ -45,10 +45,10 @@ class _Tracked:
 
 
 class TorporProvider(EnvironmentProvider):
-    """Sandboxes on this host's daemon. Make one with `build_provider`.
+    """Runs the bench's sandboxes on this host's daemon. Make one with `build_provider`.
 
-    Sandboxes are found by `inst.index`, never by `inst.id`: in the ephemeral modes the bench passes a
-    placeholder with an id of its own. Calls for different indices may come from different threads.
+    Sandboxes are found by `inst.index`, never by `inst.id`: in `exec_ephemeral` mode the bench passes a
+    placeholder with a made-up id. Calls for different indices may come from different threads.
     """
 
     name = "torpor"
@@ -69,7 +69,7 @@ class TorporProvider(EnvironmentProvider):
             self.default_replay_mode = "exec_only"
 
     def prepare_env(self) -> None:
-        """Raise if the daemon cannot be reached."""
+        """Check that the daemon can be reached, and raise this process's limit on open files."""
         health = self._client.health()
         log.info("torpor %s at %s, on %s", health["version"], self._client.socket, health["vmm"])
         if health["warning"]:
@@ -82,9 +82,10 @@ class TorporProvider(EnvironmentProvider):
         """Do nothing: a template is a snapshot, so its services are running already."""
 
     def create_all(self, *, templates: Mapping[int, str | None] | None = None) -> dict[int, SandboxInstance]:
-        """Create the fleet in the configured batches. A sandbox's failure shows only in its status.
+        """Create all of the run's sandboxes, in the configured batches, and return them by index.
 
-        Indices start at 1, and the keys of `templates` at 0.
+        A failed create does not raise: it is reported in that instance's `creation_metrics`. Indices start
+        at 1, but the keys of `templates` start at 0.
         """
         total, wanted = self._config.total_count, templates or {}
         batch = max(self._config.create_batch_size or 0, 0) or max(total, 1)
@@ -104,7 +105,7 @@ class TorporProvider(EnvironmentProvider):
     def create_one(
         self, index: int, *, template: str | None = None, metadata: Mapping[str, str] | None = None
     ) -> SandboxInstance:
-        """Create a ready sandbox, or raise and leave none."""
+        """Create one sandbox, and wait until it is ready. If it never is, kill it and raise `Error`."""
         inst = self._create(index, template, texts("metadata", metadata or {}))
         if not inst.ready:
             self.kill_one(inst)
@@ -112,11 +113,14 @@ class TorporProvider(EnvironmentProvider):
         return inst
 
     def detect_existing(self) -> dict[int, SandboxInstance]:
-        """Take up the sandboxes that bear the configured labels. The ready check wakes paused ones."""
+        """Adopt the existing sandboxes that have the configured labels. Paused ones are resumed."""
         return self._adopt({found.id: found.metadata.get(TEMPLATE_LABEL) for found in self._in_scope()})
 
     def detect_from_ids(self, ids_file: str | None = None) -> dict[int, SandboxInstance] | None:
-        """Take up the sandboxes that a file names, less those that are gone. Give None if none is set."""
+        """Adopt the sandboxes that an ids file lists, skipping any that no longer exist.
+
+        Return None if no file is given or configured.
+        """
         path = ids_file or self._settings.sandbox_ids_file
         if not path:
             return None
@@ -128,14 +132,14 @@ class TorporProvider(EnvironmentProvider):
         return self._adopt({id: template or labels[id] for id, template in named.items() if id in labels})
 
     def save_ids(self, instances: Mapping[int, SandboxInstance], ids_file: str | None = None) -> None:
-        """Write the ready sandboxes' ids, if there is a file to write and one to write in it."""
+        """Write the ready sandboxes' ids to the ids file. Do nothing if no file is set, or none is ready."""
         path = ids_file or self._settings.sandbox_ids_file
         ready = [index for index in sorted(instances) if instances[index].ready and index in self._tracked]
         if path and ready:
             _ids.write(path, (self._tracked[index].id for index in ready))
 
     def check_alive(self, inst: SandboxInstance) -> bool:
-        """Say whether the sandbox can still run commands. A paused one can, and is not woken."""
+        """Return whether the sandbox exists and has not failed. A paused one is alive, and stays paused."""
         tracked = self._tracked.get(inst.index)
         try:
             return tracked is not None and self._client.inspect(tracked.id).state != "failed"
@@ -145,7 +149,7 @@ class TorporProvider(EnvironmentProvider):
             raise
 
     def list_sandbox_states(self) -> dict[str, int] | None:
-        """Count the sandboxes that bear the configured labels. Give None if the daemon does not answer."""
+        """Count the sandboxes with the configured labels, by state. Return None if the request fails."""
         try:
             return {"running": 0, "paused": 0, **Counter(found.state for found in self._in_scope())}
         except Error as error:
@@ -161,7 +165,10 @@ class TorporProvider(EnvironmentProvider):
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
     ) -> CommandResult:
-        """Run shell text as root. Any exit code is a result, and a timeout's is 124. Faults raise."""
+        """Run a shell command as root, and return its exit code and output.
+
+        A timeout returns exit code 124. `Error` is raised only if the daemon or the guest fails.
+        """
         id, env = self._find(inst).id, texts("env", env or {})
         prelude = _with_editor() if EDITOR in command else ""
         result = self._client.exec(id, prelude + command, timeout=timeout, cwd=cwd, env=env, user="root")
@@ -174,21 +181,24 @@ class TorporProvider(EnvironmentProvider):
         return CommandResult(exit_code=result.exit_code, stdout=result.stdout, stderr=result.stderr)
 
     def pause(self, inst: SandboxInstance) -> None:
-        """Return once the snapshot is durable and the VMM is gone. Repeating it is harmless."""
+        """Save the sandbox to disk and stop its VMM. Pausing a paused sandbox does nothing."""
         tracked = self._find(inst)
         with worded_for_retry():
             recorded = self._client.pause(tracked.id).snapshot_sizes
         tracked.sizes.paused(lambda: self._complete(tracked.id, recorded))
 
     def resume(self, inst: SandboxInstance) -> None:
-        """Return once the guest has answered. Repeating it is harmless."""
+        """Resume the sandbox, and wait until it can run commands. Resuming a running one does nothing."""
         tracked = self._find(inst)
         with worded_for_retry():
             self._client.resume(tracked.id)
         tracked.sizes.resumed()
 
     def snapshot_sizes(self, inst: SandboxInstance) -> dict[str, Any] | None:
-        """Give the sizes of each step's pause in turn, and then those of the last pause."""
+        """Return the snapshot sizes of the oldest step that has not been reported yet.
+
+        Once every step has been reported, return the sizes of the latest pause.
+        """
         tracked = self._tracked.get(inst.index)
         return tracked.sizes.take() if tracked else None
 
@@ -211,11 +221,11 @@ class TorporProvider(EnvironmentProvider):
             log.error("sandboxes may be left: %s; remove them with --cleanup", error)
 
     def cleanup_existing(self) -> int:
-        """Kill every sandbox that bears the configured labels, whoever made it, and give the count."""
+        """Kill every sandbox that has the configured labels, whoever created it, and return the count."""
         return len(self._each(self._kill, [found.id for found in self._in_scope()], AT_ONCE))
 
     def _complete(self, id: str, recorded: Sizes | None) -> Sizes | None:
-        """Add the one size that is measured when it is asked for."""
+        """Add `exclusive_bytes`, which a pause does not record, as it is now."""
         try:
             now = self._client.snapshot_sizes(id) or {}
         except Error:
@@ -305,5 +315,5 @@ def _with_editor() -> str:
 
 
 def build_provider(config: Any, raw_config: Mapping[str, Any] | None = None) -> TorporProvider:
-    """Make the provider from what the bench's `load_config` gives. Raise ValueError for a bad setting."""
+    """Make a provider from the two results of the bench's `load_config`. A bad setting raises ValueError."""
     return TorporProvider(config, raw_config)

@@ -11,7 +11,7 @@ from .monitor import VMM_TYPE, watching
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Give the exit status. The arguments are those of `oversub-bench`."""
+    """Run the sweep, and return the exit status. The arguments are those of `oversub-bench`."""
     try:
         sweep, shards = (import_module(f"bench_core.{name}") for name in ("oversub", "oversub_shards"))
     except ImportError as cause:

@@ -26,7 +26,7 @@ from ray.experimental import internal_kv
 from ..aio import AsyncClient
 from ..errors import BusyError, ConflictError, Error, NotFoundError
 from ..models import Sandbox
-from ._cluster import NAMESPACE, cluster
+from ._cluster import NAMESPACE, Cluster
 from ._labels import KEY, Move, key_of, marked, public
 from ._transfers import Transfers
 
@@ -37,7 +37,7 @@ _TIDY_EVERY = 30
 
 
 class Elsewhere(Exception):
-    """The sandbox is not here, and nothing was done. The argument is where it went, if that is known."""
+    """The sandbox is not on this host, so nothing was done. The argument is its new host, if known."""
 
 
 @dataclass
@@ -53,7 +53,7 @@ class _Resident:
 
 class Agent(Transfers):
     def __init__(self, name: str) -> None:
-        super().__init__(name, AsyncClient())
+        super().__init__(name, AsyncClient(), cluster)
         self._residents: dict[str, _Resident] = {}
         self._went_to: dict[str, str] = {}
         self._tidier: asyncio.Task[None] | None = None
@@ -280,3 +280,7 @@ class Agent(Transfers):
             yield
         finally:
             self._arriving -= 1
+
+
+#: How this process reaches the actors, whether it is a user of the pool or an actor itself.
+cluster = Cluster(Agent)

@@ -27,7 +27,7 @@ _LOST = (RayActorError, ActorUnschedulableError, OutOfMemoryError, ObjectLostErr
 
 
 class HostDownError(Error):
-    """The host is not in the cluster. Its sandboxes are there again if it comes back with its disk."""
+    """The host is not in the Ray cluster. Its sandboxes become usable again if it rejoins with its disk."""
 
 
 class Unanswered(TransportError):
@@ -35,9 +35,13 @@ class Unanswered(TransportError):
 
 
 class Cluster:
-    """One process's view of the hosts. It is only a cache."""
+    """One process's cache of the live hosts and their actors.
 
-    def __init__(self) -> None:
+    `actor_class` is what to start on a host that has no actor yet. It is given the host's name.
+    """
+
+    def __init__(self, actor_class: type[Any]) -> None:
+        self._actor_class = actor_class
         self._nodes: dict[str, str] = {}
         self._listed = -_FRESH
         self._actors: dict[str, Any] = {}
@@ -113,12 +117,10 @@ class Cluster:
         return last != self._worker
 
     def _connect(self, host: str) -> Any:
-        from ._agent import Agent
-
         node = self.hosts().get(host) or self.hosts(afresh=True).get(host)
         if not node:
             raise HostDownError(f"the host {host} is not in the cluster")
-        made = ray.remote(Agent).options(
+        made = ray.remote(self._actor_class).options(
             name=f"{host}/{node}",
             namespace=NAMESPACE,
             get_if_exists=True,
@@ -146,6 +148,3 @@ class Cluster:
                 f"the actor on {host} was restarted during the call, which may have taken effect"
             )
         return HostDownError(f"no actor will start on the host {host}; is torpor[ray] installed there?")
-
-
-cluster = Cluster()

@@ -1,93 +1,93 @@
-"""A sandbox, wherever it is."""
+"""A reference to a sandbox that follows it from host to host."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, ParamSpec, cast
+from typing import Any, Concatenate, cast
 
-from .. import _calls
-from .._exchange import Call, T
+from .._calls import Calls
+from .._exchange import T
+from .._methods import P, call
 from ..errors import NotFoundError
 from ..models import Output
-from ._agent import Elsewhere
-from ._cluster import HostDownError, cluster
-
-_P = ParamSpec("_P")
+from ._agent import Elsewhere, cluster
+from ._cluster import HostDownError
 
 
 def _remote(
-    make: Callable[Concatenate[str, _P], Call[T]], *, repeats: bool = False
-) -> Callable[Concatenate[Handle, _P], T]:
-    """`repeats` is for a call that is harmless to make twice."""
+    local: call[Concatenate[str, P], T], *, repeats: bool = False
+) -> Callable[Concatenate[Handle, P], T]:
+    """Make a method that runs on the sandbox's host. With `repeats`, it is retried if the actor dies."""
 
-    def method(self: Handle, /, *arguments: _P.args, **options: _P.kwargs) -> T:
-        return cast(T, self._ask("call", make.__name__, arguments, options, repeats=repeats))
+    def method(self: Handle, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return cast(T, self._ask("call", local.declared.__name__, arguments, options, repeats=repeats))
 
-    method.__name__, method.__doc__ = make.__name__, make.__doc__
+    method.__name__, method.__doc__ = local.declared.__name__, local.declared.__doc__
     return method
 
 
 class Handle:
-    """Has the methods of `Client` that take a sandbox's id, less that id.
+    """One sandbox in a pool. Its methods are those of `Client`, without the `id` argument.
 
-    It is two strings, so any task or actor may be given it. Leaving a `with` block kills it.
+    A handle holds only the sandbox's id and its host's name, so it can be passed to any Ray task or actor.
+    Used in a `with` statement, it kills the sandbox when the block ends.
     """
 
     def __init__(self, id: str, host: str) -> None:
         self.id = id
-        #: Where it was last seen.
+        #: The host on which the sandbox was last seen.
         self.host = host
 
-    inspect = _remote(_calls.inspect, repeats=True)
-    pause = _remote(_calls.pause, repeats=True)
-    resume = _remote(_calls.resume, repeats=True)
-    reboot = _remote(_calls.reboot)
-    set_idle = _remote(_calls.set_idle, repeats=True)
-    set_kill = _remote(_calls.set_kill, repeats=True)
-    snapshot = _remote(_calls.snapshot)
-    rollback = _remote(_calls.rollback, repeats=True)
-    snapshot_sizes = _remote(_calls.snapshot_sizes, repeats=True)
-    metrics = _remote(_calls.metrics, repeats=True)
-    logs = _remote(_calls.logs, repeats=True)
-    exec = _remote(_calls.exec)
-    sessions = _remote(_calls.sessions, repeats=True)
-    end_session = _remote(_calls.end_session)
-    start = _remote(_calls.start)
-    processes = _remote(_calls.processes, repeats=True)
-    process = _remote(_calls.process, repeats=True)
-    send = _remote(_calls.send)
-    signal = _remote(_calls.signal)
-    resize = _remote(_calls.resize, repeats=True)
-    wait = _remote(_calls.wait, repeats=True)
-    remove = _remote(_calls.remove)
-    read_file = _remote(_calls.read_file, repeats=True)
-    write_file = _remote(_calls.write_file, repeats=True)
-    stat = _remote(_calls.stat, repeats=True)
-    list_dir = _remote(_calls.list_dir, repeats=True)
-    make_dir = _remote(_calls.make_dir, repeats=True)
-    symlink = _remote(_calls.symlink)
-    link = _remote(_calls.link)
-    mknod = _remote(_calls.mknod)
-    set_attributes = _remote(_calls.set_attributes)
-    rename = _remote(_calls.rename)
-    remove_file = _remote(_calls.remove_file, repeats=True)
+    inspect = _remote(Calls.inspect, repeats=True)
+    pause = _remote(Calls.pause, repeats=True)
+    resume = _remote(Calls.resume, repeats=True)
+    reboot = _remote(Calls.reboot)
+    set_idle = _remote(Calls.set_idle, repeats=True)
+    set_kill = _remote(Calls.set_kill, repeats=True)
+    snapshot = _remote(Calls.snapshot)
+    rollback = _remote(Calls.rollback, repeats=True)
+    snapshot_sizes = _remote(Calls.snapshot_sizes, repeats=True)
+    metrics = _remote(Calls.metrics, repeats=True)
+    logs = _remote(Calls.logs, repeats=True)
+    exec = _remote(Calls.exec)
+    sessions = _remote(Calls.sessions, repeats=True)
+    end_session = _remote(Calls.end_session)
+    start = _remote(Calls.start)
+    processes = _remote(Calls.processes, repeats=True)
+    process = _remote(Calls.process, repeats=True)
+    send = _remote(Calls.send)
+    signal = _remote(Calls.signal)
+    resize = _remote(Calls.resize, repeats=True)
+    wait = _remote(Calls.wait, repeats=True)
+    remove = _remote(Calls.remove)
+    read_file = _remote(Calls.read_file, repeats=True)
+    write_file = _remote(Calls.write_file, repeats=True)
+    stat = _remote(Calls.stat, repeats=True)
+    list_dir = _remote(Calls.list_dir, repeats=True)
+    make_dir = _remote(Calls.make_dir, repeats=True)
+    symlink = _remote(Calls.symlink)
+    link = _remote(Calls.link)
+    mknod = _remote(Calls.mknod)
+    set_attributes = _remote(Calls.set_attributes)
+    rename = _remote(Calls.rename)
+    remove_file = _remote(Calls.remove_file, repeats=True)
 
     def output(self, process: str, *, offset: int = 0) -> list[Output]:
-        """Give what a process has written so far, from `offset`."""
+        """Return the output that a process has written so far, starting at the byte `offset`."""
         return list(self._ask("call", "output", (process,), {"offset": offset}, repeats=True))
 
     def fork(self, count: int = 1, *, metadata: Mapping[str, str] | None = None) -> list[Handle]:
-        """Make copies on the same host, where they share its memory."""
+        """Fork the sandbox `count` times. The forks stay on its host, where they share its memory."""
         return [Handle(id, self.host) for id in self._ask("call", "fork", (count,), {"metadata": metadata})]
 
     def move(self, host: str) -> None:
-        """Pause it, and take it to another host. After an error it is whole, on one host or the other."""
+        """Pause the sandbox and move it to `host`. After an error it is intact on one of the two hosts."""
         self._ask("move", host, repeats=True)
         self.host = host
 
     def kill(self) -> None:
-        """End it, and delete its files. Repeating it is harmless."""
+        """Destroy the sandbox, and delete its files. It is not an error if it is already gone."""
         with contextlib.suppress(NotFoundError):
             self._ask("call", "kill", (), {}, repeats=True)
 

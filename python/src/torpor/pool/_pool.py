@@ -1,4 +1,4 @@
-"""Placing sandboxes, and emptying hosts."""
+"""Choosing a host for each sandbox, and draining hosts."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 from .._exchange import T
 from ..errors import BusyError, Error, NoRoomError, NotFoundError, SnapshotError, TransportError
-from ._cluster import LABEL, HostDownError, cluster
+from ._agent import cluster
+from ._cluster import LABEL, HostDownError
 from ._handle import Handle, locate
 
 #: A daemon takes 16 exports and imports at once, and a target may be serving other drains.
 _MOVES_AT_ONCE = 4
-#: What one host may say and the next not.
+#: Errors that are specific to one host, so that another host is worth trying.
 _LOCAL = (BusyError, NoRoomError, SnapshotError, HostDownError, TransportError)
 
 
@@ -40,13 +41,13 @@ class Host:
 class Pool:
     """The sandboxes on every Ray node that has the label `torpor=NAME`. Call `ray.init` first.
 
-    It holds nothing, so any process may make one, and all see the same.
+    A pool has no state of its own, so every process that makes one sees the same sandboxes.
     """
 
     def create(self, template: str = "default", *, host: str | None = None, **options: object) -> Handle:
-        """Create a sandbox where there is room, copying its template there if need be.
+        """Create a sandbox on `host`, or by default on a host that has room.
 
-        `options` are those of `Client.create`.
+        If that host lacks the template, it is copied from another. `options` are those of `Client.create`.
         """
 
         def on(name: str) -> Handle:
@@ -55,26 +56,27 @@ class Pool:
         return on(host) if host else self._somewhere(on)
 
     def get(self, id: str) -> Handle:
-        """Find a sandbox, by asking every host."""
+        """Return a handle to the sandbox with this id. This asks every host, so prefer passing handles."""
         return Handle(id, locate(id))
 
     def list(self) -> builtins.list[Handle]:
-        """List the sandboxes of the hosts that answer."""
+        """List the pool's sandboxes. Hosts that cannot be reached are skipped."""
         found = {id: host for host, (ids, _) in cluster.survey("census").items() for id in ids}
         return [Handle(id, host) for id, host in found.items()]
 
     def hosts(self) -> builtins.list[Host]:
-        """List the hosts that answer, by name."""
+        """List the hosts that can be reached, sorted by name."""
         return [Host(name, **room) for name, room in sorted(cluster.survey("room").items())]
 
     def remove_template(self, name: str) -> None:
-        """Remove a template or a snapshot from the hosts that answer."""
+        """Remove a template or a snapshot from every host that can be reached."""
         cluster.survey("remove_template", name)
 
     def drain(self, host: str) -> int:
-        """Close a host, move its sandboxes and the templates that it alone has, and count the sandboxes.
+        """Move all sandboxes off a host, and stop placing new ones there. Return how many were moved.
 
-        Each is paused once no call is using it. If some cannot be moved, the rest are, and this then raises.
+        Each sandbox is paused and moved once no call is using it. Templates that only this host has are
+        copied to another. If some sandboxes cannot be moved, the others still are, and `Error` is raised.
         """
         cluster.repeat(host, "set_drained", True)
         moved, faults = 0, dict[str, Error]()
@@ -108,7 +110,7 @@ class Pool:
         return moved
 
     def undrain(self, host: str) -> None:
-        """Open a host to new sandboxes again."""
+        """Allow new sandboxes on a drained host again."""
         cluster.repeat(host, "set_drained", False)
 
     def _somewhere(self, work: Callable[[str], T]) -> T:

@@ -9,14 +9,14 @@ from typing import cast
 
 from ..aio import AsyncClient
 from ..errors import BadRequestError, NotFoundError, TransportError
-from ._cluster import cluster
+from ._cluster import Cluster
 
 _PIECE = 4 << 20
 
 
 class Transfers:
-    def __init__(self, name: str, client: AsyncClient) -> None:
-        self.name, self._client = name, client
+    def __init__(self, name: str, client: AsyncClient, cluster: Cluster) -> None:
+        self.name, self._client, self._cluster = name, client, cluster
         self._exports: dict[str, AsyncIterator[bytes]] = {}
 
     async def _send(self, target: str, export: Callable[[bool], AsyncIterator[bytes]]) -> None:
@@ -29,7 +29,7 @@ class Transfers:
         ticket = uuid.uuid4().hex
         self._exports[ticket] = archive
         try:
-            await cluster.call_async(target, "receive", self.name, ticket)
+            await self._cluster.call_async(target, "receive", self.name, ticket)
         finally:
             del self._exports[ticket]
             # One that is being read ends by itself, as its last reference goes.
@@ -49,7 +49,7 @@ class Transfers:
 
     async def receive(self, source: str, ticket: str) -> None:
         async def pieces() -> AsyncIterator[bytes]:
-            while piece := await cluster.call_async(source, "read", ticket):
+            while piece := await self._cluster.call_async(source, "read", ticket):
                 yield piece
 
         await self._client.import_archive(pieces())
