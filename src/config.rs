@@ -9,15 +9,10 @@ use std::{
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use torpor_snapshot::Method;
 use torpor_system::{from_home, size::Size};
-use torpor_vmm::{
-    Deadlines, Program, QemuSettings, Starter,
-    jail::{self, Jail},
-    net,
-};
+use torpor_vmm::{Deadlines, QemuSettings, jail, net};
 use utoipa::ToSchema;
-
-use crate::snapshot::Method;
 
 pub const DEFAULT_FILE: &str = "/etc/torpor/torpor.toml";
 pub const DEFAULT_SOCKET: &str = "/run/torpor/torpor.sock";
@@ -179,12 +174,6 @@ impl Config {
         self.guest_agent
             .clone()
             .map_or_else(|| Ok(std::env::current_exe()?.with_file_name("torpor-guest")), Ok)
-    }
-
-    /// The stand-in's commands run on the host, so it keeps the daemon's user.
-    pub fn starter(&self, program: Program) -> Starter {
-        let jail = Jail::open(self.confinement.clone(), self.network.clone(), program.caveat);
-        Starter { program, qemu: self.qemu, deadlines: self.deadlines(), jail }
     }
 
     pub fn deadlines(&self) -> Deadlines {

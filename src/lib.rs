@@ -6,19 +6,18 @@
 
 mod api;
 mod backend;
+mod binaries;
 mod cli;
 mod config;
 mod daemon;
 mod e2b;
 mod guest;
-mod launcher;
 mod metrics;
 mod observe;
 mod replay;
 mod sandbox;
 mod scheduler;
 mod sim;
-mod snapshot;
 mod template;
 
 use std::process::ExitCode;

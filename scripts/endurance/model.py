@@ -16,7 +16,7 @@ Fate = tuple[str, Content]
 """A state, or `gone`, and what the guest then holds."""
 
 SETTLING = 120  # seconds
-DEBRIS = re.compile(r"^scratch/|\.(tentative|next|draft)$")
+DEBRIS = re.compile(r"^scratch/(?!proof\.json$)|\.(tentative|next|draft)$")
 
 
 class Client(Api):

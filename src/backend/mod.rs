@@ -6,6 +6,7 @@ pub mod microvm;
 mod state;
 
 use std::{
+    ops::{Deref, DerefMut},
     path::PathBuf,
     sync::{
         Arc,
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use torpor_protocol::Abilities;
+use torpor_snapshot::Sizes;
 use torpor_system::error::Code;
 use utoipa::ToSchema;
 
@@ -26,13 +28,7 @@ pub use self::{
     journal::{Journal, Logs},
     state::{Request, State, Verdict},
 };
-use crate::{
-    guest::Endpoint,
-    metrics::Meter,
-    scheduler::Amounts,
-    snapshot::Sizes,
-    template::{Draft, Template, VmProfile},
-};
+use crate::{guest::Endpoint, metrics::Meter, scheduler::Amounts, template::VmProfile};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -115,7 +111,8 @@ pub struct Guest {
     pub stall: Stall,
 }
 
-/// One sandbox's VM or lease. Only the sandbox's owner calls it, in the state that each method names.
+/// What a microVM and a CAPE request can both do. Only the sandbox's owner calls it, in the state that each method
+/// names.
 ///
 /// Any call may be dropped at any `await`, and once its jobs have ended is followed only by [`Machine::destroy`].
 /// Afterwards [`Machine::status`] says where the machine stands, whatever the call returned.
@@ -143,48 +140,44 @@ pub trait Machine: Send + Sync {
     /// Any state to gone, but for the sandbox's directory. After an error, something else remains.
     async fn destroy(&mut self) -> anyhow::Result<()>;
 
-    /// Running to paused. A failure leaves it running.
-    async fn pause(&mut self) -> anyhow::Result<()> {
-        Err(unsupported("pause"))
-    }
-
-    /// Paused to running. A failure leaves it paused.
-    async fn resume(&mut self) -> anyhow::Result<()> {
-        Err(unsupported("resume"))
-    }
-
-    /// Saves a running or paused machine into `draft`, durably, and leaves it as it was.
-    async fn snapshot(&mut self, _draft: &Draft) -> anyhow::Result<()> {
-        Err(unsupported("snapshot"))
-    }
-
-    /// Running, paused or failed to paused, as `snapshot` was. A failure changes nothing.
-    async fn rollback(&mut self, _snapshot: Arc<Template>, _profile: VmProfile) -> anyhow::Result<()> {
-        Err(unsupported("rollback"))
-    }
-
-    /// Running, paused or failed to paused, just after a boot on its own disk. It must have been granted room to
-    /// run. A failure leaves its disk as it was, and one that was running may be failed.
-    ///
-    /// With `force` it accepts a damaged disk, and the loss of writes that are only in memory that cannot be restored.
-    async fn reboot(&mut self, _profile: VmProfile, _force: bool) -> anyhow::Result<()> {
-        Err(unsupported("reboot"))
-    }
-
-    /// How long it must have been paused to be worth packing, if it ever is.
-    fn packs_after(&self) -> Option<std::time::Duration> {
-        None
-    }
-
-    /// Makes a paused machine smaller, and says whether it did. It soon returns once `stop` is cancelled.
-    async fn pack(&mut self, _stop: CancellationToken) -> anyhow::Result<bool> {
-        Ok(false)
-    }
-
     /// Does what the last operation put off until after its reply. Gives an event, if that is news.
     /// Once `stop` is cancelled, it leaves what can be left.
-    async fn tidy(&mut self, _stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)> {
-        None
+    async fn tidy(&mut self, stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)>;
+}
+
+/// A machine on either backend.
+pub enum AnyMachine {
+    MicroVm(Box<microvm::MicroVm>),
+    Cape(Box<cape::Cape>),
+}
+
+impl AnyMachine {
+    /// The microVM, for an operation that needs to save or restore memory.
+    pub fn microvm(&mut self, operation: &str) -> anyhow::Result<&mut microvm::MicroVm> {
+        match self {
+            Self::MicroVm(vm) => Ok(vm),
+            Self::Cape(_) => Err(unsupported(operation)),
+        }
+    }
+}
+
+impl Deref for AnyMachine {
+    type Target = dyn Machine;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::MicroVm(vm) => &**vm,
+            Self::Cape(request) => &**request,
+        }
+    }
+}
+
+impl DerefMut for AnyMachine {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        match self {
+            Self::MicroVm(vm) => &mut **vm,
+            Self::Cape(request) => &mut **request,
+        }
     }
 }
 

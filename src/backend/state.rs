@@ -59,40 +59,26 @@ impl State {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, sample::select, test_runner::RngSeed};
+    use super::{Request::*, Verdict::*, *};
 
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        /// `None` stands for the VMM dying.
-        #[test]
-        fn in_any_order_a_machine_is_asked_only_what_its_state_allows(
-            steps in prop::collection::vec(
-                prop::option::weighted(0.9, select(vec![Request::Pause, Request::Resume, Request::Snapshot, Request::Rollback])),
-                0..40,
-            ),
-        ) {
-            let mut state = State::Running;
-            for step in steps {
-                let Some(request) = step else {
-                    state = State::Failed("died".into());
-                    continue;
-                };
-                let failed = matches!(state, State::Failed(_));
-                match (state.judge(request), request) {
-                    (Verdict::Proceed, Request::Pause) => prop_assert_eq!(std::mem::replace(&mut state, State::Paused), State::Running),
-                    (Verdict::Proceed, Request::Resume) => prop_assert_eq!(std::mem::replace(&mut state, State::Running), State::Paused),
-                    (Verdict::Proceed, Request::Snapshot) => prop_assert!(!failed),
-                    (Verdict::Proceed, Request::Rollback) => state = State::Paused,
-                    (Verdict::Repeat, _) => {}
-                    (verdict, _) => prop_assert!(failed && verdict == Verdict::Deny("died".into())),
-                }
-                if !failed && matches!(request, Request::Pause | Request::Resume) {
-                    prop_assert_eq!(state.judge(request), Verdict::Repeat);
-                }
-            }
+    #[test]
+    fn each_state_gives_each_request_its_verdict() {
+        let deny = |why: &str| Deny(why.into());
+        let absent = || deny("it does not exist");
+        for (state, verdicts) in [
+            (State::Creating, [absent(), Proceed, absent(), absent()]),
+            (State::Running, [Proceed, Repeat, Proceed, Proceed]),
+            (State::Paused, [Repeat, Proceed, Proceed, Proceed]),
+            (State::Unconfirmed, [Confirm, Confirm, Confirm, Proceed]),
+            (State::Failed("died".into()), [deny("died"), deny("died"), deny("died"), Proceed]),
+            (State::Remains("left".into()), ["left"; 4].map(deny)),
+            (State::Gone, [absent(), absent(), absent(), absent()]),
+        ] {
+            assert_eq!(
+                [Pause, Resume, Snapshot, Rollback].map(|request| state.judge(request)),
+                verdicts,
+                "{state:?}"
+            );
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct Export {
     /// The file to write, or - for standard output. It holds all of the guest's memory, unencrypted
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Leave out the template, which the other host must have imported
+    /// Leave out the data that it shares with its template. The other host must import that template first
     #[arg(long)]
     thin: bool,
 }

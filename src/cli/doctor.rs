@@ -5,6 +5,7 @@ use std::{path::PathBuf, process::ExitCode};
 use fs_err as fs;
 use serde::Serialize;
 use torpor_common::files::free_space;
+use torpor_snapshot::Method;
 use torpor_system::{filesystem, output, sparse};
 use torpor_vmm::{
     Kvm, Release, Starter,
@@ -19,9 +20,8 @@ use crate::{
         wire::{Health, Template},
     },
     backend::cape,
+    binaries,
     config::Config,
-    launcher,
-    snapshot::Method,
 };
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -50,7 +50,7 @@ pub async fn run(settings: Settings, socket: Option<PathBuf>, json: bool) -> any
     let program = program(config.vmm.as_deref())?;
     // The daemon's cgroup is the daemon's to use.
     config.confinement.cgroup = None;
-    let starter = config.starter(program);
+    let starter = crate::daemon::starter(&config, program);
     let (mut checks, release) = vmm_and_disk(&config, &starter).await;
     if starter.program.caveat.is_none() {
         let cost = release.as_ref().and_then(Release::cost);
@@ -113,7 +113,7 @@ async fn vmm_and_disk(config: &Config, starter: &Starter) -> (Vec<Check>, Option
     checks.extend(
         filesystem::shortfalls(&dir).into_iter().map(|words| Status::Warn.check("state directory", words)),
     );
-    let report = launcher::prove(starter, &dir, config.snapshots.method).await;
+    let report = binaries::prove(starter, &dir, config.snapshots.method).await;
     let release = report.as_ref().ok().map(|report| report.proven.vmm.clone());
     match report {
         Err(error) => checks.push(Status::Fail.check("vmm", format!("{error:#}"))),

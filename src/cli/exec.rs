@@ -30,24 +30,25 @@ pub struct Exec {
     /// Kill the command after this long
     #[arg(short, long, value_name = "TIME", value_parser = seconds)]
     timeout: Option<f64>,
-    /// Run in the shell of this name, which keeps its directory, variables, functions and jobs
+    /// Run in the named session, a shell that keeps its directory, variables, functions and jobs between commands
     #[arg(short, long, value_name = "NAME")]
     session: Option<String>,
-    /// Leave it running, and print its id for `torpor process`
+    /// Run the command in the background, and print its id for `torpor process`
     #[arg(short, long)]
     detach: bool,
-    /// Give it a terminal. Ctrl-] leaves it running
+    /// Give the command a terminal. Ctrl-] detaches, and leaves the command running
     #[arg(long, conflicts_with_all = ["session", "no_stdin"])]
     tty: bool,
-    /// Pass standard input on even if it is a terminal; with --detach, keep its input open
+    /// Send standard input to the command even if it is a terminal. With --detach, keep the command's input open
     #[arg(short, long)]
     interactive: bool,
-    /// Do not read standard input; --json never does
+    /// Do not read standard input. --json implies this
     #[arg(short, long, conflicts_with = "interactive")]
     no_stdin: bool,
     #[command(flatten)]
     place: Shell,
-    /// One argument is shell text. Several are a program and its arguments, each passed as it is
+    /// A single argument is run by the shell. Several arguments are a program and its arguments, which no shell
+    /// interprets
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
@@ -57,7 +58,7 @@ pub struct Shell {
     /// The directory to run in [default: the image's, or else the user's home]
     #[arg(short = 'w', long, visible_alias = "workdir", value_name = "DIR")]
     cwd: Option<String>,
-    /// A variable for this command
+    /// An environment variable for this command
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
     /// Who to run as [default: the image's user, or else root]

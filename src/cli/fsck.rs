@@ -9,12 +9,12 @@ use std::{
 use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::Serialize;
+use torpor_snapshot::fsck::{Finding, Kind, Remedy};
 use torpor_system::output;
 
 use crate::{
     config::Config,
     sandbox::fsck::{self, Report},
-    snapshot::fsck::{Finding, Kind, Remedy},
 };
 
 const STATUSES: &str = "The exit status is 0 if nothing is left to report, 3 if only orphans or unknown files are, \

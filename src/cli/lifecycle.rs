@@ -35,19 +35,19 @@ pub struct Create {
     /// A template or a snapshot [default: default]
     #[arg(value_name = "TEMPLATE", conflicts_with = "template")]
     from: Option<String>,
-    /// The same, as an option
+    /// Another way to give TEMPLATE
     #[arg(short, long)]
     template: Option<String>,
-    /// How many, one after another
+    /// How many sandboxes to create, one after another
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u16).range(1..=1000))]
     count: Option<u16>,
-    /// What to run it on
+    /// Where the sandbox runs
     #[arg(long, value_enum)]
     backend: Option<Backend>,
     /// A label, kept in the sandbox's metadata
     #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
     labels: Vec<(String, String)>,
-    /// A variable for every command
+    /// An environment variable for every command in the sandbox
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
     #[command(flatten)]
@@ -74,16 +74,16 @@ pub struct Create {
 
 #[derive(clap::Args)]
 struct Timers {
-    /// How long it may go unused before it is paused; 0 is for ever
+    /// Pause the sandbox after this long without activity; 0 turns this off
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     idle_ttl: Option<f64>,
-    /// What happens then; at first, the daemon's default, which is pause
+    /// What to do when --idle-ttl runs out. A new sandbox takes the daemon's idle.action, which is pause by default
     #[arg(long, value_enum)]
     idle_action: Option<IdleAction>,
-    /// Kill it this long from now, even if it is in use; 0 is never
+    /// Kill the sandbox this long from now, even if it is busy; 0 turns this off
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     kill_after: Option<f64>,
-    /// Kill it once it has gone unused for this long, running or paused; 0 is never
+    /// Kill the sandbox after this long without activity, whether it is running or paused; 0 turns this off
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     kill_unused: Option<f64>,
 }
@@ -103,10 +103,10 @@ pub struct Snapshot {
     /// A name to use in place of the snapshot's id
     #[arg(value_name = "NAME", conflicts_with = "name")]
     called: Option<String>,
-    /// The same, as an option
+    /// Another way to give NAME
     #[arg(long)]
     name: Option<String>,
-    /// Take the place of a snapshot of that name
+    /// Replace an existing snapshot of that name
     #[arg(long)]
     replace: bool,
 }
@@ -132,7 +132,7 @@ pub struct Fork {
     /// How many copies
     #[arg(short = 'n', long, default_value_t = 1)]
     count: usize,
-    /// A label to add to the parent's
+    /// A label for the copies, which also get the original's labels
     #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
     labels: Vec<(String, String)>,
 }

@@ -60,7 +60,7 @@ enum Command {
     Exec(exec::Exec),
     /// Open a shell in a sandbox, on this terminal
     Shell(exec::Shell),
-    /// List, read, feed and end the processes that `exec --detach` started
+    /// Manage the processes that `exec --detach` started
     #[command(subcommand)]
     Process(process::Process),
     /// List and end the shells that `exec --session` opened
@@ -79,7 +79,7 @@ enum Command {
     Kill(select::Selection),
     /// Save a sandbox's memory and disk as a template, and print the snapshot's id
     Snapshot(lifecycle::Snapshot),
-    /// Put a sandbox back as a snapshot has it
+    /// Return a sandbox's memory and disk to the state in a snapshot
     Rollback(lifecycle::Rollback),
     /// Boot a sandbox afresh on its own disk: its files are kept, and its processes are lost
     Reboot(lifecycle::Reboot),
@@ -87,7 +87,7 @@ enum Command {
     Logs { id: String },
     /// Write a sandbox, a snapshot or a template to an archive
     Export(archive::Export),
-    /// Bring in an archive, and print the new id
+    /// Import an archive that `export` wrote, and print the new id
     Import(archive::Import),
     /// Copy a sandbox, and print the copies' ids
     Fork(lifecycle::Fork),

@@ -27,7 +27,7 @@ pub enum Process {
     Ls { id: String },
     /// Print a process's output
     Logs {
-        /// Go on until it exits
+        /// Keep printing new output until the process exits
         #[arg(short, long)]
         follow: bool,
         /// Start after this many bytes
@@ -36,14 +36,14 @@ pub enum Process {
         #[command(flatten)]
         named: Named,
     },
-    /// Join a process's input and output, and pass on its exit status. Ctrl-] leaves one that has a terminal
+    /// Connect to a process's input and output, and exit with its status. If it has a terminal, Ctrl-] detaches
     Attach {
         #[command(flatten)]
         named: Named,
     },
     /// Send standard input to a process that was started with --interactive or --tty
     Input {
-        /// End its input afterwards
+        /// Close the process's standard input afterwards
         #[arg(long)]
         close: bool,
         #[command(flatten)]
@@ -56,7 +56,7 @@ pub enum Process {
         /// Such as TERM or 15
         signal: String,
     },
-    /// Wait for a process, and pass on its exit status
+    /// Wait for a process to end, and exit with its status
     Wait {
         /// Give up after this long, with status 125, and leave it running
         #[arg(short, long, value_name = "TIME", value_parser = seconds)]
@@ -64,7 +64,7 @@ pub enum Process {
         #[command(flatten)]
         named: Named,
     },
-    /// Kill a process with all that it started, and forget it
+    /// Kill a process and its descendants, and discard its output
     #[command(visible_alias = "rm")]
     Kill {
         #[command(flatten)]
@@ -75,7 +75,7 @@ pub enum Process {
 #[derive(clap::Args)]
 pub struct Named {
     id: String,
-    /// Its id, or its pid in the sandbox
+    /// The process's id, or its pid in the sandbox
     process: String,
 }
 

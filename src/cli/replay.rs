@@ -20,7 +20,7 @@ pub struct Arguments {
     /// How many sandboxes replay side by side [default: one for each trajectory]
     #[arg(short = 'n', long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     fleet: Option<u16>,
-    /// How many of them may run at once, in the modes that pause [default: all]
+    /// How many sandboxes may run at once, in the modes that pause [default: all]
     #[arg(short, long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     slots: Option<u16>,
     /// What each recorded delay is multiplied by; 0 leaves them out
@@ -51,7 +51,7 @@ pub struct Arguments {
     /// Where to write the series, the summary and the page [default: replay-DATE-TIME]
     #[arg(short, long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Go ahead on the stand-in VMM, where the recorded commands run on this host
+    /// Allow the simulated VMM (--vmm sim), where the recorded commands run on this host
     #[arg(long)]
     allow_stand_in: bool,
 }

@@ -43,7 +43,8 @@ pub struct Ls {
 
 #[derive(clap::Args)]
 pub struct Subjects {
-    /// One sandbox; `sizes` also takes a snapshot, a template or a CubeSandbox id. Without it, all are shown, and JSON is an object keyed by id
+    /// The sandbox to show; `sizes` also takes a snapshot, a template or a CubeSandbox id. By default every sandbox is
+    /// shown, and --json prints an object keyed by id
     pub id: Option<String>,
 }
 

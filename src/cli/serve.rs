@@ -19,8 +19,8 @@ pub struct Settings {
     /// Where templates and sandboxes are kept [default: /var/lib/torpor]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// The VMM's binary; `qemu`, which emulates where Linux does not boot on KVM; or the stand-in: `sim` or `sim:cube` [default: $CLOUD_HYPERVISOR, else
-    /// cloud-hypervisor on PATH]
+    /// The VMM's binary; `qemu`, which emulates where Linux does not boot on KVM; or `sim` or `sim:cube`, a simulated
+    /// VMM for tests that isolates nothing [default: $CLOUD_HYPERVISOR, else cloud-hypervisor on PATH]
     #[arg(long, value_name = "PATH|qemu|sim")]
     vmm: Option<PathBuf>,
 }
@@ -91,24 +91,24 @@ impl Serve {
 }
 
 async fn prepare(service: &std::sync::Arc<Services>) -> anyhow::Result<()> {
-    let measures = service.launcher().starter.jail.measures();
+    let measures = service.binaries().starter.jail.measures();
     for measure in
-        measures.iter().filter(|measure| !measure.in_force && service.launcher().caveat().is_none())
+        measures.iter().filter(|measure| !measure.in_force && service.binaries().caveat().is_none())
     {
         tracing::warn!("{}", measure.detail);
     }
-    let vmm = service.launcher().proven().await?.vmm;
+    let vmm = service.binaries().proven().await?.vmm;
     service.remove_spare_vmms(&vmm);
     if let Some(cost) = vmm.cost() {
         tracing::warn!("{cost}");
     }
-    let Some(caveat) = service.launcher().caveat() else { return Ok(()) };
+    let Some(caveat) = service.binaries().caveat() else { return Ok(()) };
     tracing::warn!("{caveat}");
     if service.templates.store.get("default").is_err() {
         let profile = VmProfile { shape: sim::DEFAULT_SHAPE, agent: true, ..VmProfile::default() };
         service
             .templates
-            .build_with("default".into(), profile, false, |image, _| sim::default_payload(image))
+            .build_with("default".into(), profile, false, |vm_dir, _| sim::default_payload(vm_dir))
             .await?;
     }
     Ok(())

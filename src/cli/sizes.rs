@@ -1,6 +1,7 @@
 //! `torpor sizes` and `torpor df`.
 
 use serde_json::Value;
+use torpor_snapshot::Sizes;
 use torpor_system::{
     error::{Code, Coded},
     id::Id,
@@ -9,9 +10,7 @@ use torpor_system::{
 };
 
 use super::{Context, report::Subjects, select::labelled};
-use crate::{
-    backend::SnapshotSizes, observe::cube, sandbox::StoreUsage, snapshot::Sizes, template::check_name,
-};
+use crate::{backend::SnapshotSizes, observe::cube, sandbox::StoreUsage, template::check_name};
 
 const HEADER: [&str; 9] =
     ["ID", "PAUSES", "LOGICAL", "DISK", "EXCLUSIVE", "INHERITED", "CUMULATIVE", "WRITTEN", "FILES"];

@@ -1,15 +1,11 @@
 //! Commands and ptys: envd's `process.Process` service.
 
-use std::sync::{Arc, Mutex, Weak};
-
-use axum::{Extension, Json, http::HeaderMap, response::Response, routing::post};
+use axum::{Json, http::HeaderMap, response::Response, routing::post};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio_util::sync::CancellationToken;
-use torpor_common::lock;
-use torpor_protocol::{Ability, Env, Exit, ProcessAction, ProcessInfo, TerminalSize};
+use torpor_protocol::{Env, ProcessAction, ProcessInfo, TerminalSize};
 use torpor_system::{
     error::{Code, Coded},
     id::Id,
@@ -25,7 +21,7 @@ use super::{
 use crate::{
     api::{error::Reply, extract::Body, wire::StartRequest},
     guest::{Output, kernel::CodeContext},
-    sandbox::{Handle, IdleAction, Lease, Outputs, Reading},
+    sandbox::{Handle, IdleAction, Reading},
 };
 
 /// Of what a process was started with, as the guest keeps it for a listing.
@@ -40,7 +36,6 @@ pub fn routes() -> Routes {
         .route("/process.Process/SendInput", post(send_input))
         .route("/process.Process/CloseStdin", post(close_input))
         .route("/process.Process/SendSignal", post(signal))
-        .layer(Extension(Tethered::default()))
 }
 
 #[derive(Deserialize)]
@@ -95,9 +90,6 @@ struct Label {
     config: Option<Process>,
     tag: Option<String>,
 }
-
-/// The commands that are plain execs. Each lasts as long as it is relayed.
-type Tethered = Arc<Mutex<Vec<Weak<(Id, u32, CancellationToken)>>>>;
 
 impl Start {
     /// envd gives a command input unless it is told not to. cubesandbox says nothing, and sends none.
@@ -188,25 +180,21 @@ async fn start(
     Target(sandbox): Target,
     sdk: Sdk,
     User(user): User,
-    Extension(tethered): Extension<Tethered>,
     headers: HeaderMap,
     body: axum::body::Body,
 ) -> Reply<Response> {
     let mut start =
         frames::request::<Start>(&headers, body).await?.into_guests(sdk, user, timeout_s(&headers)?)?;
-    let (view, lease, timeout) = (sandbox.info(), sandbox.lease().await?, start.exec.timeout);
+    let (view, _awake, timeout) = (sandbox.info(), sandbox.client().await?, start.exec.timeout);
     code::introduce(&view, &mut start.exec.env);
-    let relay = Relay {
-        sandbox: sandbox.clone(),
-        sdk,
-        timeout,
-        is_pty: start.terminal.is_some(),
-        is_tethered: false,
-    };
+    let relay = Relay { sandbox: sandbox.clone(), sdk, timeout, is_pty: start.terminal.is_some() };
     // cubesandbox has no background commands, so its own are plain execs.
-    if (sdk == Sdk::Cube || !lease.can(Ability::Processes)) && !start.exec.stdin && !relay.is_pty {
-        let (pid, outputs) = tether(&sandbox, lease, start.exec, &tethered).await?;
-        return Ok(Relay { is_tethered: true, ..relay }.respond(pid, outputs, None));
+    if sdk == Sdk::Cube && !start.exec.stdin && !relay.is_pty {
+        let mut outputs = sandbox.exec(start, None).await?;
+        let Some(Output::Started { pid }) = outputs.next().await.transpose()? else {
+            return Err(Code::GuestFailed.with("the guest agent did not start the command").into());
+        };
+        return Ok(relay.respond(pid, outputs, None));
     }
     // Nothing in a request says that it is in the background. One with no end is taken for a server.
     let is_server = sdk == Sdk::E2b
@@ -219,24 +207,6 @@ async fn start(
     Ok(relay.respond(info.pid, sandbox.read(reading, timeout).await?.1, in_use))
 }
 
-async fn tether(
-    sandbox: &Handle,
-    lease: Lease,
-    exec: torpor_protocol::Exec,
-    all: &Tethered,
-) -> anyhow::Result<(u32, Outputs)> {
-    let mut outputs = lease.exec(exec, None).await?.boxed();
-    let Some(Output::Started { pid }) = outputs.next().await.transpose()? else {
-        return Err(Code::GuestFailed.error("the guest agent did not start the command"));
-    };
-    let command = Arc::new((sandbox.id.clone(), pid, CancellationToken::new()));
-    let mut all = lock(all);
-    all.retain(|command| command.strong_count() > 0);
-    all.push(Arc::downgrade(&command));
-    let killed = stream::iter([Ok(Output::Exited(Exit::with(128 + libc::SIGKILL)))]);
-    Ok((pid, outputs.take_until(async move { command.2.cancelled().await }).chain(killed).boxed()))
-}
-
 /// Gives only what the process writes from now on.
 async fn connect(
     Target(sandbox): Target,
@@ -247,8 +217,7 @@ async fn connect(
     let info = frames::request::<About>(&headers, body).await?.process.find_even_ended(&sandbox).await?;
     let reading = Reading { process: info.id, offset: info.output_end, follow: true, is_passive: false };
     let (outputs, in_use) = (sandbox.read(reading, None).await?.1, (!info.terminal).then(|| sandbox.hold()));
-    Ok(Relay { sandbox, sdk, timeout: None, is_pty: info.terminal, is_tethered: false }
-        .respond(info.pid, outputs, in_use))
+    Ok(Relay { sandbox, sdk, timeout: None, is_pty: info.terminal }.respond(info.pid, outputs, in_use))
 }
 
 async fn list(Target(sandbox): Target) -> Reply<Json<Value>> {
@@ -283,26 +252,12 @@ async fn close_input(Target(sandbox): Target, Body(about): Body<About>) -> Reply
     Ok(Json(json!({})))
 }
 
-async fn signal(
-    Target(sandbox): Target,
-    Extension(tethered): Extension<Tethered>,
-    Body(about): Body<About>,
-) -> Reply<Json<Value>> {
+async fn signal(Target(sandbox): Target, Body(about): Body<About>) -> Reply<Json<Value>> {
     let number = match about.signal.as_deref().unwrap_or_default() {
         "SIGNAL_SIGKILL" => libc::SIGKILL,
         "SIGNAL_SIGTERM" => libc::SIGTERM,
         other => return Err(not_supported(format_args!("the signal {other:.40?}")).into()),
     };
-    if let (Selector::Pid(pid), libc::SIGKILL) = (&about.process, number) {
-        let is_it = |command: &Arc<(Id, u32, _)>| command.0 == sandbox.id && command.1 == *pid;
-        let found = lock(&tethered).iter().rev().filter_map(Weak::upgrade).find(is_it);
-        if let Some(command) = found {
-            command.2.cancel();
-            return Ok(Json(json!({})));
-        } else if !sandbox.lease().await?.can(Ability::Processes) {
-            return Err(Code::ProcessNotFound.with(format!("no command has the pid {pid}")).into());
-        }
-    }
     sandbox.act(about.process.find(&sandbox).await?.id, ProcessAction::Signal(number)).await?;
     Ok(Json(json!({})))
 }

@@ -32,7 +32,7 @@ use crate::{
         extract::{Body, Query},
     },
     guest::Upload,
-    sandbox::{Handle, Lease},
+    sandbox::{GuestClient, Handle},
 };
 
 /// The most that a listing may hold in memory, at any depth.
@@ -71,7 +71,7 @@ struct Move {
 
 /// A guest's files, as one of its users.
 struct Files {
-    lease: Lease,
+    client: GuestClient,
     user: Option<String>,
     /// For each file that is written.
     metadata: Metadata,
@@ -79,7 +79,7 @@ struct Files {
 
 impl Files {
     async fn of(sandbox: &Handle, user: Option<String>) -> anyhow::Result<Self> {
-        Ok(Self { lease: sandbox.lease().await?, user, metadata: Metadata::new() })
+        Ok(Self { client: sandbox.client().await?, user, metadata: Metadata::new() })
     }
 
     async fn act(
@@ -88,7 +88,7 @@ impl Files {
         path: &str,
         contents: Option<Upload>,
     ) -> Result<Vec<FileEntry>, Coded> {
-        let entries = self.lease.file(action, named(path)?, self.user.clone(), contents).await;
+        let entries = self.client.file(action, named(path)?, self.user.clone(), contents).await;
         entries.map(|listing| listing.entries).map_err(|error| match Coded::from(&error) {
             // Something is in the way. To e2b a conflict would mean that all is as it wanted.
             Coded { code: Code::Conflict, message, .. } => Code::BadRequest.with(message),
@@ -141,7 +141,7 @@ pub fn named(path: &str) -> Result<Name, Coded> {
 
 async fn read(Target(sandbox): Target, Query(query): Query<Transfer>) -> Reply<impl IntoResponse> {
     let path = named(&query.path.unwrap_or_default())?;
-    let (_, contents) = sandbox.lease().await?.read(path, query.username).await?;
+    let (_, contents) = sandbox.client().await?.read(path, query.username).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], axum::body::Body::from_stream(contents)))
 }
 
@@ -156,7 +156,7 @@ async fn write(
     let (metadata, request) = (metadata(request.headers())?, decompress(request)?);
     let files = Files { metadata, ..Files::of(&sandbox, username).await? };
     if !files.metadata.is_empty() {
-        files.lease.require(Ability::Processes)?;
+        files.client.require(Ability::Processes)?;
     }
     if !caller::text(request.headers(), "content-type").is_some_and(|kind| kind.starts_with("multipart/")) {
         let contents = request.into_body().into_data_stream().map_err(io::Error::other).boxed();

@@ -177,9 +177,9 @@ async fn metrics(Sandbox(sandbox): Sandbox, Query(Range { start, end }): Query<R
     let now = Timestamp::now();
     let is_wanted = start.is_none_or(|start| start <= now.as_second())
         && end.is_none_or(|end| end >= now.as_second() - JUST_NOW);
-    let (_seat, lease) = (sandbox.follower()?, sandbox.glimpse().filter(|_| is_wanted));
-    let Some(lease) = lease else { return Ok(Json(json!([]))) };
-    let torpor_protocol::Reply::Load(load) = lease.ask(Operation::Load).await? else {
+    let (_seat, client) = (sandbox.follower()?, sandbox.client_if_running().filter(|_| is_wanted));
+    let Some(client) = client else { return Ok(Json(json!([]))) };
+    let torpor_protocol::Reply::Load(load) = client.ask(Operation::Load).await? else {
         return Err(Code::GuestFailed.with("the guest agent did not give its load").into());
     };
     Ok(Json(json!([{
@@ -198,7 +198,7 @@ async fn metrics(Sandbox(sandbox): Sandbox, Query(Range { start, end }): Query<R
 /// The daemon's health, or on the data plane, whether a sandbox is running.
 async fn health(State(service): Service, headers: HeaderMap) -> Reply<Response> {
     let Some((_, id)) = caller::destination(&headers) else {
-        let status = if service.launcher().proof().await.is_ok() { "ok" } else { "degraded" };
+        let status = if service.binaries().proof().await.is_ok() { "ok" } else { "degraded" };
         return Ok(
             Json(json!({ "status": status, "sandboxes": service.sandboxes.handles().len() })).into_response()
         );

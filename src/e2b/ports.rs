@@ -25,7 +25,7 @@ use super::{Service, caller, code, errors::Verbatim};
 use crate::{
     api::{check_forwards, error::Reply, listen::Seat},
     guest::Flow,
-    sandbox::Lease,
+    sandbox::GuestClient,
 };
 
 pub async fn reach(State(service): Service, mut request: Request) -> Reply<Response> {
@@ -38,7 +38,7 @@ pub async fn reach(State(service): Service, mut request: Request) -> Reply<Respo
     let port = caller::guest_port(request.headers()).and_then(|port| port.parse::<NonZeroU16>().ok());
     let port = port.ok_or_else(|| Code::BadRequest.with("a port is a number from 1 to 65535"))?.get();
     check_forwards(sandbox.info().backend)?;
-    let connection = match connect(sandbox.lease().await?, port).await.map_err(|error| Coded::from(&error)) {
+    let connection = match connect(sandbox.client().await?, port).await.map_err(|error| Coded::from(&error)) {
         Err(Coded { code: Code::GuestFailed, .. }) if port == code::PORT => {
             return code::serve(sandbox, request).await;
         }
@@ -89,9 +89,12 @@ fn forget_hop(headers: &mut HeaderMap) {
     headers.remove("keep-alive");
 }
 
-async fn connect(lease: Lease, port: u16) -> anyhow::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+async fn connect(
+    client: GuestClient,
+    port: u16,
+) -> anyhow::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
     let (to, input) = tokio::io::duplex(DATA_BYTES);
-    let flow = lease.forward(port, ReaderStream::with_capacity(input, DATA_BYTES).boxed()).await?;
+    let flow = client.forward(port, ReaderStream::with_capacity(input, DATA_BYTES).boxed()).await?;
     let from = flow.try_take_while(|flow| ready(Ok(matches!(flow, Flow::Data(_))))).map(|flow| match flow {
         Ok(Flow::Data(bytes)) => Ok(bytes),
         Ok(Flow::End | Flow::Closed) => Ok(bytes::Bytes::new()),

@@ -30,8 +30,6 @@ pub struct Relay {
     pub sdk: Sdk,
     pub timeout: Option<Duration>,
     pub is_pty: bool,
-    /// Whether it is a plain exec, which dies with its outputs.
-    pub is_tethered: bool,
 }
 
 struct Client(mpsc::Sender<io::Result<Bytes>>);
@@ -50,7 +48,7 @@ impl Relay {
         let outcome = tokio::select! {
             outcome = self.follow(&client, outputs, &mut streams) => outcome,
             // e2b leaves its background commands by hanging up, and expects them to run on.
-            () = client.0.closed(), if !(self.is_tethered && self.sdk == Sdk::E2b) => return,
+            () = client.0.closed() => return,
         };
         drop(in_use);
         for (name, stream) in &mut streams {
@@ -70,7 +68,7 @@ impl Relay {
                 Ok(frames::end())
             }
             // e2b looks for the sandbox when a connection breaks, and says that it was killed.
-            Err(Coded { code: Code::Interrupted, .. }) if self.sdk == Sdk::E2b && !self.is_tethered => {
+            Err(Coded { code: Code::Interrupted, .. }) if self.sdk == Sdk::E2b => {
                 Err(io::ErrorKind::ConnectionAborted.into())
             }
             Err(error) => Ok(errors::last_frame(&error)),

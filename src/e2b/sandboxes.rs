@@ -170,7 +170,7 @@ async fn connect(
     let has_time =
         request.timeout.and_then(|Timeout(ttl)| ttl).zip(left).is_some_and(|(wanted, left)| wanted <= left);
     // Any use would move its end.
-    if has_time && sandbox.glimpse().is_some() {
+    if has_time && sandbox.client_if_running().is_some() {
         return Ok(Json(connection(&sandbox.info(), &site)));
     }
     let was_kept = sandbox.is_kept();

@@ -55,10 +55,12 @@ async fn start(
     watch: Watch,
 ) -> anyhow::Result<(String, Parting)> {
     let id = format!("{}{}", Id::random(), if watch.include_entry { WITH_ENTRIES } else { "" });
-    let (path, lease) = (files::named(&watch.path)?, sandbox.lease().await?);
+    let (path, client) = (files::named(&watch.path)?, sandbox.client().await?);
     let parting = Parting::new(sandbox, Operation::Watch(id.clone(), WatchAction::Remove));
-    let create =
-        WatchAction::Create { dir: lease.request(FileAction::Stat, path, user)?, recursive: watch.recursive };
+    let create = WatchAction::Create {
+        dir: client.request(FileAction::Stat, path, user)?,
+        recursive: watch.recursive,
+    };
     sandbox.ask_guest(Operation::Watch(id.clone(), create), true).await?;
     Ok((id, parting))
 }

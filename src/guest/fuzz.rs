@@ -93,15 +93,17 @@ fn converse(replies: Vec<u8>) -> [Result<(), Error>; 6] {
     let file = |action| FileRequest { action, path: "p".into(), user: None, cwd: None, is_limited: false };
     let input = || -> Upload { stream::iter([Ok("in".into())]).boxed() };
     let exec = async {
-        drain(guest.exec(Exec::default(), Some(input())).await?, |last| matches!(last, Output::Exited(_)))
-            .await
+        drain(guest.exec_on_connection(Exec::default(), Some(input())).await?, |last| {
+            matches!(last, Output::Exited(_))
+        })
+        .await
     };
     let read = async { guest.read(file(FileAction::Read)).await?.1.try_collect::<Vec<_>>().await };
     let forward =
         async { drain(guest.forward(1, input()).await?, |last| matches!(last, Flow::Closed)).await };
     run(async {
         [
-            guest.greet("n", false, None).await.map(drop),
+            guest.greet(Default::default()).await.map(drop),
             exec.await,
             read.await.map(drop),
             guest.file(file(FileAction::List), None).await.map(drop),

@@ -6,5 +6,5 @@ mod fuzz;
 pub mod kernel;
 mod outcome;
 
-pub use client::{Endpoint, Flushed};
+pub use client::{Endpoint, Flushed, Introduction, Position};
 pub use outcome::{Error, Flow, Greeting, Listing, Output, Upload};

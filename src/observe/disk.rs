@@ -20,8 +20,7 @@ use nix::{
     sys::stat::{FileStat, Mode, fstat, fstatat, lstat},
 };
 use serde::Serialize;
-
-use crate::snapshot::extents;
+use torpor_snapshot::extents;
 
 const OPEN: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_NOCTTY).union(OFlag::O_CLOEXEC);
 

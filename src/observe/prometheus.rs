@@ -12,10 +12,11 @@ use prometheus_client::{
 };
 use serde::Deserialize;
 use tokio::net::TcpListener;
+use torpor_snapshot::Sizes;
 use torpor_system::blocking;
 
 use super::{Ask, Reading, readings};
-use crate::{metrics::OPERATIONS, snapshot::Sizes};
+use crate::metrics::OPERATIONS;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

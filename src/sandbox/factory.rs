@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     backend::{
-        Backend, Machine,
+        AnyMachine, Backend,
         cape::{self, Cape},
         microvm::{self, MicroVm},
     },
@@ -22,12 +22,12 @@ use crate::{
 };
 
 pub struct Factory {
-    pub(super) dir: PathBuf,
-    pub(super) idle: Idle,
-    pub(super) registry: Arc<Registry>,
-    pub(super) templates: Arc<Templates>,
-    pub(super) microvms: Arc<microvm::Host>,
-    pub(super) cape: Arc<cape::Pool>,
+    pub dir: PathBuf,
+    pub idle: Idle,
+    pub registry: Arc<Registry>,
+    pub templates: Arc<Templates>,
+    pub microvms: Arc<microvm::Host>,
+    pub cape: Arc<cape::Pool>,
 }
 
 /// What a client may choose about a new sandbox.
@@ -116,7 +116,7 @@ impl Factory {
         };
         record.check_idle()?;
         let entry = Entry::fresh(&self.dir);
-        let machine = Box::new(Cape::new(self.cape.clone(), entry.clone(), order, spec.env)?);
+        let machine = AnyMachine::Cape(Cape::new(self.cape.clone(), entry.clone(), order, spec.env)?.into());
         Ok(self.start_all(vec![(entry, machine)], record).await?.remove(0))
     }
 
@@ -129,7 +129,7 @@ impl Factory {
     ) -> anyhow::Result<Vec<SandboxInfo>> {
         parent.record().backend.check_saves("fork")?;
         let (templates, id) = (self.templates.clone(), parent.id.clone());
-        let (Draft(image), original) =
+        let (Draft(copy), original) =
             detached(async move { templates.capture(&parent, String::new()).await }).await?;
         let record = SandboxRecord {
             parent: Some(id),
@@ -138,20 +138,20 @@ impl Factory {
             timers: original.record.timers.for_a_copy(),
             ..(*original.record).clone()
         };
-        let forks = self.create_all(image.clone(), record, count).await;
+        let forks = self.create_all(copy.clone(), record, count).await;
         // Its links to the forks' files go before they are measured.
-        blocking(|| drop(image)).await;
+        blocking(|| drop(copy)).await;
         forks
     }
 
     /// Gives a sandbox that has shown that it runs, or none.
     pub(super) async fn revive(
         &self,
-        image: Draft,
+        draft: Draft,
         record: SandboxRecord,
         pauses: bool,
     ) -> anyhow::Result<SandboxInfo> {
-        let view = self.create_all(image.0, record, 1).await?.remove(0);
+        let view = self.create_all(draft.0, record, 1).await?.remove(0);
         let mut unclaimed = Unclaimed(vec![self.registry.get(view.id.as_str())?]);
         let view = if pauses { unclaimed.0[0].pause().await } else { Ok(view) };
         let handle = unclaimed.0.remove(0);
@@ -167,9 +167,9 @@ impl Factory {
         record: SandboxRecord,
         count: usize,
     ) -> anyhow::Result<Vec<SandboxInfo>> {
-        let new = |entry: Entry| -> (Entry, Box<dyn Machine>) {
+        let new = |entry: Entry| -> (Entry, AnyMachine) {
             let machine = MicroVm::new(self.microvms.clone(), &entry, &record.profile, template.clone());
-            (entry, Box::new(machine))
+            (entry, AnyMachine::MicroVm(machine.into()))
         };
         let machines = (0..count).map(|_| new(Entry::fresh(&self.dir))).collect();
         drop(template);
@@ -178,7 +178,7 @@ impl Factory {
 
     async fn start_all(
         &self,
-        machines: Vec<(Entry, Box<dyn Machine>)>,
+        machines: Vec<(Entry, AnyMachine)>,
         record: SandboxRecord,
     ) -> anyhow::Result<Vec<SandboxInfo>> {
         let spawn = |(entry, machine)| Owner::spawn(&self.registry, entry, record.clone(), machine);

@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use torpor_common::files;
+use torpor_snapshot::fsck::{Finding, Findings, Kind, Remedy};
 use torpor_system::{
     LONGEST_WAIT,
     durable::{self, LoadError, Plausible},
@@ -28,9 +29,7 @@ use crate::{
         cape::{Cape, RequestRecord},
         microvm,
     },
-    launcher, scheduler,
-    snapshot::fsck::{Finding, Findings, Kind, Remedy},
-    template,
+    binaries, scheduler, template,
 };
 
 /// How often an entry is read before it counts as too busy to judge.
@@ -76,10 +75,12 @@ impl Report {
             dirs.contains(path)
                 || ["lost+found", "vmms", scheduler::RESERVE_FILE].iter().any(|name| path.ends_with(name))
         });
-        launcher::fsck(&root.join("vmms"), &mut report.findings);
-        let proof = scratch.join("vm");
-        report.findings.survey(scratch, |path| *path == proof);
-        report.findings.unfinished(&proof);
+        binaries::fsck(&root.join("vmms"), &mut report.findings);
+        let [vm, proof] = ["vm", binaries::PROOF_FILE].map(|name| scratch.join(name));
+        let draft = torpor_system::durable::draft_of(&proof);
+        report.findings.survey(scratch, |path| [&vm, &proof, &draft].contains(&path));
+        report.findings.unfinished(&vm);
+        binaries::fsck_proof(&proof, &mut report.findings);
 
         let found = report.each(templates, template::fsck::check)?;
         report.templates = found.len();

@@ -20,20 +20,20 @@ use torpor_system::{
 };
 
 use super::{
-    Event, Labels, Lease, Ports, SandboxInfo, StateName, TimerChanges, events::Events, info::Published,
+    Event, GuestClient, Labels, Ports, SandboxInfo, StateName, TimerChanges, events::Events, info::Published,
     record::SandboxRecord,
 };
 use crate::{
     backend::{Guest, Logs, SnapshotSizes, State},
     metrics::Metrics,
-    scheduler::{Amounts, Grant, InUse, Request, Scheduler, Tenant},
+    scheduler::{Activity, Amounts, Grant, InUse, Request, Scheduler},
     template::{Draft, Template},
 };
 
 /// Requests that may wait for one sandbox's owner.
 pub const QUEUE: usize = 1024;
 /// A VMM carries 1,023 vsock connections, and a handshake must still find one.
-const MOST_LEASES: usize = 1000;
+const MOST_CLIENTS: usize = 1000;
 
 pub type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
 pub type Killer = oneshot::Sender<Result<(), Coded>>;
@@ -56,7 +56,7 @@ pub enum Command {
     Keep(Reply<SandboxInfo>),
     /// The first one creates the sandbox.
     Resume(Option<Grant>, Reply<Woken<SandboxInfo>>),
-    Lease(Option<Grant>, Reply<Woken<Guest>>),
+    Connect(Option<Grant>, Reply<Woken<Guest>>),
     Snapshot(Draft, Reply<Original>),
     Rollback(Arc<Template>, Option<Grant>, Reply<Woken<SandboxInfo>>),
     /// With whether it is forced.
@@ -73,7 +73,7 @@ pub struct Handle {
     pub(super) commands: mpsc::Sender<Box<(Command, Arc<InUse>)>>,
     pub(super) kills: mpsc::UnboundedSender<Killer>,
     pub(super) is_dying: AtomicBool,
-    pub(super) tenant: Arc<Tenant>,
+    pub(super) activity: Arc<Activity>,
     /// Has a clone for each request that is waiting for room.
     pub(super) waiters: Arc<()>,
     /// And this, for each that follows the guest without using it.
@@ -133,29 +133,34 @@ impl Handle {
         Ok(self.wake(Command::Resume).await?.0)
     }
 
-    /// Wakes the sandbox if it is paused.
-    pub async fn lease(&self) -> anyhow::Result<Lease> {
+    /// A client for its guest agent. This wakes the sandbox if it is paused.
+    pub async fn client(&self) -> anyhow::Result<GuestClient> {
         self.check_crowd()?;
-        self.until(|state| *state != State::Creating).await;
-        let (guest, in_use) = self.wake(Command::Lease).await?;
-        Ok(Lease { guest, defaults: self.record().profile.defaults.clone(), _in_use: Some(in_use) })
+        self.another_client().await
     }
 
-    /// A lease that is no use of the sandbox, if it is running now.
-    pub fn glimpse(&self) -> Option<Lease> {
+    /// The same, for a request that has been counted already.
+    pub(super) async fn another_client(&self) -> anyhow::Result<GuestClient> {
+        self.until(|state| *state != State::Creating).await;
+        let (guest, in_use) = self.wake(Command::Connect).await?;
+        Ok(GuestClient { guest, defaults: self.record().profile.defaults.clone(), _in_use: Some(in_use) })
+    }
+
+    /// A client that does not wake the sandbox or reset its idle timer, if the sandbox is running now.
+    pub fn client_if_running(&self) -> Option<GuestClient> {
         let published = self.published.borrow();
         let is_live =
             |guest: &Guest| published.status.state == State::Running && guest.ended.borrow().is_none();
         let guest = published.guest.clone().filter(is_live)?;
-        Some(Lease { guest, defaults: published.record.profile.defaults.clone(), _in_use: None })
+        Some(GuestClient { guest, defaults: published.record.profile.defaults.clone(), _in_use: None })
     }
 
     /// The same, once something else has woken it.
-    pub async fn when_running(&self) -> anyhow::Result<Lease> {
+    pub async fn when_running(&self) -> anyhow::Result<GuestClient> {
         let mut published = self.published.subscribe();
         loop {
-            if let Some(lease) = self.glimpse() {
-                return Ok(lease);
+            if let Some(client) = self.client_if_running() {
+                return Ok(client);
             }
             if let State::Failed(reason) | State::Remains(reason) = self.state() {
                 return Err(Code::SandboxFailed.error(format!("the sandbox has failed: {reason}")));
@@ -174,14 +179,14 @@ impl Handle {
 
     /// Counts as use until it is dropped, and wakes nothing.
     pub fn hold(&self) -> InUse {
-        self.tenant.begin()
+        self.activity.begin()
     }
 
     /// When its first timer runs out, if nothing uses it from now on.
     pub fn expiry(&self) -> Option<SystemTime> {
         let timers = &self.record().timers;
         let idle = timers.active_ttl().into_iter().chain(timers.kill_unused);
-        idle.map(|time| self.tenant.last_used() + time).chain(timers.kill_at).min()
+        idle.map(|time| self.activity.last_used() + time).chain(timers.kill_at).min()
     }
 
     /// Whether [`Self::keep`] is in force.
@@ -197,10 +202,10 @@ impl Handle {
         self.record().ports.clone()
     }
 
-    fn check_crowd(&self) -> anyhow::Result<()> {
-        if self.tenant.users() + Arc::strong_count(&self.followers) > MOST_LEASES {
+    pub(super) fn check_crowd(&self) -> anyhow::Result<()> {
+        if self.activity.users() + Arc::strong_count(&self.followers) > MOST_CLIENTS {
             let message =
-                format!("temporarily unavailable: {MOST_LEASES} requests are using this sandbox already");
+                format!("temporarily unavailable: {MOST_CLIENTS} requests are using this sandbox already");
             return Err(Code::Busy.error(message));
         }
         Ok(())
@@ -289,19 +294,19 @@ impl Handle {
         &self,
         command: impl Fn(Option<Grant>, Reply<Woken<T>>) -> Command,
     ) -> anyhow::Result<(T, Arc<InUse>)> {
-        let (arrival, in_use, mut room) = (Instant::now(), Arc::new(self.tenant.begin()), None);
+        let (arrival, in_use, mut room) = (Instant::now(), Arc::new(self.activity.begin()), None);
         loop {
             let need = match self.send(|reply| command(room.take(), reply), in_use.clone()).await? {
                 Woken::Running(value) => return Ok((value, in_use)),
                 Woken::NeedsRoom(need) => need,
             };
-            let (is_new, tenant, _waiting) =
-                (self.state() == State::Creating, Some(self.tenant.clone()), self.waiters.clone());
+            let (is_new, activity, _waiting) =
+                (self.state() == State::Creating, Some(self.activity.clone()), self.waiters.clone());
             room = tokio::select! {
                 biased;
                 // Another request has woken it, or it has been killed.
                 () = self.until(|state| !state.needs_room()) => None,
-                granted = self.scheduler.admit(Request { need, arrival, is_new, tenant }) => Some(self.note_refusal(granted, is_new, arrival)?),
+                granted = self.scheduler.admit(Request { need, arrival, is_new, activity }) => Some(self.note_refusal(granted, is_new, arrival)?),
             };
         }
     }
@@ -326,7 +331,7 @@ impl Handle {
 
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> anyhow::Result<T> {
         self.until(|state| *state != State::Creating).await;
-        self.send(command, self.tenant.begin().into()).await
+        self.send(command, self.activity.begin().into()).await
     }
 
     async fn send<T>(

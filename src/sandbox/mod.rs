@@ -16,12 +16,13 @@
 //! for room with the scheduler themselves. The idle timer and the scheduler ask for pauses. A kill has
 //! a channel of its own, cuts into any operation, and waits for that operation's jobs.
 
+mod client;
 mod events;
+mod exec;
 mod factory;
 pub mod fsck;
 mod handle;
 mod info;
-mod lease;
 mod owner;
 mod processes;
 mod record;
@@ -35,13 +36,14 @@ mod usage;
 
 use std::sync::Arc;
 
+pub use client::GuestClient;
 pub use events::Event;
 pub use factory::{Factory, Spec};
 pub use handle::Handle;
 pub use info::{SandboxInfo, StateName};
-pub use lease::Lease;
 pub use processes::{Outputs, Parting, Reading};
 pub use record::{Labels, Ports};
+pub use recovery::Recovered;
 pub use registry::Registry;
 pub use templates::Templates;
 pub use timers::TimerChanges;
@@ -50,7 +52,7 @@ pub use upgrades::OldVmm;
 pub use usage::StoreUsage;
 
 pub use crate::config::IdleAction;
-use crate::{config::Config, launcher::Launcher};
+use crate::{binaries::Binaries, config::Config};
 
 /// All that a daemon offers.
 pub struct Services {
@@ -61,7 +63,7 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn launcher(&self) -> &Launcher {
-        &self.factory.microvms.launcher
+    pub fn binaries(&self) -> &Binaries {
+        &self.factory.microvms.binaries
     }
 }

@@ -9,18 +9,16 @@ use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use tokio_util::task::AbortOnDropHandle;
 use torpor_protocol::{
-    DATA_BYTES, Exec, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply, SessionInfo, Start,
+    DATA_BYTES, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply, SessionInfo, Start,
 };
 use torpor_system::{
-    detached,
     error::{Code, Coded, stopping},
     id::Id,
 };
 
-use super::{Handle, Lease};
-use crate::guest::{Error, Output, Upload};
+use super::{GuestClient, Handle};
+use crate::guest::{Error, Output, Position};
 
 pub type Outputs = BoxStream<'static, anyhow::Result<Output>>;
 
@@ -43,10 +41,6 @@ impl Parting {
         Self(sandbox.clone(), Some(operation))
     }
 
-    fn kill(sandbox: &Arc<Handle>, process: &str) -> Self {
-        Self::new(sandbox, Operation::Process(ProcessRequest::Act(process.into(), ProcessAction::Remove)))
-    }
-
     pub fn cancel(&mut self) {
         self.1 = None;
     }
@@ -66,10 +60,12 @@ impl Handle {
     async fn persist<T, F: Future<Output = anyhow::Result<T>>>(
         &self,
         wakes: bool,
-        exchange: impl Fn(Lease) -> F,
+        exchange: impl Fn(GuestClient) -> F,
     ) -> anyhow::Result<T> {
         loop {
-            match exchange(if wakes { self.lease().await? } else { self.when_running().await? }).await {
+            match exchange(if wakes { self.another_client().await? } else { self.when_running().await? })
+                .await
+            {
                 Err(error) if is_interruption(&error) => {}
                 outcome => return outcome,
             }
@@ -77,19 +73,31 @@ impl Handle {
     }
 
     pub async fn ask_guest(&self, operation: Operation, wakes: bool) -> anyhow::Result<Reply> {
-        self.persist(wakes, |lease| {
+        if wakes {
+            self.check_crowd()?;
+        }
+        self.exchange(operation, wakes).await
+    }
+
+    async fn exchange(&self, operation: Operation, wakes: bool) -> anyhow::Result<Reply> {
+        self.persist(wakes, |client| {
             let operation = operation.clone();
-            async move { lease.ask(operation).await }
+            async move { client.ask(operation).await }
         })
         .await
     }
 
     /// Gives it an id, unless it has one. If the guest knows that id, nothing more is started.
     pub async fn start(&self, start: Start) -> anyhow::Result<ProcessInfo> {
+        self.check_crowd()?;
+        self.spawn(start).await
+    }
+
+    pub(super) async fn spawn(&self, start: Start) -> anyhow::Result<ProcessInfo> {
         let id = if start.id.is_empty() { Id::random().to_string() } else { start.id.clone() };
-        let reply = self.persist(true, |lease| {
-            let start = Start { id: id.clone(), exec: lease.complete(start.exec.clone()), ..start.clone() };
-            async move { lease.ask(Operation::Process(ProcessRequest::Start(start.into()))).await }
+        let reply = self.persist(true, |client| {
+            let start = Start { id: id.clone(), exec: client.complete(start.exec.clone()), ..start.clone() };
+            async move { client.ask(Operation::Process(ProcessRequest::Start(start.into()))).await }
         });
         let Reply::Process(info) = reply.await? else { return Err(confused()) };
         Ok(ProcessInfo { id, ..info })
@@ -134,7 +142,18 @@ impl Handle {
         close: bool,
         token: &str,
     ) -> anyhow::Result<()> {
-        let (_seat, count) = (self.follower()?, bytes.len().div_ceil(DATA_BYTES).max(1));
+        let _seat = self.follower()?;
+        self.push_input(process, bytes, close, token).await
+    }
+
+    pub(super) async fn push_input(
+        &self,
+        process: &str,
+        bytes: &[u8],
+        close: bool,
+        token: &str,
+    ) -> anyhow::Result<()> {
+        let count = bytes.len().div_ceil(DATA_BYTES).max(1);
         for (at, piece) in bytes.chunks(DATA_BYTES).chain([&[][..]]).take(count).enumerate() {
             let input = ProcessAction::Input {
                 token: format!("{token}.{at}"),
@@ -144,7 +163,7 @@ impl Handle {
             let operation = Operation::Process(ProcessRequest::Act(process.into(), input));
             // Waiting for a process to read must not undo a pause.
             let mut wakes = true;
-            while let Reply::Alive = self.ask_guest(operation.clone(), std::mem::take(&mut wakes)).await? {}
+            while let Reply::Alive = self.exchange(operation.clone(), std::mem::take(&mut wakes)).await? {}
         }
         Ok(())
     }
@@ -168,8 +187,18 @@ impl Handle {
         reading: Reading,
         limit: Option<Duration>,
     ) -> anyhow::Result<(ProcessInfo, Outputs)> {
-        let seat = self.follower()?;
-        let (info, outputs) = self.open(&reading, limit).await?;
+        self.read_as(reading, false, limit, self.follower()?).await
+    }
+
+    /// `seat` is held for as long as the stream is.
+    pub(super) async fn read_as(
+        self: &Arc<Self>,
+        reading: Reading,
+        is_owner: bool,
+        limit: Option<Duration>,
+        seat: impl Send + 'static,
+    ) -> anyhow::Result<(ProcessInfo, Outputs)> {
+        let (info, outputs) = self.open(&reading, is_owner, limit).await?;
         // A pid may have gone to another process by the next connection.
         let reading = Reading { process: info.id.clone(), is_passive: reading.follow, ..reading };
         let is_terminal = info.terminal;
@@ -179,7 +208,7 @@ impl Handle {
                 let output = loop {
                     match outputs.try_next().await {
                         Err(error) if is_interruption(&error) => {
-                            outputs = sandbox.open(&reading, limit).await?.1
+                            outputs = sandbox.open(&reading, is_owner, limit).await?.1
                         }
                         output => break output?,
                     }
@@ -197,43 +226,12 @@ impl Handle {
     async fn open(
         &self,
         reading: &Reading,
+        is_owner: bool,
         limit: Option<Duration>,
     ) -> anyhow::Result<(ProcessInfo, Outputs)> {
         let Reading { process, offset, follow, is_passive } = reading;
-        self.persist(!is_passive, |lease| lease.output(process.clone(), (*offset, *follow), limit)).await
-    }
-
-    /// Runs a command, in a session if one is named. Dropping the stream before [`Output::Exited`] kills it.
-    pub async fn exec(self: &Arc<Self>, start: Start, input: Option<Upload>) -> anyhow::Result<Outputs> {
-        let lease = self.lease().await?;
-        if start.session.is_none() {
-            return Ok(lease.exec(start.exec, input).await?.boxed());
-        }
-        let (sandbox, limit) = (self.clone(), start.exec.timeout);
-        let start = Start { exec: Exec { stdin: input.is_some(), ..start.exec }, is_awaited: true, ..start };
-        let (started, mut leash) = detached(async move {
-            let started = sandbox.start(start).await?;
-            anyhow::Ok((started.clone(), Parting::kill(&sandbox, &started.id)))
-        })
-        .await?;
-        let feeder = input
-            .map(|input| AbortOnDropHandle::new(tokio::spawn(self.clone().feed(started.id.clone(), input))));
-        let reading = Reading { process: started.id, offset: 0, follow: true, is_passive: true };
-        let outputs = self.read(reading, limit).await?.1.inspect_ok(move |output| {
-            // A guest that has not said so itself may still be running it.
-            if matches!(output, Output::Exited(exit) if !exit.timed_out) {
-                leash.cancel();
-            }
-            let _held = (&lease, &feeder);
-        });
-        Ok(stream::iter([Ok(Output::Started { pid: started.pid })]).chain(outputs).boxed())
-    }
-
-    async fn feed(self: Arc<Self>, process: String, mut input: Upload) -> anyhow::Result<()> {
-        while let Some(bytes) = input.try_next().await? {
-            self.send_input(&process, &bytes, false, Id::random().as_str()).await?;
-        }
-        self.send_input(&process, &[], true, "end").await
+        let from = Position { offset: *offset, follow: *follow, is_owner };
+        self.persist(!is_passive, |client| client.output(process.clone(), from, limit)).await
     }
 }
 

@@ -25,24 +25,19 @@ pub struct Registry {
     /// Those that could then not be paused.
     pub not_paused: Mutex<Vec<Id>>,
     /// A daemon that is stopping waits for these.
-    pub(super) tasks: TaskTracker,
+    pub tasks: TaskTracker,
     handles: Mutex<BTreeMap<Id, Arc<Handle>>>,
 }
 
 impl Registry {
-    pub(super) fn new(
-        scheduler: Arc<Scheduler>,
-        events: Events,
-        stopping: CancellationToken,
-        tasks: TaskTracker,
-    ) -> Arc<Self> {
+    pub fn new(scheduler: Arc<Scheduler>, stopping: CancellationToken) -> Arc<Self> {
         Arc::new(Self {
             scheduler,
-            events,
+            events: Events::default(),
             stopping,
             pauses_at_stop: false.into(),
             not_paused: Mutex::default(),
-            tasks,
+            tasks: TaskTracker::new(),
             handles: Mutex::default(),
         })
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
+use torpor_snapshot::VmDir;
 use torpor_system::{
     blocking, detached,
     error::{Code, stopping},
@@ -15,14 +16,13 @@ use super::{Event, Handle, Registry, handle::Original};
 use crate::{
     backend::microvm,
     scheduler::{Amounts, Needs, Request},
-    snapshot::Image,
     template::{self, Draft, Payload, Progress, Recipe, Store, Template, TemplateRecord, VmProfile},
 };
 
 pub struct Templates {
     pub store: Arc<Store>,
-    pub(super) registry: Arc<Registry>,
-    pub(super) microvms: Arc<microvm::Host>,
+    pub registry: Arc<Registry>,
+    pub microvms: Arc<microvm::Host>,
 }
 
 /// A new template, and notes on what its build left out.
@@ -33,8 +33,8 @@ impl Templates {
         let profile = recipe.check()?;
         let (agent, store) = (self.microvms.guest_agent.clone(), self.store.clone());
         let (name, replace) = (recipe.name.clone(), recipe.replace);
-        self.build_with(name, profile, replace, move |image, progress| {
-            recipe.lay_out(image, &agent, &store, progress)
+        self.build_with(name, profile, replace, move |vm_dir, progress| {
+            recipe.lay_out(vm_dir, &agent, &store, progress)
         })
         .await
     }
@@ -45,7 +45,7 @@ impl Templates {
         name: String,
         profile: VmProfile,
         replace: bool,
-        lay_out: impl FnOnce(&Image, &Progress) -> anyhow::Result<Payload> + Send + 'static,
+        lay_out: impl FnOnce(&VmDir, &Progress) -> anyhow::Result<Payload> + Send + 'static,
     ) -> anyhow::Result<Built> {
         if !replace {
             self.store.check_vacant(&name)?;
@@ -66,7 +66,7 @@ impl Templates {
         name: String,
         profile: VmProfile,
         replace: bool,
-        lay_out: impl FnOnce(&Image, &Progress) -> anyhow::Result<Payload> + Send + 'static,
+        lay_out: impl FnOnce(&VmDir, &Progress) -> anyhow::Result<Payload> + Send + 'static,
     ) -> anyhow::Result<Built> {
         let (events, template) = (self.registry.events.clone(), Some(name.clone()));
         let progress: Progress = Arc::new(move |step| {
@@ -76,13 +76,13 @@ impl Templates {
                 ..Event::new("template_progress")
             });
         });
-        let (launcher, shape) = (&self.microvms.launcher, profile.shape);
-        let vmm = launcher.proven().await?.vmm.name;
+        let (binaries, shape) = (&self.microvms.binaries, profile.shape);
+        let vmm = binaries.proven().await?.vmm.name;
         let request = Request {
             need: Amounts::of_vm(shape.memory),
             arrival: Instant::now(),
             is_new: true,
-            tenant: None,
+            activity: None,
         };
         let _room = self.registry.scheduler.admit(request).await?;
         let mut draft = self
@@ -95,9 +95,9 @@ impl Templates {
                 root_key: None,
             })
             .await?;
-        let image = draft.0.image();
+        let vm_dir = draft.0.vm_dir();
         let booted = async {
-            let (target, report) = (image.clone(), progress.clone());
+            let (target, report) = (vm_dir.clone(), progress.clone());
             let payload = blocking(move || {
                 target.create_dirs()?;
                 lay_out(&target, &report)
@@ -105,10 +105,10 @@ impl Templates {
             .await?;
             fault::step("template.laid_out")?;
             let (root_key, notes) = (payload.root_key.clone(), payload.notes.clone());
-            let needs = Needs { disk: image.disk_size().0, ..Needs::default() };
+            let needs = Needs { disk: vm_dir.disk_size().0, ..Needs::default() };
             let _share = self.registry.scheduler.reserve().enter(needs);
             let booted =
-                template::boot(launcher, &image, shape, payload, self.microvms.boot_patience, &progress)
+                template::boot(binaries, &vm_dir, shape, payload, self.microvms.boot_patience, &progress)
                     .await?;
             anyhow::Ok((booted, root_key, notes))
         };

@@ -6,16 +6,16 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use torpor_snapshot::{
+    VmDir,
+    archive::{self, Contents, is_shared, refusal},
+};
 use torpor_system::{blocking, detached, durable::Plausible, error::Code, fault, timestamp};
 use torpor_vmm::Blueprint;
 
 use super::{Handle, SandboxInfo, Services, handle::Original, record::SandboxRecord};
 use crate::{
     backend::Backend,
-    snapshot::{
-        self, Image,
-        archive::{self, Contents, is_shared, refusal},
-    },
     template::{Draft, Template, TemplateRecord},
 };
 
@@ -50,8 +50,8 @@ pub struct Export {
 impl Export {
     /// This blocks.
     pub fn write(self, to: impl Write) -> anyhow::Result<()> {
-        let parent = self.parent.as_ref().map(|parent| parent.image());
-        self.header.contents.write(&self.header, &self.draft.0.image(), parent.as_ref(), to)
+        let parent = self.parent.as_ref().map(|parent| parent.vm_dir());
+        self.header.contents.write(&self.header, &self.draft.0.vm_dir(), parent.as_ref(), to)
     }
 }
 
@@ -74,12 +74,12 @@ impl Services {
                             Code::BadRequest.error("a built template is what a thin archive leaves out")
                         );
                     }
-                    let _space = scheduler.hold_disk(template.image().copy_cost())?;
+                    let _space = scheduler.hold_disk(template.vm_dir().copy_cost())?;
                     let (draft, mut record) =
                         (templates.draft(template.record.clone()).await?, template.record.clone());
                     record.name.truncate(if record.name == template.id().as_str() { 0 } else { usize::MAX });
                     blocking(move || {
-                        template.image().clone_to(&draft.0.image()).map(|()| (draft, record, None))
+                        template.vm_dir().clone_to(&draft.0.vm_dir()).map(|()| (draft, record, None))
                     })
                     .await?
                 }
@@ -91,7 +91,7 @@ impl Services {
             let _slot = scheduler.slot().await;
             blocking(move || {
                 let contents =
-                    Contents::of(&draft.0.image(), parent.as_ref().map(|parent| parent.image()).as_ref())?;
+                    Contents::of(&draft.0.vm_dir(), parent.as_ref().map(|parent| parent.vm_dir()).as_ref())?;
                 fault::step("export.merged")?;
                 let named =
                     parent.as_ref().and_then(|parent| Some((parent.record.name.clone(), parent.key()?)));
@@ -111,14 +111,14 @@ impl Services {
 
     /// The built template that a copy has most in common with.
     fn parent_of(&self, copy: &Template, origin: Option<&str>) -> anyhow::Result<Arc<Template>> {
-        let shares = |file, other: &Template| is_shared(file, &copy.image(), &other.image());
+        let shares = |file, other: &Template| is_shared(file, &copy.vm_dir(), &other.vm_dir());
         let fits = |other: &Arc<Template>| {
             other.record.profile.shape == copy.record.profile.shape
-                && shares(Image::root, other)
+                && shares(VmDir::root, other)
                 && other.key().is_some()
         };
         let likeness = |other: &Arc<Template>| {
-            (shares(Image::base, other), shares(Image::boot, other), origin == Some(&other.record.name))
+            (shares(VmDir::base, other), shares(VmDir::boot, other), origin == Some(&other.record.name))
         };
         let found = self.templates.store.list().into_iter().filter(fits).max_by_key(likeness);
         found.ok_or_else(|| {
@@ -139,7 +139,7 @@ impl Services {
             return Err(Code::BadRequest.error("the archive holds a sandbox, which has no name"));
         }
         let name = name.or(sandbox.is_none().then(|| template.name.clone())).unwrap_or_default();
-        let (_, proven) = self.launcher().for_release(&contents.vmm).await?;
+        let (_, proven) = self.binaries().for_release(&contents.vmm).await?;
         let (vmm, profile) = (proven.vmm.name.clone(), template.profile.clone());
         let record =
             TemplateRecord { name, created_at: timestamp(), vmm: vmm.clone(), root_key: None, ..template };
@@ -187,20 +187,20 @@ impl Services {
         let checked =
             record.profile.check().and_then(|()| sandbox.iter().try_for_each(|(record, _)| record.check()));
         let checked = checked
-            .and_then(|()| contents.check(shape, parent.as_ref().map(|parent| parent.image()).as_ref()));
+            .and_then(|()| contents.check(shape, parent.as_ref().map(|parent| parent.vm_dir()).as_ref()));
         checked.map_err(|error| refusal(format!("{error:#}")))?;
 
         // A thin archive's memory is written twice.
         let copies =
-            parent.as_ref().map_or(0, |parent| parent.image().copy_cost() + record.profile.shape.memory.0);
+            parent.as_ref().map_or(0, |parent| parent.vm_dir().copy_cost() + record.profile.shape.memory.0);
         let space = self.sandboxes.scheduler.hold_disk(contents.data_bytes + copies)?;
         let (draft, threshold) = (self.templates.draft(record).await?, self.config.snapshots.merge_threshold);
         let draft = blocking(move || {
-            let (image, _space) = (draft.0.image(), space);
-            parent.iter().try_for_each(|parent| snapshot::verify_in_full(&parent.image()))?;
-            contents.unpack(rest, &image, parent.as_ref().map(|parent| parent.image()).as_ref())?;
-            snapshot::prepare(&image, &proven, threshold)?;
-            image.sync_snapshot()?;
+            let (vm_dir, _space) = (draft.0.vm_dir(), space);
+            parent.iter().try_for_each(|parent| torpor_snapshot::verify_in_full(&parent.vm_dir()))?;
+            contents.unpack(rest, &vm_dir, parent.as_ref().map(|parent| parent.vm_dir()).as_ref())?;
+            torpor_snapshot::prepare(&vm_dir, &proven, threshold)?;
+            vm_dir.sync_snapshot()?;
             anyhow::Ok(draft)
         })
         .await?;

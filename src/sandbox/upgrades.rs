@@ -8,10 +8,7 @@ use torpor_vmm::Release;
 use utoipa::ToSchema;
 
 use super::Services;
-use crate::{
-    backend::{Backend, microvm},
-    snapshot,
-};
+use crate::backend::{Backend, microvm};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct OldVmm {
@@ -55,7 +52,7 @@ impl Services {
                 .for_each(|(_, old)| old.sandboxes.push(handle.id.clone()));
         }
         for template in self.templates.store.list() {
-            let release = snapshot::saved_by(&template.image());
+            let release = torpor_snapshot::saved_by(&template.vm_dir());
             is_whole &= release.is_ok();
             let Ok(release) = release else { continue };
             all.iter_mut()
@@ -67,14 +64,14 @@ impl Services {
     }
 
     pub async fn old_vmms(self: &Arc<Self>, current: &Release) -> Vec<OldVmm> {
-        let (service, old) = (self.clone(), self.launcher().old_releases(current));
+        let (service, old) = (self.clone(), self.binaries().old_releases(current));
         blocking(move || service.users_of(old)).await.0.into_iter().map(|(_, old)| old).collect()
     }
 
     /// Only before the daemon serves.
     pub fn remove_spare_vmms(&self, current: &Release) {
-        if let (needed, true) = self.users_of(self.launcher().old_releases(current)) {
-            self.launcher()
+        if let (needed, true) = self.users_of(self.binaries().old_releases(current)) {
+            self.binaries()
                 .keep_only(current, &Vec::from_iter(needed.into_iter().map(|(release, _)| release)));
         }
     }

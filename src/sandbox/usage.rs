@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use torpor_common::files::free_space;
+use torpor_snapshot::Sizes;
 use torpor_system::{blocking, id::Id};
 use utoipa::ToSchema;
 
 use super::{Handle, Services};
-use crate::{backend::SnapshotSizes, observe::Space, snapshot::Sizes, template::Template};
+use crate::{backend::SnapshotSizes, observe::Space, template::Template};
 
 /// The state directory's space. The four parts add up to the total.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -20,7 +21,6 @@ pub struct StoreUsage {
     /// What several of them hold, each byte once, and the daemon's own directories.
     pub shared_bytes: u64,
     /// What is left on its file system, which is no part of the total.
-    #[serde(default)]
     pub free_bytes: u64,
 }
 
@@ -84,7 +84,7 @@ impl Services {
         blocking(move || {
             Ok(Sizes {
                 exclusive_bytes: Some(Space::under(template.dir()).exclusive_bytes),
-                ..template.image().sizes()?
+                ..template.vm_dir().sizes()?
             })
         })
         .await

@@ -4,10 +4,10 @@
 //! can be paused. Whoever wants one to run waits here, in its own task: a client that leaves takes its
 //! claim with it. [`decide`] makes every decision, and this module carries them out.
 
+mod activity;
 mod decide;
 mod limits;
 mod reserve;
-mod tenant;
 #[cfg(test)]
 mod tests;
 
@@ -29,10 +29,10 @@ use torpor_system::{error::stopping, size::Size};
 use utoipa::ToSchema;
 
 pub use self::{
+    activity::{Activity, InUse},
     decide::{Amounts, Resource},
     limits::{Settings, check_file_limit},
     reserve::{Needs, RESERVE_FILE, Reserve, Share},
-    tenant::{InUse, Tenant},
 };
 use self::{
     decide::{Claim, Decision, Stage, decide},
@@ -61,7 +61,7 @@ struct Ledger {
 
 struct Account {
     claim: Claim,
-    tenant: Option<Arc<Tenant>>,
+    activity: Option<Arc<Activity>>,
 }
 
 /// A claim, until it is dropped.
@@ -77,7 +77,7 @@ pub struct Request {
     pub arrival: Instant,
     pub is_new: bool,
     /// Of one tenant's requests, only the first counts.
-    pub tenant: Option<Arc<Tenant>>,
+    pub activity: Option<Arc<Activity>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -104,14 +104,18 @@ impl Ledger {
     /// The claims as they stand now, with one for each tenant's VM.
     fn claims(&self, now: Instant) -> (Vec<Key>, Vec<Claim>) {
         let vm = |account: &Account| {
-            account.tenant.as_ref().filter(|_| account.claim.need.get(Resource::Memory) > 0).map(Arc::as_ptr)
+            account
+                .activity
+                .as_ref()
+                .filter(|_| account.claim.need.get(Resource::Memory) > 0)
+                .map(Arc::as_ptr)
         };
         let held = self.accounts.values().filter(|account| account.claim.stage == Stage::Held);
         let mut counted: HashSet<_> = held.filter_map(vm).collect();
         let claims = self.accounts.iter().filter_map(|(key, account)| {
-            let stage = match (account.claim.stage, vm(account), &account.tenant) {
-                (Stage::Held, Some(_), Some(tenant)) => tenant.stage(now),
-                (_, Some(tenant), _) if !counted.insert(tenant) => return None,
+            let stage = match (account.claim.stage, vm(account), &account.activity) {
+                (Stage::Held, Some(_), Some(activity)) => activity.stage(now),
+                (_, Some(activity), _) if !counted.insert(activity) => return None,
                 (stage, ..) => stage,
             };
             Some((*key, Claim { stage, ..account.claim }))
@@ -152,10 +156,10 @@ impl Scheduler {
     }
 
     /// `last_used` is for a sandbox that an earlier daemon had.
-    pub fn tenant(self: &Arc<Self>, last_used: Option<std::time::SystemTime>) -> Arc<Tenant> {
+    pub fn activity(self: &Arc<Self>, last_used: Option<std::time::SystemTime>) -> Arc<Activity> {
         // One that is used all the time is idle only for an instant.
         let scheduler = self.clone();
-        Tenant::new(last_used, move || scheduler.reconsider(&mut lock(&scheduler.ledger)))
+        Activity::new(last_used, move || scheduler.reconsider(&mut lock(&scheduler.ledger)))
     }
 
     pub fn usage(&self) -> Usage {
@@ -188,7 +192,7 @@ impl Scheduler {
     pub async fn slot(self: &Arc<Self>) -> Grant {
         let need = Amounts::of(Resource::Slots, 1);
         let (grant, verdict) =
-            self.enqueue(Request { need, arrival: Instant::now(), is_new: false, tenant: None });
+            self.enqueue(Request { need, arrival: Instant::now(), is_new: false, activity: None });
         // There is always at least one slot, so none is refused.
         let _ = verdict.await;
         grant
@@ -209,30 +213,33 @@ impl Scheduler {
     }
 
     /// Enters what a sandbox has already, whether or not it fits.
-    pub fn impose(self: &Arc<Self>, need: Amounts, tenant: Arc<Tenant>) -> Grant {
+    pub fn impose(self: &Arc<Self>, need: Amounts, activity: Arc<Activity>) -> Grant {
         self.open(
             &mut lock(&self.ledger),
             Claim { need, since: Instant::now(), stage: Stage::Held },
-            Some(tenant),
+            Some(activity),
         )
     }
 
     fn enqueue(
         self: &Arc<Self>,
-        Request { need, arrival, is_new, tenant }: Request,
+        Request { need, arrival, is_new, activity }: Request,
     ) -> (Grant, oneshot::Receiver<Result<(), Resource>>) {
         let (mut ledger, (sender, verdict)) = (lock(&self.ledger), oneshot::channel());
-        let grant =
-            self.open(&mut ledger, Claim { need, since: arrival, stage: Stage::Waiting { is_new } }, tenant);
+        let grant = self.open(
+            &mut ledger,
+            Claim { need, since: arrival, stage: Stage::Waiting { is_new } },
+            activity,
+        );
         ledger.waiting.insert(grant.key, sender);
         self.reconsider(&mut ledger);
         (grant, verdict)
     }
 
-    fn open(self: &Arc<Self>, ledger: &mut Ledger, claim: Claim, tenant: Option<Arc<Tenant>>) -> Grant {
+    fn open(self: &Arc<Self>, ledger: &mut Ledger, claim: Claim, activity: Option<Arc<Activity>>) -> Grant {
         ledger.count += 1;
         let key = (claim.since, ledger.count);
-        ledger.accounts.insert(key, Account { claim, tenant });
+        ledger.accounts.insert(key, Account { claim, activity });
         Grant { scheduler: self.clone(), key }
     }
 
@@ -245,10 +252,10 @@ impl Scheduler {
         for (index, decision) in
             decide(self.limits.capacity(), &claims, now, self.limits.settings.evict_after)
         {
-            let Some(Account { claim, tenant }) = ledger.accounts.get_mut(&keys[index]) else { continue };
+            let Some(Account { claim, activity }) = ledger.accounts.get_mut(&keys[index]) else { continue };
             let verdict = match decision {
                 Decision::Evict => {
-                    tenant.iter().for_each(|tenant| tenant.ask_to_leave());
+                    activity.iter().for_each(|activity| activity.ask_to_leave());
                     continue;
                 }
                 Decision::Grant => {

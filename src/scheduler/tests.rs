@@ -115,8 +115,8 @@ proptest! {
             for step in steps {
                 match step {
                     Step::Vm { memory, is_new } => {
-                        let (need, tenant) = (Amounts::of_vm(Size(memory)), Some(scheduler.tenant(None)));
-                        waiting.push(scheduler.admit(Request { need, arrival: Instant::now(), is_new, tenant }).boxed());
+                        let (need, activity) = (Amounts::of_vm(Size(memory)), Some(scheduler.activity(None)));
+                        waiting.push(scheduler.admit(Request { need, arrival: Instant::now(), is_new, activity }).boxed());
                     }
                     Step::Slot => waiting.push(scheduler.slot().map(Ok).boxed()),
                     Step::Leave(at) if !waiting.is_empty() => drop(waiting.remove(at.index(waiting.len()))),

@@ -13,13 +13,11 @@ mod vm;
 use std::{io, path::Path};
 
 pub use session::sweep_after_parent;
+use torpor_snapshot::VmDir;
 use torpor_system::size::Size;
 use torpor_vmm::{Dialect, Program, STAND_IN};
 
-use crate::{
-    snapshot::Image,
-    template::{Payload, Shape},
-};
+use crate::template::{Payload, Shape};
 
 pub const WARNING: &str = "this is the stand-in VMM: commands run on the host, with no isolation";
 pub const DEFAULT_SHAPE: Shape = Shape { vcpus: 1, memory: Size::mib(64) };
@@ -36,8 +34,8 @@ pub fn program(dialect: Dialect) -> io::Result<Program> {
 }
 
 /// Lays out the `default` template's files. The stand-in boots no kernel and formats its own disk.
-pub fn default_payload(image: &Image) -> anyhow::Result<Payload> {
-    fs_err::File::create_new(image.disk())?;
+pub fn default_payload(vm_dir: &VmDir) -> anyhow::Result<Payload> {
+    fs_err::File::create_new(vm_dir.disk())?;
     Ok(Payload { agent: true, ..Payload::default() })
 }
 

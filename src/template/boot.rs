@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::io::AsyncReadExt;
-use torpor_protocol::Ability;
+use torpor_snapshot::{Facts, Sums, VmDir};
 use torpor_system::{
     blocking,
     error::{Code, blame_full_disk},
@@ -16,9 +16,8 @@ use torpor_vmm::{Blueprint, Vmm, net::Network};
 
 use super::{Defaults, Progress, Shape, VmProfile, setup};
 use crate::{
-    guest::{Endpoint, Greeting},
-    launcher::{Launcher, start_for_base},
-    snapshot::{self, Facts, Image, Sums},
+    binaries::Binaries,
+    guest::{Endpoint, Greeting, Introduction},
 };
 
 #[derive(Default)]
@@ -40,7 +39,7 @@ pub struct Payload {
     pub root_key: Option<String>,
     /// What the build leaves out.
     pub notes: Vec<String>,
-    /// Of the files that the image has from another.
+    /// Of the files that it shares with another VM.
     pub sums: Sums,
 }
 
@@ -62,49 +61,50 @@ impl Booted {
     }
 }
 
-/// Leaves a durable snapshot in `image`, which holds the disks already.
+/// Leaves a durable snapshot in `vm_dir`, which holds the disks already.
 pub async fn boot(
-    launcher: &Launcher,
-    image: &Image,
+    binaries: &Binaries,
+    vm_dir: &VmDir,
     shape: Shape,
     payload: Payload,
     patience: Duration,
     progress: &Progress,
 ) -> anyhow::Result<Booted> {
-    let proven = launcher.proven().await?;
-    if image.disk().exists() && !proven.vmm.drains_disks() {
+    let proven = binaries.proven().await?;
+    if vm_dir.disk().exists() && !proven.vmm.drains_disks() {
         return Err(Code::VmmUnavailable.error(format!(
             "{} may lose a write to a disk at a pause; a template with a root needs v53 or later",
             proven.vmm
         )));
     }
-    if payload.agent && !image.boot().exists() {
-        tokio::task::block_in_place(|| payload.keep(image))?;
+    if payload.agent && !vm_dir.boot().exists() {
+        tokio::task::block_in_place(|| payload.keep(vm_dir))?;
     }
-    let mut cell = launcher.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
+    let mut cell = binaries.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
     if network {
         cell.wire(payload.network).await?;
     }
-    let root_size = fs_err::metadata(image.root()).ok().map(|found| Size(found.len()));
-    let inside = Image::from_inside();
+    let root_size = fs_err::metadata(vm_dir.root()).ok().map(|found| Size(found.len()));
+    let inside = VmDir::from_inside();
     let mut blueprint = Blueprint {
         vcpus: shape.vcpus,
         memory: shape.memory,
         kernel: payload.kernel.into(),
         initramfs: payload.initramfs.map(Into::into),
         cmdline: payload.cmdline,
-        root: image.root().exists().then(|| inside.root()),
+        root: vm_dir.root().exists().then(|| inside.root()),
         // The guest keeps 64 bytes for each page that it can map, and must be able to spare them.
         mapped_root: root_size.filter(|root| proven.vmm.maps_roots() && root.0 / 64 <= shape.memory.0 / 4),
-        disk: image.disk().exists().then(|| inside.disk()),
+        disk: vm_dir.disk().exists().then(|| inside.disk()),
         agent: payload.agent,
         network,
-        core_scheduling: launcher.starter.jail.core_scheduling(),
+        core_scheduling: binaries.starter.jail.core_scheduling(),
         ..Blueprint::default()
     };
     progress("booting");
-    let vmm = start_for_base(&launcher.starter, &cell, &proven.vmm, image, &mut blueprint).await?;
+    let site = vm_dir.prepare_boot(&cell, &mut blueprint)?;
+    let vmm = binaries.starter.to_boot(&site, &proven.vmm, &blueprint).await?;
     let saved = async {
         vmm.boot(&blueprint).await.context(Code::VmmFailed.with("cannot boot the kernel"))?;
         fault::step("template.booted")?;
@@ -112,7 +112,7 @@ pub async fn boot(
         let (nonces, greeting) =
             await_guest(&vmm, payload.agent, network, payload.boot_wait, patience).await?;
         let (guest, mut defaults) = (Endpoint::new(vmm.clone(), patience), payload.defaults);
-        if greeting.abilities.has(Ability::Containers) && !defaults.env.is_empty() {
+        if !defaults.env.is_empty() {
             guest.set_image_env(std::mem::take(&mut defaults.env)).await?;
         }
         // Only a real guest's agent reports savings. The stand-in's commands run on the host.
@@ -134,10 +134,10 @@ pub async fn boot(
         progress("saving the snapshot");
         let flushed = if payload.agent { Some(guest.flush(&greeting.abilities).await?) } else { None };
         let facts = Facts { nonces, is_flushed: flushed.is_some(), sums: payload.sums, is_urgent: false };
-        let mut captured = snapshot::capture_base(&vmm, image, facts).await?;
-        blocking(move || captured.seal(snapshot::Unsynced::All)).await?;
+        let mut captured = torpor_snapshot::capture_base(&vmm, vm_dir, facts).await?;
+        blocking(move || captured.seal(torpor_snapshot::Unsynced::All)).await?;
         // The stand-in runs no guest.
-        let cpu_features = if launcher.caveat().is_none() { proven.vmm.cpu_features() } else { Vec::new() };
+        let cpu_features = if binaries.caveat().is_none() { proven.vmm.cpu_features() } else { Vec::new() };
         Ok(Booted { defaults, greeting, cpu_features, has_e2b_user })
     };
     let saved = tokio::select! {
@@ -146,7 +146,7 @@ pub async fn boot(
     };
     vmm.stop().await;
     // While it boots, the guest's RAM is a file.
-    saved.map_err(|error| blame_full_disk(error, image.dir()))
+    saved.map_err(|error| blame_full_disk(error, vm_dir.dir()))
 }
 
 /// Gives the nonces that the guest was left with, and what its agent said.
@@ -165,7 +165,9 @@ async fn await_guest(
             };
         }
         let nonce = Id::random().to_string();
-        let greeting = Endpoint::new(vmm.clone(), patience).handshake(&nonce, network, None).await?;
+        let greeting = Endpoint::new(vmm.clone(), patience)
+            .handshake(Introduction { nonce: &nonce, network, ..Introduction::default() })
+            .await?;
         Ok((vec![nonce], greeting))
     };
     let mut console = VecDeque::new();

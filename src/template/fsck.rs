@@ -3,14 +3,14 @@
 use std::{io, path::PathBuf};
 
 use anyhow::{Context, ensure};
+use torpor_snapshot::fsck::{self, Digests, Findings};
 use torpor_system::{
     durable::{self, Plausible},
     entry::Entry,
     size::Size,
 };
 
-use super::{TemplateRecord, VmProfile, check_name, image_of};
-use crate::snapshot::fsck::{self, Digests, Findings};
+use super::{TemplateRecord, VmProfile, check_name, vm_dir_of};
 
 impl Plausible for VmProfile {
     fn check(&self) -> anyhow::Result<()> {
@@ -39,24 +39,24 @@ pub(super) fn key(entry: &Entry) -> Option<String> {
 
 /// Records what a finished template's large files hold. The entry's directory is not synced.
 pub(super) fn take_digests(entry: &Entry) -> io::Result<()> {
-    durable::create(&digests(entry), &Digests::take(&image_of(entry))?)?.sync_data()
+    durable::create(&digests(entry), &Digests::take(&vm_dir_of(entry))?)?.sync_data()
 }
 
 /// Checks a committed template, and gives its record if that can be read.
 pub fn check(entry: &Entry, findings: &mut Findings) -> Option<TemplateRecord> {
-    let (image, path, digests) = (image_of(entry), entry.record(), digests(entry));
+    let (vm_dir, path, digests) = (vm_dir_of(entry), entry.record(), digests(entry));
     let record = findings.loaded(&path, entry.load::<TemplateRecord>());
     if findings.has(fsck::Kind::Newer) {
         return None;
     }
-    fsck::at_rest(&image, findings);
+    fsck::at_rest(&vm_dir, findings);
     if digests.exists()
         && let Some(digests) = findings.loaded(&digests, durable::load::<Digests>(&digests))
     {
-        digests.verify(&image, findings);
+        digests.verify(&vm_dir, findings);
     }
-    fsck::survey(&image, &[], findings);
-    let known = [path, digests, image.dir().into()];
+    fsck::survey(&vm_dir, &[], findings);
+    let known = [path, digests, vm_dir.dir().into()];
     findings.survey(&entry.dir, |path| known.contains(path));
     record
 }

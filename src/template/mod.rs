@@ -2,6 +2,7 @@
 
 mod boot;
 mod debian;
+mod ext4;
 pub mod fsck;
 mod initramfs;
 mod kernel;
@@ -15,16 +16,15 @@ mod store;
 
 pub use boot::{Payload, boot};
 pub use debian::{CODE_INTERPRETER, Debian, Flavour};
+pub use ext4::find_mke2fs;
 pub use recipe::Recipe;
 pub use repair::repair;
-pub use root::ext4::find_mke2fs;
 use serde::{Deserialize, Serialize};
 pub use store::{Draft, Store, Template};
 use torpor_protocol::{Abilities, Env, Savings};
+use torpor_snapshot::VmDir;
 use torpor_system::{durable::Stored, entry::Entry, error::Code, size::Size};
 use torpor_vmm::net::Network;
-
-use crate::snapshot::Image;
 
 /// The account that code which is written for E2B's cloud expects to run as, and its home.
 pub const E2B_USER: &str = "user";
@@ -119,6 +119,6 @@ pub fn check_name(name: &str) -> anyhow::Result<()> {
     )))
 }
 
-fn image_of(entry: &Entry) -> Image {
-    Image::at(entry.dir.join("vm"))
+fn vm_dir_of(entry: &Entry) -> VmDir {
+    VmDir::at(entry.dir.join("vm"))
 }

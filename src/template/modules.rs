@@ -16,7 +16,7 @@ use torpor_guest::init::{
     modprobe::{name_of, read},
 };
 
-use super::root::ext4::word;
+use crate::template::ext4::word;
 
 /// One that is not found is taken to be built in. If it is not, the guest says so on its console. The last
 /// three are loaded once here, and not in each sandbox.

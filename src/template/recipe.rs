@@ -8,15 +8,16 @@ use std::{
 use anyhow::Context;
 use fs_err as fs;
 use torpor_common::arch::IS_ARM;
+use torpor_snapshot::VmDir;
 use torpor_system::{error::Code, size::Size};
 use torpor_vmm::net::Network;
 
 use super::{
     Payload, Progress, Shape, Store, VmProfile, check_name, initramfs,
     modules::{self, Modules},
-    root::{Made, Maker, Source, ext4},
+    root::{Made, Maker, Source},
 };
-use crate::snapshot::Image;
+use crate::template::ext4;
 
 /// `panic=-1` reboots at once, and with the kernel's file gone a reboot ends the VMM. A pause is no lockup, and
 /// no fault of the clock. The last three make a freed page zeros again, as it is in the base, and keep a small write
@@ -89,10 +90,10 @@ impl Recipe {
         Ok(VmProfile { shape, agent, network: self.network, ..VmProfile::default() })
     }
 
-    /// Writes the disks into `image`, and gathers what to boot them with.
+    /// Writes the disks into `vm_dir`, and gathers what to boot them with.
     pub fn lay_out(
         &self,
-        image: &Image,
+        vm_dir: &VmDir,
         guest_agent: &Path,
         store: &Store,
         progress: &Progress,
@@ -119,9 +120,9 @@ impl Recipe {
             Source::Files(root)
         };
         let Made { defaults, entry_point, key, mut notes } =
-            Maker { image, modules: modules.as_ref(), store, progress }.make(source)?;
+            Maker { vm_dir, modules: modules.as_ref(), store, progress }.make(source)?;
         progress("formatting the disk");
-        ext4::make_writable(&image.disk(), self.disk)?;
+        ext4::make_writable(&vm_dir.disk(), self.disk)?;
 
         let mut setup = Vec::new();
         match (shlex::try_join(entry_point.iter().map(String::as_str))?, self.entrypoint) {

@@ -4,11 +4,14 @@ use std::{collections::VecDeque, pin::pin, time::Duration};
 
 use anyhow::Context;
 use futures_util::TryStreamExt;
-use torpor_protocol::{Exec, FileAction, FileRequest, Name, Operation, ProcessAction, ProcessRequest};
-use torpor_system::error::{Code, Coded};
+use torpor_protocol::{Exec, FileAction, FileRequest, Name, Operation, ProcessAction, ProcessRequest, Start};
+use torpor_system::{
+    error::{Code, Coded},
+    id::Id,
+};
 
 use super::{Defaults, E2B_HOME, E2B_USER};
-use crate::guest::{Endpoint, Output, kernel::CodeContext};
+use crate::guest::{Endpoint, Output, Position, kernel::CodeContext};
 
 /// How much of a failed command's output its error holds.
 const LAST_WORDS: usize = 2000;
@@ -23,7 +26,11 @@ pub async fn run(
     let Defaults { env, user, cwd } = defaults.clone();
     let exec = Exec { command, env, user, cwd, timeout: Some(limit), ..Exec::default() };
     let ran = async {
-        let (mut outputs, mut kept) = (pin!(guest.exec(exec, None).await?), VecDeque::new());
+        let id = Id::random().to_string();
+        let start = Start { id: id.clone(), exec, is_awaited: true, is_tethered: true, ..Start::default() };
+        guest.ask(Operation::Process(ProcessRequest::Start(start.into())), Duration::ZERO).await?;
+        let from = Position { offset: 0, follow: true, is_owner: true };
+        let (mut outputs, mut kept) = (pin!(guest.output(id, from, Some(limit)).await?.1), VecDeque::new());
         while let Some(output) = outputs.try_next().await? {
             match output {
                 Output::Stdout(bytes) | Output::Stderr(bytes) => {
@@ -53,7 +60,8 @@ pub async fn start_kernels(guest: &Endpoint, defaults: &Defaults, limit: Duratio
         let start = context.start(1, Exec { env, user, cwd, ..Exec::default() });
         let (id, ask) = (start.id.clone(), |request| guest.ask(Operation::Process(request), Duration::ZERO));
         ask(ProcessRequest::Start(start.into())).await?;
-        let outputs = guest.output(id.clone(), (0, true), Some(limit)).await?.1;
+        let outputs =
+            guest.output(id.clone(), Position { follow: true, ..Position::default() }, Some(limit)).await?.1;
         match context.await_ready(outputs.err_into()).await {
             Err(error) if language != "python" && Coded::from(&error).code == Code::NotSupported => {
                 ask(ProcessRequest::Act(id, ProcessAction::Remove)).await?;

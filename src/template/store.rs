@@ -15,6 +15,10 @@ use std::{
 
 use anyhow::Context;
 use torpor_common::{in_full, lock};
+use torpor_snapshot::{
+    VmDir,
+    fsck::{Findings, Kind},
+};
 use torpor_system::{
     entry::Entry,
     error::{Code, Coded, warn},
@@ -22,11 +26,7 @@ use torpor_system::{
     id::Id,
 };
 
-use super::{TemplateRecord, fsck, image_of};
-use crate::snapshot::{
-    Image,
-    fsck::{Findings, Kind},
-};
+use super::{TemplateRecord, fsck, vm_dir_of};
 
 #[derive(Debug)]
 pub struct Template {
@@ -54,8 +54,8 @@ impl Template {
         &self.entry.id
     }
 
-    pub fn image(&self) -> Image {
-        image_of(&self.entry)
+    pub fn vm_dir(&self) -> VmDir {
+        vm_dir_of(&self.entry)
     }
 
     /// Tells a built template from any other, on any host.
@@ -122,7 +122,7 @@ impl Store {
             }
         }
         for template in by_name.values() {
-            warn(template.image().restore_holes(), "cannot make a template's disk sparse again");
+            warn(template.vm_dir().restore_holes(), "cannot make a template's disk sparse again");
         }
         Ok(Self { dir, by_name: by_name.into(), nameless: nameless.into(), naming: Mutex::default() })
     }
@@ -190,7 +190,7 @@ impl Store {
         if template.record.sandbox.is_none() {
             fsck::take_digests(&template.entry)?;
         }
-        template.image().sync_root_and_entry()?;
+        template.vm_dir().sync_root_and_entry()?;
         fault::step("template.synced")?;
         let _naming = lock(&self.naming);
         if !replace {

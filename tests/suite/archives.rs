@@ -29,7 +29,7 @@ fn everything_moves_whole_or_thin(tier: Tier) {
     let mut proof = vec![("echo $GIVEN; cat mark", "yes\nkept")];
     sandbox.run("echo kept >mark");
     if tier.is_real {
-        STEPS.iter().for_each(|(command, _)| drop(sandbox.run(command)));
+        STEPS[..10].iter().for_each(|(command, _)| drop(sandbox.run(command)));
         proof.extend([STEPS[7], STEPS[9]]);
     } else {
         stdout(there.cli(&["template", "rm", "default"]));

@@ -10,7 +10,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use serde_json::json;
 
 use crate::{
-    episode::STEPS,
+    episode,
     fixture::{Host, Sandbox, Tier, expected_hash, setting},
 };
 
@@ -150,18 +150,14 @@ fn print_host_ram(sandbox: &Sandbox) {
 }
 
 fn an_episode_and_its_copies_stay_small(tier: Tier) {
-    let host = Host::on(tier, "");
+    let host = Host::with_memory(tier, "512M");
     let template = host.get("/v1/templates/default");
     assert_eq!([&template["root_by_dax"], &template["zeroes_freed_memory"]], [true, true]);
-    let (sandbox, mut written) = (host.create(), 0);
+    let sandbox = host.create();
     for path in shared_files(&sandbox) {
         posix_fadvise(File::open(path).unwrap(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
     }
-    for (command, _) in STEPS {
-        sandbox.run(command);
-        sandbox.pause_and_settle();
-        written += sandbox.size("written_bytes");
-    }
+    let mut written = episode::run(&sandbox);
     let (held, before) = (sandbox.size("exclusive_bytes"), total(&host));
     let snapshot = sandbox.snapshot();
     let added = total(&host) - before;

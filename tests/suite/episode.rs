@@ -8,12 +8,19 @@ use std::{
 
 use serde_json::json;
 
-use crate::fixture::{Host, Tier, request, until};
+use crate::fixture::{Host, Sandbox, Tier, request, until};
 
-tiers!(qemu, real, real_cube: [an_episode_has_a_pause_after_every_step, streams_cut_by_a_pause_confuse_no_later_request]);
+tiers!(qemu, real, real_cube: [streams_cut_by_a_pause_confuse_no_later_request]);
+
+/// On the other VMMs, `density.rs` runs the episode and measures it too.
+mod unmeasured {
+    use super::*;
+
+    tiers!(real_cube: [an_episode_has_a_pause_after_every_step]);
+}
 
 /// Each command, and what it prints.
-pub const STEPS: [(&str, &str); 10] = [
+pub const STEPS: [(&str, &str); 12] = [
     ("mkdir /srv/app && cd /srv/app && cp -r /usr/lib/python3*/{json,logging} . && git init -qb main", ""),
     ("cd /srv/app && git config user.name agent && git config user.email agent@sandbox && git add .", ""),
     ("cd /srv/app && git commit -qm start && git rev-list --count HEAD", "1"),
@@ -27,16 +34,23 @@ pub const STEPS: [(&str, &str); 10] = [
     ),
     ("cd /srv/app && git commit -qam answer && sync && echo 3 >/proc/sys/vm/drop_caches", ""),
     ("cd /srv/app && git fsck --strict && git rev-list --count HEAD && pgrep -c python3", "2\n1"),
+    ("grep -rlx 'def getLogger(name=None):' /usr/lib/python3* /srv/app --include '*.py' | wc -l", "2"),
+    ("cd /srv/app && python3 -m compileall -q json logging && git status --porcelain | wc -l", "2"),
 ];
 
-fn an_episode_has_a_pause_after_every_step(tier: Tier) {
-    let host = Host::on(tier, "");
-    let sandbox = host.create();
-    for (command, printed) in STEPS {
+/// Runs the steps with a pause after each. Gives the bytes of RAM that those pauses wrote.
+pub fn run(sandbox: &Sandbox) -> u64 {
+    let step = |(command, printed): (&str, &str)| {
         assert_eq!(sandbox.run(command), printed, "{command}");
-        sandbox.pause();
-        assert_eq!(host.processes(), [0; 0]);
-    }
+        sandbox.pause_and_settle();
+        assert_eq!(sandbox.host.processes(), [0; 0]);
+        sandbox.size("written_bytes")
+    };
+    STEPS.map(step).iter().sum()
+}
+
+fn an_episode_has_a_pause_after_every_step(tier: Tier) {
+    run(&Host::on(tier, "").create());
 }
 
 fn streams_cut_by_a_pause_confuse_no_later_request(tier: Tier) {
@@ -55,7 +69,7 @@ fn streams_cut_by_a_pause_confuse_no_later_request(tier: Tier) {
                 while is_busy.load(Ordering::Relaxed) {
                     let command = json!({ "command": "seq 20000" }).to_string();
                     let reply = request(&host.socket, "POST", &sandbox.route("/exec"), command).unwrap();
-                    assert!(!host.tier.is_qemu || reply.text().contains("19999\\n20000\\n"));
+                    assert!(reply.text().contains("19999\\n20000\\n"));
                 }
             });
             let forks = sandbox.post("/fork", json!({}));
@@ -74,7 +88,5 @@ fn streams_cut_by_a_pause_confuse_no_later_request(tier: Tier) {
         fork.kill();
         flood.kill().and_then(|()| flood.wait()).unwrap();
     }
-    if host.tier.is_qemu {
-        until("the cut commands have ended", || sandbox.run("pgrep -cx cat || true") == "0");
-    }
+    until("the commands whose clients left have ended", || sandbox.run("pgrep -cx cat || true") == "0");
 }

@@ -1,16 +1,25 @@
 //! Commands and files.
 
+use std::process::Stdio;
+
 use serde_json::json;
 
-use crate::fixture::{Host, Tier, until};
+use crate::fixture::{Host, Sandbox, Tier, stdout, until};
 
 tiers!([
     a_command_gets_its_settings_and_gives_its_results,
     a_timeout_kills_the_group_and_keeps_the_output,
     commands_run_at_once,
-    a_pause_interrupts_a_command_and_the_next_one_works,
+    a_rollback_interrupts_a_command_and_the_next_one_works,
+    a_slow_client_loses_no_output,
     files_go_in_and_out_unchanged,
 ]);
+
+mod paused {
+    use super::*;
+
+    tiers!(qemu, real, real_cube: [a_command_lives_through_pauses_and_ends_where_its_client_is_not]);
+}
 
 fn a_command_gets_its_settings_and_gives_its_results(tier: Tier) {
     let host = Host::on(tier, "");
@@ -65,22 +74,57 @@ fn commands_run_at_once(tier: Tier) {
     });
 }
 
-fn a_pause_interrupts_a_command_and_the_next_one_works(tier: Tier) {
+fn a_command_lives_through_pauses_and_ends_where_its_client_is_not(tier: Tier) {
     let host = Host::on(tier, "");
     let sandbox = host.create();
-    for cycle in 0..3 {
-        std::thread::scope(|scope| {
-            let command = format!("touch began{cycle}; while echo more; do sleep 0.01; done");
-            let endless = {
-                let sandbox = &sandbox;
-                scope.spawn(move || sandbox.post("/exec", json!({ "command": command })))
-            };
-            sandbox.run(&format!("until [ -e began{cycle} ]; do sleep 0.05; done"));
+    let count = |sandbox: &Sandbox| sandbox.run("pgrep -cf 'counted[=]' || true");
+    let command =
+        "counted=0; touch began; until [ -e done ]; do echo $((++counted)); done; echo end >&2; exit 3";
+    let reply = std::thread::scope(|scope| {
+        let counting = scope.spawn(|| sandbox.exec(json!({ "command": command })));
+        sandbox.run("until [ -e began ]; do sleep 0.05; done");
+        for _ in 0..3 {
             sandbox.pause();
-            endless.join().unwrap().refused(409, "interrupted", "was paused");
-        });
-        assert_eq!(sandbox.run("echo next"), "next");
-    }
+            assert_eq!((sandbox.state(), counting.is_finished()), ("paused".into(), false));
+            assert_eq!(count(&sandbox), "1");
+        }
+        let fork = host.sandbox(&sandbox.post("/fork", json!({})).expect(201)[0]);
+        until("the fork's copy has ended", || count(&fork) == "0");
+        sandbox.run("touch done");
+        counting.join().unwrap()
+    });
+    let lines =
+        Vec::<usize>::from_iter(reply["stdout"].as_str().unwrap().lines().map(|line| line.parse().unwrap()));
+    assert!(!lines.is_empty() && lines == Vec::from_iter(1..=lines.len()));
+    assert_eq!(
+        (&reply["exit_code"], &reply["stderr"], &reply["truncated"]),
+        (&json!(3), &json!("end\n"), &json!(false))
+    );
+    assert_eq!(sandbox.get("/processes"), json!([]));
+}
+
+fn a_rollback_interrupts_a_command_and_the_next_one_works(tier: Tier) {
+    let host = Host::on(tier, "");
+    let sandbox = host.create();
+    std::thread::scope(|scope| {
+        let command = json!({ "command": "touch began; while echo more; do sleep 0.01; done" });
+        let endless = scope.spawn(|| sandbox.post("/exec", command));
+        sandbox.run("until [ -e began ]; do sleep 0.05; done");
+        // The snapshot has the command too, with less of its output.
+        sandbox.rollback(&sandbox.snapshot());
+        endless.join().unwrap().refused(409, "interrupted", "lost this command");
+    });
+    assert_eq!((sandbox.run("echo next"), sandbox.get("/processes")), ("next".into(), json!([])));
+}
+
+/// A detached process would wait 5 seconds for such a reader, and then drop output.
+fn a_slow_client_loses_no_output(tier: Tier) {
+    let host = Host::on(tier, "");
+    let sandbox = host.create();
+    let mut client = host.command(&["exec", &sandbox.id, "head -c 12000000 /dev/zero; touch finished"]);
+    let client = client.stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(sandbox.run("sleep 8; ls finished 2>/dev/null || echo waiting"), "waiting");
+    assert!(stdout(client.wait_with_output().unwrap()) == "\0".repeat(12_000_000));
 }
 
 fn files_go_in_and_out_unchanged(tier: Tier) {
@@ -125,4 +169,34 @@ fn a_command_dies_with_its_client() {
     sandbox.run("until [ -s pid ]; do sleep 0.02; done");
     client.kill().and_then(|()| client.wait()).unwrap();
     until("the command is dead", || sandbox.run("cat /proc/$(cat pid)/cmdline 2>/dev/null; true").is_empty());
+}
+
+#[test]
+fn a_command_dies_once_the_daemon_has_restarted() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    let mut client = host.command(&["exec", &sandbox.id, "echo $$ >pid; sleep 1000"]);
+    let mut client = client.stderr(Stdio::null()).spawn().unwrap();
+    sandbox.run("until [ -s pid ]; do sleep 0.02; done");
+    host.crash_and_restart();
+    assert!(!client.wait().unwrap().success());
+    until("the command is dead", || sandbox.run("cat /proc/$(cat pid)/cmdline 2>/dev/null; true").is_empty());
+}
+
+#[test]
+fn plain_commands_do_not_count_against_the_limits_on_processes() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    sandbox.run("mkdir begun; mkfifo gate");
+    std::thread::scope(|scope| {
+        let sandbox = &sandbox;
+        let wait = |at| {
+            scope.spawn(move || sandbox.run(&format!("exec 3<>gate; : >begun/{at}; read -u3 -N1; echo {at}")))
+        };
+        let commands = Vec::from_iter((0..300).map(wait));
+        sandbox.run("until [ $(ls begun | wc -l) = 300 ]; do sleep 0.5; done; printf %300s >gate");
+        for (at, command) in commands.into_iter().enumerate() {
+            assert_eq!(command.join().unwrap(), at.to_string());
+        }
+    });
 }

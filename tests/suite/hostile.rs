@@ -12,11 +12,12 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    fixture::{Host, Sandbox},
+    fixture::{Host, Sandbox, until},
     limits::{PATIENCE, allow_many_files, begin, peak_memory, reply, write_until_blocked},
 };
 
-/// Connections to the guest, each past the VMM's handshake and the daemon's request.
+/// Connections to the guest, each past the VMM's handshake and the daemon's request. Requests to start, feed or remove
+/// a process are granted at once, so for an exec the connection is the one that reads its output.
 struct Guest(mpsc::Receiver<UnixStream>);
 
 impl Guest {
@@ -27,7 +28,13 @@ impl Guest {
         fs::rename(aside, sandbox.dir().join("vm/run/vsock.sock")).unwrap();
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                if hear_request(&stream).is_ok() && sender.send(stream).is_err() {
+                let Ok(request) = hear_request(&stream) else { continue };
+                let process = &request["operation"]["process"];
+                if process["start"].is_object() {
+                    let _ = (&stream).write_all(&started());
+                } else if process["act"][1] == "remove" || process["act"][1]["input"].is_object() {
+                    let _ = (&stream).write_all(&message(json!("done")));
+                } else if sender.send(stream).is_err() {
                     break;
                 }
             }
@@ -43,12 +50,14 @@ impl Guest {
     }
 }
 
-fn hear_request(mut stream: &UnixStream) -> io::Result<()> {
+fn hear_request(mut stream: &UnixStream) -> io::Result<Value> {
     BufReader::new(stream).read_line(&mut String::new())?;
     stream.write_all(b"OK 1\n")?;
     let mut length = [0; 4];
     stream.read_exact(&mut length)?;
-    stream.read_exact(&mut vec![0; u32::from_be_bytes(length) as usize])
+    let mut request = vec![0; u32::from_be_bytes(length) as usize];
+    stream.read_exact(&mut request)?;
+    Ok(serde_json::from_slice(&request[1..])?)
 }
 
 fn frame(kind: u8, payload: &[u8]) -> Vec<u8> {
@@ -60,7 +69,9 @@ fn message(message: Value) -> Vec<u8> {
 }
 
 fn started() -> Vec<u8> {
-    message(json!({ "started": { "pid": 7 } }))
+    message(
+        json!({ "process": { "id": "p", "pid": 7, "command": "", "terminal": false, "output_start": 0, "output_end": 0 } }),
+    )
 }
 
 fn entry() -> Vec<u8> {
@@ -73,6 +84,8 @@ fn entry() -> Vec<u8> {
 /// Ends when the daemon hangs up.
 fn flood(mut stream: UnixStream, frame: Vec<u8>) -> thread::JoinHandle<()> {
     let frames = frame.repeat((1usize << 20).div_ceil(frame.len()));
+    let mut heard = stream.try_clone().unwrap();
+    thread::spawn(move || io::copy(&mut heard, &mut io::sink()));
     thread::spawn(move || while stream.write_all(&frames).is_ok() {})
 }
 
@@ -84,13 +97,19 @@ fn exec(sandbox: &Sandbox) -> UnixStream {
     call(sandbox, "POST", "/exec", r#"{"command": "true"}"#)
 }
 
-/// Another sandbox is served, and this one can be paused, resumed with its real agent, and killed.
+/// Another sandbox is served, and this one can be paused, and resumed with its real agent. The fixture kills it.
 #[track_caller]
-fn assert_contained(sandbox: &Sandbox) {
+fn assert_contained(sandbox: &Sandbox, guest: &Guest) {
     assert_eq!(sandbox.host.create().run("echo served"), "served");
-    sandbox.pause();
+    thread::scope(|scope| {
+        scope.spawn(|| sandbox.pause());
+        // It answers the request to flush its files with garbage.
+        guest.answer(&frame(b'?', b""))
+    });
+    sandbox.resume();
+    // Until the commands that were waiting have been told, it may be too crowded for another.
+    until("it has room", || sandbox.post("/exec", json!({ "command": "true" })).status != 503);
     assert_eq!(sandbox.run("echo itself again"), "itself again");
-    sandbox.kill();
 }
 
 #[test]
@@ -113,7 +132,7 @@ fn garbage_fails_its_own_request() {
             reply(client).refused(502, "guest_failed", words);
         }
     }
-    assert_contained(&sandbox);
+    assert_contained(&sandbox, &guest);
 }
 
 #[test]
@@ -163,8 +182,8 @@ fn a_guest_that_stalls_is_given_up_on() {
         .iter()
         .for_each(|(client, _)| reply(client).refused(502, "guest_failed", "did not answer within 5s"));
     assert_eq!(reply(timed.0).expect(200)["timed_out"], true);
-    assert_contained(&sandbox);
-    reply(untimed.0).refused(409, "interrupted", "was paused");
+    assert_contained(&sandbox, &guest);
+    reply(untimed.0).refused(409, "interrupted", "lost this command");
 }
 
 #[test]
@@ -208,9 +227,9 @@ fn floods_are_not_kept_and_others_are_served_meanwhile() {
 
     let noise = [message(json!("alive")), frame(b'1', b""), frame(b'2', b"x")];
     let floods = noise.map(|frame| (exec(&sandbox), flood(guest.answer(&started()), frame)));
-    assert_contained(&sandbox);
+    assert_contained(&sandbox, &guest);
     for (client, flood) in floods {
-        reply(client).refused(409, "interrupted", "was paused");
+        reply(client).refused(409, "interrupted", "lost this command");
         flood.join().unwrap();
     }
 }
@@ -223,9 +242,8 @@ fn a_guest_that_ends_no_command_ties_up_only_so_many_connections() {
     let guest = Guest::take_over(&sandbox);
     let held: Vec<_> = (0..1000).map(|_| (exec(&sandbox), guest.answer(&started()))).collect();
     reply(exec(&sandbox)).refused(503, "busy", "1000 requests");
-    sandbox.pause();
-    held.iter().for_each(|(client, _)| reply(client).refused(409, "interrupted", "was paused"));
-    assert_contained(&sandbox);
+    assert_contained(&sandbox, &guest);
+    held.iter().for_each(|(client, _)| reply(client).refused(409, "interrupted", "lost this command"));
 }
 
 #[test]
@@ -253,6 +271,14 @@ fn an_agent_is_asked_only_for_what_it_lists_and_the_rest_needs_a_rebuild() {
         "not_supported",
         "too old for port forwarding; rebuild",
     );
+    // Such an agent runs a command on one connection.
+    let client = exec(&sandbox);
+    let [started, exited] =
+        [json!({ "started": { "pid": 7 } }), json!({ "exited": { "exit_code": 3, "timed_out": false } })]
+            .map(message);
+    let _connection = guest.answer(&[started, frame(b'1', b"out"), exited].concat());
+    let answer = reply(client).expect(200);
+    assert_eq!((&answer["exit_code"], &answer["stdout"]), (&json!(3), &json!("out")));
     let listed = host.cli(&["template", "ls"]);
     assert!(
         String::from_utf8_lossy(&listed.stderr).contains("rebuilding default would bring port forwarding")

@@ -165,3 +165,19 @@ fn the_vmm_is_proved_again_when_kvm_comes_late() {
     fs::set_permissions(dev.path().join("kvm"), std::os::unix::fs::PermissionsExt::from_mode(0o666)).unwrap();
     until("the log has another", || proofs() == 2);
 }
+
+#[test]
+fn the_vmm_is_proved_again_only_if_something_has_changed() {
+    let host = Host::plain();
+    let is_proved_at_start = || {
+        host.steps();
+        host.crash_and_restart();
+        host.arrivals("capture.memory") > 0
+    };
+    assert!(!is_proved_at_start());
+    host.configure("qemu.accelerator = 'tcg'");
+    assert!(is_proved_at_start() && !is_proved_at_start());
+    fs::write(host.state.join("scratch/proof.json"), "{").unwrap();
+    assert!(is_proved_at_start());
+    assert_eq!(host.create().run("echo works"), "works");
+}

@@ -1,9 +1,9 @@
 //! What the daemon and the guest agent say to each other.
 //!
 //! A connection carries one request, in [`Frame`]s.
-//! The host sends a [`Request`], and for an exec, a write or a forward, data and an end mark.
+//! The host sends a [`Request`], and for a write or a forward, data and an end mark.
 //! The guest sends data and [`Reply`] messages, and for a forward an end mark too, since not every
-//! VMM's vsock carries a half-close. The host closes, and closing early kills a command or resets a connection.
+//! VMM's vsock carries a half-close. The host closes, and closing early resets a forwarded connection.
 //!
 //! An agent lives on in every template built with it, so fields and operations are only added.
 
@@ -49,6 +49,7 @@ pub struct Request {
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
     Hello(Hello),
+    /// Runs a command for as long as this connection lasts. Only agents that lack [`Ability::Tethering`] take it.
     Exec(Exec),
     File(FileRequest),
     /// Connects to a TCP port on the guest's loopback.
@@ -81,6 +82,8 @@ pub enum Ability {
     Flush,
     /// Heeds [`FileRequest::is_limited`], and makes hard links and special files, and sets attributes.
     Rights,
+    /// Heeds [`Start::is_tethered`].
+    Tethering,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -105,6 +108,7 @@ impl Ability {
                 "file calls with a user's own rights, copies that keep times and hard links, and keeping more than \
                  1 MiB of a process's output"
             }
+            Self::Tethering => "a plain exec that lives through a pause",
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -121,7 +125,7 @@ impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
         use Ability::*;
-        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights].into())
+        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering].into())
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -157,6 +161,10 @@ pub struct Hello {
     /// The sandbox's id. A guest that is told another than before is a copy.
     #[serde(default)]
     pub sandbox: Option<String>,
+    /// Set at the first handshake after a fork, a rollback or a restart of the daemon. No client is then waiting
+    /// for any tethered process, so the agent kills them.
+    #[serde(default)]
+    pub ends_tethers: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -367,11 +375,13 @@ pub struct FileEntry {
     /// Seconds since 1970.
     pub modified: i64,
     #[serde(default)]
+    #[schema(required)]
     pub modified_nanos: u32,
     /// The device and the inode of a file that has several names.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared_inode: Option<[u64; 2]>,
     #[serde(default)]
+    #[schema(required)]
     pub is_fifo: bool,
     pub symlink_target: Option<String>,
     /// Present if the name is not UTF-8, so that `name` and `path` have U+FFFD in place of some bytes.
@@ -385,6 +395,7 @@ pub struct FileEntry {
     pub resolved: Option<Resolved>,
     /// Its extended attributes under `user.e2b.`, if it has any.
     #[serde(default, skip_serializing_if = "Metadata::is_empty")]
+    #[schema(value_type = BTreeMap<String, String>)]
     pub metadata: Metadata,
 }
 

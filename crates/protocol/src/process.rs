@@ -32,6 +32,10 @@ pub struct Start {
     /// A reader is on its way. Nothing is dropped before it comes, and the process is forgotten once it
     /// has read the exit.
     pub is_awaited: bool,
+    /// It belongs to one client, as a plain exec does. It waits for that client to read its output, so none is
+    /// dropped, and it is forgotten once that client has read the exit.
+    #[serde(default)]
+    pub is_tethered: bool,
     /// Kept for whoever lists it.
     pub label: Option<String>,
 }
@@ -60,6 +64,9 @@ pub enum ProcessAction {
     Read {
         offset: u64,
         follow: bool,
+        /// Whether the reader is the client that a tethered process belongs to.
+        #[serde(default)]
+        is_owner: bool,
     },
     /// `Alive` in reply means that there was no room, and nothing was taken.
     Input {

@@ -1,8 +1,9 @@
 //! What torpor needs of a VMM.
 
-use std::{collections::BTreeMap, fmt::Debug, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ffi::OsString, fmt::Debug, io, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -23,13 +24,6 @@ use super::{
 
 /// A VMM that has broken off a call is usually on its way out, and its log says more.
 const DYING: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Deadlines {
-    pub call: Duration,
-    /// For calls that may copy all of a guest's memory.
-    pub snapshot: Duration,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum VmState {
@@ -63,6 +57,16 @@ pub struct Saved {
     pub config: Vec<u8>,
     pub state: Vec<u8>,
     pub memory: Option<MemoryFile>,
+}
+
+/// How a driver wants its VMM started.
+#[derive(Default)]
+pub(super) struct Command {
+    pub arguments: Vec<OsString>,
+    /// To be put in its directory first.
+    pub files: Vec<(&'static str, Bytes)>,
+    /// A file that it will ask to write to, by this path, and needs only to read.
+    pub only_reads: Option<PathBuf>,
 }
 
 /// One family of VMMs. [`Vmm`] says what each call promises.

@@ -17,20 +17,20 @@ mod outbox;
 mod program;
 mod qemu;
 mod release;
-mod starter;
+mod start;
 
 pub use blueprint::{Blueprint, Overlay, Source};
 pub use cloud::{Client, Info, Overrides, SnapshotType};
-pub use driver::{Channel, Deadlines, DeviceCounters, Ram, Saved, VmState, Vmm};
+pub use driver::{Channel, DeviceCounters, Ram, Saved, VmState, Vmm};
 pub use error::Error;
 pub use foreign::vet;
-pub use instance::{Site, is_vcpu, run_confined, running_under};
+pub use instance::{Deadlines, is_vcpu};
 pub use memory::GuestMemory;
 pub use outbox::{OUTBOX_DIR, check_json};
 pub use program::{Kvm, Program, STAND_IN};
 pub use qemu::{Qmp, Settings as QemuSettings};
 pub use release::{Accelerator, Dialect, Release};
-pub use starter::Starter;
+pub use start::{Site, Starter, run_confined, running_under};
 
 /// The files of a snapshot, as Cloud Hypervisor names them. QEMU's have the same names.
 pub const CONFIG_FILE: &str = "config.json";

@@ -30,8 +30,8 @@ pub fn routes() -> Router {
 
 /// Run a command, waking the sandbox if it is paused.
 ///
-/// It ends when its shell does; background processes run on. It is killed if the client leaves. A pause
-/// cuts it off, unless it is in a session: then it goes on when the sandbox is resumed.
+/// It ends when its shell does; background processes run on. It is killed if the client disconnects. If
+/// the sandbox is paused meanwhile, the request waits, and the command goes on when the sandbox is resumed.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path)), request_body = ExecRequest,
     responses((status = 200, description = "It ended, with any exit code", body = ExecReply)))]
 async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Reply<Response> {

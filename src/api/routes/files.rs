@@ -76,7 +76,7 @@ async fn act(
     if query.path.path().as_os_str().is_empty() {
         return Err(Code::BadRequest.with("path may not be empty").into());
     }
-    Ok(sandbox.lease().await?.file(action, query.path, query.user, contents).await?)
+    Ok(sandbox.client().await?.file(action, query.path, query.user, contents).await?)
 }
 
 fn only(mut listing: Listing) -> Reply<Json<FileEntry>> {
@@ -96,7 +96,7 @@ fn destination(query: &Place) -> Result<Name, Coded> {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "Its contents", body = String, content_type = "application/octet-stream")))]
 async fn read_file(Sandbox(sandbox): Sandbox, query: Place) -> Reply<impl IntoResponse> {
-    let (_, contents) = sandbox.lease().await?.read(query.path, query.user).await?;
+    let (_, contents) = sandbox.client().await?.read(query.path, query.user).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(contents)))
 }
 

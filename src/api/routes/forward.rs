@@ -71,7 +71,7 @@ async fn forward(
 ) -> Reply<Response> {
     check_forwards(sandbox.info().backend)?;
     let input = body.into_data_stream().map_err(io::Error::other).boxed();
-    let flow = sandbox.lease().await?.forward(query.port.get(), input).await?;
+    let flow = sandbox.client().await?.forward(query.port.get(), input).await?;
     let lines = flow.map(|flow| match flow {
         Ok(Flow::Data(bytes)) => ForwardLine::Data(BASE64_STANDARD.encode(bytes)),
         Ok(Flow::End) => ForwardLine::End {},

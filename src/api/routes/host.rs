@@ -25,7 +25,7 @@ async fn health(State(service): Service) -> Json<Health> {
         .handles()
         .iter()
         .for_each(|handle| *sandboxes.entry(handle.info().state).or_default() += 1);
-    let (report, caveat) = (service.launcher().proof().await, service.launcher().caveat());
+    let (report, caveat) = (service.binaries().proof().await, service.binaries().caveat());
     let proven = report.as_ref().ok().map(|report| &report.proven);
     let old_vmms = OptionFuture::from(proven.map(|proven| service.old_vmms(&proven.vmm))).await;
     Json(Health {
@@ -46,7 +46,7 @@ async fn health(State(service): Service) -> Json<Health> {
         stand_in: caveat.is_some(),
         sandboxes,
         memory: service.sandboxes.scheduler.usage(),
-        confinement: service.launcher().starter.jail.measures(),
+        confinement: service.binaries().starter.jail.measures(),
     })
 }
 

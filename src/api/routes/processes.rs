@@ -69,7 +69,7 @@ async fn remove_process(Sandbox(sandbox): Sandbox, Segment(process): Segment) ->
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Read a process's output. The guest keeps the last 1 MiB, and holds the process back for a slow reader.
+/// Read a process's output. The guest keeps the last 64 MiB of it.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/processes/{process}/output",
     params(("id" = String, Path), ("process" = String, Path), OutputQuery),
     responses((status = 200, description = "The output", body = OutputLine, content_type = "application/x-ndjson")))]

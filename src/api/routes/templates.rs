@@ -5,18 +5,16 @@ use axum::{
     extract::{ConnectInfo, State},
     http::StatusCode,
 };
+use torpor_snapshot::Sizes;
 use torpor_system::error::Code;
 use utoipa_axum::routes;
 
 use super::{Router, Service};
-use crate::{
-    api::{
-        Caller,
-        error::Reply,
-        extract::{Body, Segment},
-        wire::{Template, TemplateRequest},
-    },
-    snapshot::Sizes,
+use crate::api::{
+    Caller,
+    error::Reply,
+    extract::{Body, Segment},
+    wire::{Template, TemplateRequest},
 };
 
 pub fn routes() -> Router {

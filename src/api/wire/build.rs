@@ -15,28 +15,28 @@ use crate::template::{CODE_INTERPRETER, Debian, Flavour, Recipe};
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TemplateRequest {
-    /// The template's name; `default` is the one that `create` uses unless told otherwise. On the command line,
-    /// `code-interpreter-v1` has a default root with IPython and libraries for data
+    /// The template's name; `default` is the one that `create` uses unless told otherwise. `torpor template build
+    /// code-interpreter-v1` makes a root with IPython and data libraries
     #[arg(default_value_t = name())]
     #[serde(default = "name")]
     pub name: String,
-    /// A Linux bzImage, vmlinux or arm64 Image, or any other kernel that the VMM boots. The command line has a
-    /// default: Debian's cloud kernel, with a small Debian for the root unless one is named
+    /// A Linux bzImage, vmlinux or arm64 Image, or any other kernel that the VMM boots. `torpor template build`
+    /// defaults to Debian's cloud kernel, and to a small Debian root
     #[arg(long, value_name = "FILE", value_parser = absolute)]
     #[serde(deserialize_with = "Option::deserialize")]
     #[schema(value_type = String)]
     pub kernel: Option<PathBuf>,
-    /// The root file system: a directory, or a tar archive that may be compressed. A kernel with neither
-    /// this nor an image is bare, and has no exec
+    /// The root file system: a directory, or a tar archive that may be compressed. With neither this nor an image, the
+    /// template is a bare kernel, which cannot run commands
     #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
     pub root: Option<PathBuf>,
-    /// A container image for the root: an OCI layout or a `docker save` archive. The command line also takes a
-    /// name, such as `python:3.12-slim`. Commands get its environment, user and working directory
+    /// A container image for the root: an OCI layout or a `docker save` archive. `torpor template build` also pulls an
+    /// image by name, such as `python:3.12-slim`. Commands get its environment, user and working directory
     #[arg(long, value_name = "NAME|PATH")]
     #[schema(value_type = Option<String>)]
     pub image: Option<PathBuf>,
-    /// Which image, where there are several
+    /// The image's tag, if the layout or archive holds several images
     #[arg(long)]
     pub tag: Option<String>,
     /// Start the image's entry point in the background, before any set-up command. Its output goes to
@@ -44,16 +44,17 @@ pub struct TemplateRequest {
     #[arg(long)]
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub entrypoint: bool,
-    /// Shell text to run before the snapshot; repeat it for several. What it leaves in the
-    /// background is running in every sandbox
+    /// A shell command to run before the template is saved; may be repeated. A process that it leaves in the background
+    /// runs in every sandbox
     #[arg(long, value_name = "COMMAND")]
     #[serde(default)]
     pub setup: Vec<String>,
-    /// Start the kernels for `run_code` after the set-up commands, so that a sandbox's first cell does not wait
+    /// Start the Jupyter kernels for E2B's `run_code` after the set-up commands, so that a sandbox's first cell does
+    /// not wait
     #[arg(long)]
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub code_kernels: bool,
-    /// What set-up commands can reach, and its sandboxes unless they choose otherwise
+    /// The network for the set-up commands, which is also the default for the template's sandboxes
     #[arg(long, value_enum, default_value_t)]
     #[serde(default)]
     pub network: Network,
@@ -65,7 +66,7 @@ pub struct TemplateRequest {
     #[arg(long, value_name = "FILE", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
     pub initramfs: Option<PathBuf>,
-    /// More words for the kernel's command line
+    /// Extra parameters for the kernel's command line
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
     /// Virtual CPUs

@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use torpor_protocol::Env;
+use torpor_snapshot::Method;
 use torpor_system::{
     LONGEST_WAIT,
     error::{Code, Coded},
@@ -30,7 +31,6 @@ use crate::{
     },
     sandbox::{IdleAction, Labels, Spec, StateName, TimerChanges},
     scheduler::Usage,
-    snapshot::Method,
     template,
 };
 
@@ -81,7 +81,8 @@ pub struct CreateRequest {
     pub gpus: Option<u32>,
     /// For `cape`: cores, rounded up. The default is `cape.cpu`, or else the pool's.
     pub cpu: Option<f64>,
-    /// For `cape`: bytes, or text such as `16G`, rounded up to whole GiB. The default is `cape.memory`, or else the pool's.
+    /// For `cape`: bytes, or text such as `16G`, rounded up to whole GiB. The default is `cape.memory`, or else the
+    /// pool's.
     pub memory: Option<Size>,
     /// For `cape`: an Agentix bundle's directory on the nodes, to run in place of the guest agent.
     pub bundle: Option<String>,
@@ -185,16 +186,12 @@ pub struct Template {
     /// What its sandboxes get unless they choose otherwise.
     pub network: Network,
     /// What its guest agent cannot do, and a rebuild would bring.
-    #[serde(default)]
     pub rebuild_brings: Vec<String>,
     /// Whether its guests map the shared root, and so keep no copy of what they read there.
-    #[serde(default)]
     pub root_by_dax: bool,
     /// Whether they zero the memory that they free, which a pause then leaves out.
-    #[serde(default)]
     pub zeroes_freed_memory: bool,
     /// What its files take up on disk, those that it shares included.
-    #[serde(default)]
     pub size_bytes: u64,
     /// Only in the reply to a build: what it left out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -220,7 +217,6 @@ pub struct Health {
     pub memory: Usage,
     pub confinement: Vec<Measure>,
     /// Earlier versions of the VMM that are kept, and who needs each.
-    #[serde(default)]
     pub old_vmms: Vec<crate::sandbox::OldVmm>,
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use torpor_protocol::Secret;
+use torpor_snapshot::fsck::Findings;
 use torpor_system::{
     durable::{self, Plausible, Stored},
     entry::Entry,
@@ -12,7 +13,6 @@ use torpor_system::{
 };
 
 use super::{cli::RequestId, order::Order};
-use crate::snapshot::fsck::Findings;
 
 /// Durable before anything that it names exists. The default stands for one that is damaged.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

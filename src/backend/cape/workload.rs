@@ -25,7 +25,7 @@ use super::{
     record::RequestRecord,
     settings::Settings,
 };
-use crate::guest::Endpoint;
+use crate::guest::{Endpoint, Introduction};
 
 /// Tells a bundle where to listen.
 pub const PORT_VARIABLE: &str = "AGENTIX_BIND_PORT";
@@ -112,7 +112,8 @@ pub fn endpoint(record: &RequestRecord, url: &str, patience: Duration) -> anyhow
 pub async fn probe(record: &RequestRecord, url: &str) -> anyhow::Result<()> {
     let asked = async {
         if record.order.bundle.is_none() {
-            return Ok(endpoint(record, url, PROBE_WAIT)?.greet("", false, None).await.map(drop)?);
+            let first = Introduction { ends_tethers: true, ..Introduction::default() };
+            return Ok(endpoint(record, url, PROBE_WAIT)?.greet(first).await.map(drop)?);
         }
         let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
         let status = client.get(format!("{url}/health").parse()?).await?.status();

@@ -11,7 +11,7 @@ use torpor_vmm::{Vmm, net::Network};
 use super::MicroVm;
 use crate::{
     backend::Stall,
-    guest::{Endpoint, Flushed},
+    guest::{Endpoint, Flushed, Introduction},
     scheduler::Reserve,
 };
 
@@ -35,8 +35,13 @@ impl MicroVm {
         let task = tokio::spawn(async move {
             let mut was_stopped = false;
             loop {
-                let set_clock =
-                    was_stopped.then(|| guest.handshake(&nonce, network == Network::Outbound, None));
+                let set_clock = was_stopped.then(|| {
+                    guest.handshake(Introduction {
+                        nonce: &nonce,
+                        network: network == Network::Outbound,
+                        ..Introduction::default()
+                    })
+                });
                 let running = async {
                     OptionFuture::from(set_clock).await;
                     std::future::pending().await

@@ -6,19 +6,17 @@ use std::{
 };
 
 use anyhow::ensure;
+use torpor_snapshot::{
+    Part, VmDir,
+    fsck::{self, Findings, Kind},
+};
 use torpor_system::{
     durable::{self, Plausible},
     process::Identity,
 };
 
-use super::record::{Claim, MachineRecord};
-use crate::{
-    metrics::Meter,
-    snapshot::{
-        Image, Part,
-        fsck::{self, Findings, Kind},
-    },
-};
+use super::record::{MachineRecord, StoredState};
+use crate::metrics::Meter;
 
 impl Plausible for MachineRecord {
     /// Both counts are added to, and must have room for that.
@@ -36,28 +34,28 @@ impl Plausible for MachineRecord {
 /// Checks the machine in a sandbox's directory. Gives the paths there that are the machine's, and
 /// the VMM that it claims.
 pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Identity>) {
-    let image = Image::at(dir.join("vm"));
-    let (path, spare) = (image.dir().join("machine.json"), image.dir().with_extension("next"));
+    let vm_dir = VmDir::at(dir.join("vm"));
+    let (path, spare) = (vm_dir.dir().join("machine.json"), vm_dir.dir().with_extension("next"));
     let mut vmm = None;
-    match findings.loaded(&path, MachineRecord::load(&image)).map(|record| (record.claim, record.sums)) {
-        Some((Claim::Paused, _)) => fsck::at_rest(&image, findings),
-        Some((Claim::Running(run), sums)) => {
-            fsck::in_use(&image, sums, findings);
+    match findings.loaded(&path, MachineRecord::load(&vm_dir)).map(|record| (record.state, record.sums)) {
+        Some((StoredState::Paused, _)) => fsck::at_rest(&vm_dir, findings),
+        Some((StoredState::Running(run), sums)) => {
+            fsck::in_use(&vm_dir, sums, findings);
             vmm = Some(run.vmm);
         }
         // A reboot needs these. The rest is kept for whoever asks why it failed.
-        Some((Claim::Failed(_), sums)) => fsck::by_sums(&image, sums.only(&Part::FIXED), findings),
+        Some((StoredState::Failed(_), sums)) => fsck::by_sums(&vm_dir, sums.only(&Part::FIXED), findings),
         None => {}
     }
     if !findings.has(Kind::Newer) {
         let draft = durable::draft_of(&path);
         [&draft, &spare].into_iter().for_each(|path| findings.unfinished(path));
-        fsck::survey(&image, &[path, draft], findings);
+        fsck::survey(&vm_dir, &[path, draft], findings);
     }
     let logs = dir.join(crate::backend::journal::FILE);
     if logs.exists() {
         findings.loaded(&logs, durable::load::<crate::backend::Logs>(&logs));
     }
     findings.unfinished(&durable::draft_of(&logs));
-    (vec![image.dir().into(), spare, durable::draft_of(&logs), logs], vmm)
+    (vec![vm_dir.dir().into(), spare, durable::draft_of(&logs), logs], vmm)
 }

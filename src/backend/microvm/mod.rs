@@ -6,6 +6,7 @@ mod record;
 mod replace;
 mod save;
 mod start;
+mod upkeep;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
@@ -15,6 +16,7 @@ use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 use torpor_common::{files, in_full};
 use torpor_protocol::Abilities;
+use torpor_snapshot::{ProvenVmm, Sums, Unsynced, VmDir};
 use torpor_system::{
     blocking,
     durable::{self, LoadError},
@@ -26,20 +28,19 @@ use torpor_system::{
 };
 use torpor_vmm::{Release, Vmm, jail::Cell, net::Network};
 
-use self::record::{Claim, MachineRecord, RunRecord};
+use self::record::{MachineRecord, RunRecord, StoredState};
 use super::{Guest, Journal, Machine, SnapshotSizes, Stall, State, Status};
 use crate::{
+    binaries::Binaries,
     guest::Endpoint,
-    launcher::Launcher,
     metrics::Meter,
     scheduler::{Amounts, Needs, Resource, Scheduler, Share},
-    snapshot::{self, Image, ProvenVmm, Sums, Unsynced},
-    template::{Draft, Template, VmProfile},
+    template::{Template, VmProfile},
 };
 
 /// What all microVMs on this host share.
 pub struct Host {
-    pub launcher: Launcher,
+    pub binaries: Binaries,
     pub scheduler: Arc<Scheduler>,
     pub guest_agent: PathBuf,
     pub guest_patience: Duration,
@@ -53,7 +54,7 @@ pub struct Host {
 pub struct MicroVm {
     id: Id,
     host: Arc<Host>,
-    image: Image,
+    vm_dir: VmDir,
     memory: Size,
     agent: bool,
     network: Network,
@@ -68,6 +69,8 @@ pub struct MicroVm {
     profile: Option<Arc<VmProfile>>,
     sums: Sums,
     is_flushed: bool,
+    /// Whether this daemon has greeted this guest, and so may have clients that wait for its commands.
+    has_greeted: bool,
     stall: Stall,
     meter: Arc<Meter>,
     journal: Arc<Journal>,
@@ -107,16 +110,16 @@ impl MicroVm {
     }
 
     fn blank(host: Arc<Host>, entry: &Entry, profile: &VmProfile) -> Self {
-        let (image, meter) = (Image::at(entry.dir.join("vm")), Arc::default());
+        let (vm_dir, meter) = (VmDir::at(entry.dir.join("vm")), Arc::default());
         Self {
-            cell: host.launcher.starter.jail.cell(
+            cell: host.binaries.starter.jail.cell(
                 entry.id.as_str(),
                 profile.shape.vcpus,
                 profile.shape.memory,
             ),
             id: entry.id.clone(),
             host,
-            image,
+            vm_dir,
             memory: profile.shape.memory,
             agent: profile.agent,
             network: profile.network,
@@ -128,6 +131,7 @@ impl MicroVm {
             profile: None,
             sums: Sums::default(),
             is_flushed: false,
+            has_greeted: false,
             stall: Stall::default(),
             meter,
             journal: Journal::in_dir(&entry.dir),
@@ -143,7 +147,7 @@ impl MicroVm {
         vmms: &mut HashMap<i32, Process>,
     ) -> anyhow::Result<Self> {
         let mut machine = Self::blank(host, entry, profile);
-        match MachineRecord::load(&machine.image) {
+        match MachineRecord::load(&machine.vm_dir) {
             Ok(record) => machine.state = machine.take_up(record, vmms)?,
             Err(damage) if damage.is_damage() => machine.state = State::Failed(in_full(damage)),
             Err(error) => return Err(error.into()),
@@ -158,20 +162,21 @@ impl MicroVm {
 
     fn take_up(&mut self, record: MachineRecord, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<State> {
         self.take_facts(&record);
-        let MachineRecord { claim, sizes, totals, .. } = record;
+        let MachineRecord { state, sizes, totals, .. } = record;
         (self.sizes, self.meter) = (sizes, Arc::new(Meter::new(totals)));
-        let record = match claim {
-            Claim::Paused => return Ok(State::Paused),
-            Claim::Failed(reason) => return Ok(State::Failed(reason)),
-            Claim::Running(record) if !record.vmm.is_from_this_boot()? => {
+        let record = match state {
+            StoredState::Paused => return Ok(State::Paused),
+            StoredState::Failed(reason) => return Ok(State::Failed(reason)),
+            StoredState::Running(record) if !record.vmm.is_from_this_boot()? => {
                 return Ok(State::Failed("the host went down while the sandbox was running".into()));
             }
-            Claim::Running(record) => record,
+            StoredState::Running(record) => record,
         };
         if vmms.get(&record.vmm.pid).is_some_and(|process| *process.identity() == record.vmm)
             && let Some(process) = vmms.remove(&record.vmm.pid)
         {
-            let vmm = self.host.launcher.starter.adopt(process, &self.image.run_dir(), &record.proven.vmm)?;
+            let vmm =
+                self.host.binaries.starter.adopt(process, &self.vm_dir.run_dir(), &record.proven.vmm)?;
             self.begin_run(vmm, record);
         }
         Ok(State::Unconfirmed)
@@ -183,25 +188,25 @@ impl MicroVm {
         self.profile.iter().for_each(|profile| self.cpu_features = profile.cpu_features.clone());
     }
 
-    /// Removes what a crash left beside the image. No VMM but its own may be running there.
+    /// Removes what a crash left beside the VM directory. No VMM but its own may be running there.
     pub fn sweep(&self) -> std::io::Result<()> {
-        files::remove(self.spare_image().dir())?;
-        files::remove(&durable::draft_of(&self.image.dir().with_file_name(super::journal::FILE)))?;
-        files::remove(&durable::draft_of(&MachineRecord::path(&self.image)))?;
+        files::remove(self.spare_dir().dir())?;
+        files::remove(&durable::draft_of(&self.vm_dir.dir().with_file_name(super::journal::FILE)))?;
+        files::remove(&durable::draft_of(&MachineRecord::path(&self.vm_dir)))?;
         if self.state != State::Paused {
-            return self.image.sweep_drafts();
+            return self.vm_dir.sweep_drafts();
         }
-        self.image.sweep().and_then(|()| self.image.restore_holes())
+        self.vm_dir.sweep().and_then(|()| self.vm_dir.restore_holes())
     }
 
-    /// Where a rollback or a reboot prepares the new image, and leaves the old.
-    fn spare_image(&self) -> Image {
-        Image::at(self.image.dir().with_extension("next"))
+    /// Where a rollback or a reboot prepares the new VM directory, and leaves the old.
+    fn spare_dir(&self) -> VmDir {
+        VmDir::at(self.vm_dir.dir().with_extension("next"))
     }
 
-    fn record(&self, claim: Claim) -> MachineRecord {
+    fn record(&self, state: StoredState) -> MachineRecord {
         MachineRecord {
-            claim,
+            state,
             sizes: self.sizes.clone(),
             totals: self.meter.totals(),
             profile: self.profile.clone(),
@@ -215,16 +220,17 @@ impl MicroVm {
         if self.agent { self.memory.0 / 4 } else { 0 }
     }
 
-    async fn store(&self, claim: Claim) -> std::io::Result<()> {
-        let (record, image) = (self.record(claim), self.image.clone());
-        blocking(move || record.store(&image)).await
+    async fn store(&self, state: StoredState) -> std::io::Result<()> {
+        let (record, vm_dir) = (self.record(state), self.vm_dir.clone());
+        blocking(move || record.store(&vm_dir)).await
     }
 
     fn begin_run(&mut self, vmm: Arc<Vmm>, record: RunRecord) {
         vmm.outlive_the_daemon();
         self.meter.attach(&vmm);
         self.journal.attach(&vmm);
-        let needs = Needs { pause: self.memory.0, flush: self.flush_bytes(), disk: self.image.disk_size().0 };
+        let needs =
+            Needs { pause: self.memory.0, flush: self.flush_bytes(), disk: self.vm_dir.disk_size().0 };
         self.run = Some(Run {
             vmm,
             record,
@@ -255,16 +261,16 @@ impl MicroVm {
 
 /// The VMM that the sandbox in `dir` runs on, or was saved by. A failed one has none.
 pub fn release_in(dir: &std::path::Path) -> Result<Option<Release>, LoadError> {
-    let image = Image::at(dir.join("vm"));
-    match MachineRecord::load(&image)?.claim {
-        Claim::Running(run) => Ok(Some(run.proven.vmm)),
-        Claim::Paused => snapshot::saved_by(&image).map(Some),
-        Claim::Failed(_) => Ok(None),
+    let vm_dir = VmDir::at(dir.join("vm"));
+    match MachineRecord::load(&vm_dir)?.state {
+        StoredState::Running(run) => Ok(Some(run.proven.vmm)),
+        StoredState::Paused => torpor_snapshot::saved_by(&vm_dir).map(Some),
+        StoredState::Failed(_) => Ok(None),
     }
 }
 
 /// Gives an error from the VMM or the guest its code, unless it has one.
-fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
+pub fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
     let code = match Coded::from(&error).code {
         Code::Internal if error.is::<torpor_vmm::Error>() => Code::VmmFailed,
         Code::Internal if error.is::<crate::guest::Error>() => Code::GuestFailed,
@@ -278,7 +284,7 @@ impl Machine for MicroVm {
     fn status(&self) -> Status {
         let (vm, copy) = (
             Amounts::of_vm(self.memory) + Amounts::of(Resource::Disk, self.flush_bytes()),
-            self.template.as_ref().map_or(0, |template| template.image().copy_cost()),
+            self.template.as_ref().map_or(0, |template| template.vm_dir().copy_cost()),
         );
         Status {
             state: self.state.clone(),
@@ -289,7 +295,7 @@ impl Machine for MicroVm {
             },
             needs: vm + Amounts::of(Resource::Disk, copy),
             vmm_pid: self.run.as_ref().map(|run| run.vmm.process().pid()),
-            snapshot_dir: (self.state == State::Paused).then(|| self.image.snapshot_dir()),
+            snapshot_dir: (self.state == State::Paused).then(|| self.vm_dir.snapshot_dir()),
             console_socket: self.run.as_ref().and_then(|run| run.vmm.console_socket()),
             sizes: self.sizes.clone(),
             meter: self.meter.clone(),
@@ -335,7 +341,7 @@ impl Machine for MicroVm {
 
     async fn fail(&mut self, reason: String) {
         // Without the record, the next daemon finds no VMM and comes to the same end.
-        warn(self.store(Claim::Failed(reason.clone())).await, "cannot record a failure");
+        warn(self.store(StoredState::Failed(reason.clone())).await, "cannot record a failure");
         let last = self.run.as_mut().map(|run| (run.vmm.clone(), run.listener.take()));
         self.end_run(&format!("failed ({reason})")).await;
         if let Some((_vmm, listener)) = last {
@@ -354,47 +360,15 @@ impl Machine for MicroVm {
         Ok(())
     }
 
-    async fn pause(&mut self) -> anyhow::Result<()> {
-        self.pause_to_disk().await.map_err(|error| classify(error, "pause the sandbox"))
-    }
-
-    async fn resume(&mut self) -> anyhow::Result<()> {
-        self.start_from_pause().await.map_err(|error| classify(error, "resume the sandbox"))
-    }
-
-    async fn snapshot(&mut self, draft: &Draft) -> anyhow::Result<()> {
-        self.save_copy(draft).await.map_err(|error| classify(error, "snapshot the sandbox"))
-    }
-
-    async fn rollback(&mut self, snapshot: Arc<Template>, profile: VmProfile) -> anyhow::Result<()> {
-        self.roll_back(snapshot, profile).await.map_err(|error| classify(error, "roll the sandbox back"))
-    }
-
-    async fn reboot(&mut self, profile: VmProfile, force: bool) -> anyhow::Result<()> {
-        self.boot_afresh(profile, force).await.map_err(|error| classify(error, "reboot the sandbox"))
-    }
-
-    fn packs_after(&self) -> Option<Duration> {
-        self.host.pack_after
-    }
-
-    async fn pack(&mut self, stop: CancellationToken) -> anyhow::Result<bool> {
-        let is_packed = self.pack_memory(stop).await?;
-        if is_packed {
-            self.measure_again().await?;
-        }
-        Ok(is_packed)
-    }
-
     async fn tidy(&mut self, stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)> {
-        let image = self.image.clone();
+        let vm_dir = self.vm_dir.clone();
         match self.chore.take()? {
             Chore::ExpireSnapshot => {
-                warn(blocking(move || image.expire()).await, "cannot remove a snapshot that is used up");
+                warn(blocking(move || vm_dir.expire()).await, "cannot remove a snapshot that is used up");
                 None
             }
             Chore::Merge(proven) => {
-                let swept = image.clone();
+                let swept = vm_dir.clone();
                 if let Err(error) = blocking(move || swept.sweep()).await {
                     return Some(("merge", Err(error.into())));
                 }
@@ -403,8 +377,8 @@ impl Machine for MicroVm {
                 if let Err(error) = self.complete_sums(&stop).await {
                     return Some(("checksum", Err(error)));
                 }
-                let (event, done) = match self.settle(&image, proven).await {
-                    Ok(false) => ("trim", blocking(move || snapshot::trim(&image, &stop)).await),
+                let (event, done) = match self.settle(&vm_dir, proven).await {
+                    Ok(false) => ("trim", blocking(move || torpor_snapshot::trim(&vm_dir, &stop)).await),
                     merged => ("merge", merged),
                 };
                 match done {

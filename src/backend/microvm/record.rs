@@ -1,23 +1,20 @@
-//! What a microVM keeps on disk about itself. It lives in the image, so a rollback swaps both at once.
+//! What a microVM keeps on disk about itself. It lives in the VM directory, so a rollback swaps both at once.
 
 use std::{io, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use torpor_snapshot::{ProvenVmm, Sums, VmDir};
 use torpor_system::{
     durable::{self, LoadError, Stored},
     process::Identity,
 };
 
-use crate::{
-    backend::SnapshotSizes,
-    metrics::Totals,
-    snapshot::{Image, ProvenVmm, Sums},
-    template::VmProfile,
-};
+use crate::{backend::SnapshotSizes, metrics::Totals, template::VmProfile};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MachineRecord {
-    pub claim: Claim,
+    #[serde(rename = "claim")]
+    pub state: StoredState,
     pub sizes: Option<SnapshotSizes>,
     /// Up to the start of the current VMM.
     pub totals: Totals,
@@ -33,7 +30,7 @@ pub struct MachineRecord {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Claim {
+pub enum StoredState {
     /// Durable before the vCPUs start. From then on the disk may be newer than the snapshot.
     Running(RunRecord),
     /// Written only once the snapshot is durable.
@@ -59,20 +56,20 @@ impl Stored for MachineRecord {
 }
 
 impl MachineRecord {
-    pub fn path(image: &Image) -> PathBuf {
-        image.dir().join("machine.json")
+    pub fn path(vm_dir: &VmDir) -> PathBuf {
+        vm_dir.dir().join("machine.json")
     }
 
-    pub fn load(image: &Image) -> Result<Self, LoadError> {
-        durable::load(&Self::path(image))
+    pub fn load(vm_dir: &VmDir) -> Result<Self, LoadError> {
+        durable::load(&Self::path(vm_dir))
     }
 
-    pub fn store(&self, image: &Image) -> io::Result<()> {
-        durable::replace(&Self::path(image), self)
+    pub fn store(&self, vm_dir: &VmDir) -> io::Result<()> {
+        durable::replace(&Self::path(vm_dir), self)
     }
 
     /// For a new sandbox, which has no record to replace.
-    pub fn store_unsynced(&self, image: &Image) -> io::Result<()> {
-        durable::create(&Self::path(image), self).map(drop)
+    pub fn store_unsynced(&self, vm_dir: &VmDir) -> io::Result<()> {
+        durable::create(&Self::path(vm_dir), self).map(drop)
     }
 }

@@ -1,6 +1,7 @@
 //! Getting a guest to answer: from a template, from a pause, or from an earlier daemon.
 
 use anyhow::Context;
+use torpor_snapshot::ProvenVmm;
 use torpor_system::{
     blocking,
     error::{Code, Coded, HostFault, warn},
@@ -10,13 +11,12 @@ use torpor_system::{
 use torpor_vmm::{Starter, VmState, net::Network};
 
 use super::{
-    Chore, MicroVm,
-    record::{Claim, MachineRecord, RunRecord},
+    Chore, MicroVm, classify,
+    record::{MachineRecord, RunRecord, StoredState},
 };
 use crate::{
     backend::{Machine, State},
-    guest::Endpoint,
-    snapshot::{self, ProvenVmm},
+    guest::{Endpoint, Introduction},
 };
 
 const AMNESIA: &str =
@@ -24,33 +24,38 @@ const AMNESIA: &str =
 
 impl MicroVm {
     pub(super) async fn start_from_template(&mut self) -> anyhow::Result<()> {
-        let (template, image) = (self.template.take().context("it was created before")?, self.image.clone());
-        blocking(move || template.image().clone_to(&image)).await?;
+        let (template, vm_dir) =
+            (self.template.take().context("it was created before")?, self.vm_dir.clone());
+        blocking(move || template.vm_dir().clone_to(&vm_dir)).await?;
         fault::step("create.cloned")?;
         self.restore().await?;
         // What its guest syncs must outlast a power cut, and so must the way to it.
-        let (image, has_disk) = (self.image.clone(), self.agent);
+        let (vm_dir, has_disk) = (self.vm_dir.clone(), self.agent);
         let synced =
-            blocking(move || if has_disk { image.sync_disks(&MachineRecord::path(&image)) } else { Ok(()) });
+            blocking(
+                move || if has_disk { vm_dir.sync_disks(&MachineRecord::path(&vm_dir)) } else { Ok(()) },
+            );
         let (synced, woken) = tokio::join!(synced, self.wake());
         woken.and(Ok(synced?))
     }
 
-    pub(super) async fn start_from_pause(&mut self) -> anyhow::Result<()> {
+    /// Takes a paused machine to running. A failure leaves it paused.
+    pub async fn resume(&mut self) -> anyhow::Result<()> {
+        let explain = |error| classify(error, "resume the sandbox");
         if let Err(error) = self.restore().await {
             self.undo_restore().await;
-            return Err(error);
+            return Err(explain(error));
         }
         let woken = self.wake().await;
         if woken.is_err() && self.state == State::Paused {
             self.undo_wake().await;
         }
-        woken
+        woken.map_err(explain)
     }
 
     /// Loads the snapshot into a new VMM, and records that it is used up.
     async fn restore(&mut self) -> anyhow::Result<()> {
-        let (starter, proven) = self.host.launcher.for_image(&self.image).await?;
+        let (starter, proven) = self.host.binaries.for_snapshot(&self.vm_dir).await?;
         let release = proven.vmm.clone();
         // A VMM that refuses the CPU gives only the numbers of some registers.
         self.restore_on(&starter, proven).await.map_err(|error| match release.lacking(&self.cpu_features) {
@@ -63,37 +68,38 @@ impl MicroVm {
     }
 
     async fn restore_on(&mut self, starter: &Starter, proven: ProvenVmm) -> anyhow::Result<()> {
-        let is_wired = self.network == Network::Outbound || self.image.needs_tap();
+        let is_wired = self.network == Network::Outbound || self.vm_dir.needs_tap();
         if is_wired {
             self.cell.wire(self.network).await?;
         }
         // Starting a VMM gives the disk another owner, which would look like a change to it.
-        let image = self.image.clone();
-        blocking(move || snapshot::verify_disk(&image)).await?;
+        let vm_dir = self.vm_dir.clone();
+        blocking(move || torpor_snapshot::verify_disk(&vm_dir)).await?;
         let prepared = blocking({
-            let (image, proven, threshold) = (self.image.clone(), proven.clone(), self.host.merge_threshold);
-            move || snapshot::prepare(&image, &proven, threshold)
+            let (vm_dir, proven, threshold) =
+                (self.vm_dir.clone(), proven.clone(), self.host.merge_threshold);
+            move || torpor_snapshot::prepare(&vm_dir, &proven, threshold)
         });
-        let (site, source) = (self.image.site(&self.cell), self.image.source(&proven));
+        let (site, source) = (self.vm_dir.site(&self.cell), self.vm_dir.source(&proven));
         let (vmm, prepared) = starter.to_restore(&site, &proven.vmm, &source, prepared).await?;
         let record =
             RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
         self.begin_run(vmm.clone(), record);
-        let snapshot::Prepared { mut nonces, overlay, sums } = prepared.await?;
+        let torpor_snapshot::Prepared { mut nonces, overlay, sums } = prepared.await?;
         self.sums = sums.but_the_disk();
         fault::step("start.spawned")?;
 
         nonces.push(Id::random().to_string());
         self.run.iter_mut().for_each(|run| run.record.nonces = nonces.clone());
         let run = self.run()?;
-        let (record, image) = (self.record(Claim::Running(run.record.clone())), self.image.clone());
+        let (record, vm_dir) = (self.record(StoredState::Running(run.record.clone())), self.vm_dir.clone());
         let is_new = self.state == State::Creating;
         let record = move || {
-            if is_new { record.store_unsynced(&image) } else { record.store(&image) }?;
+            if is_new { record.store_unsynced(&vm_dir) } else { record.store(&vm_dir) }?;
             fault::step("start.recorded")
         };
         vmm.restore(&source, overlay, async { blocking(record).await }).await?;
-        self.run.iter_mut().filter(|_| !is_new).for_each(|run| run.unsynced = snapshot::Unsynced::New);
+        self.run.iter_mut().filter(|_| !is_new).for_each(|run| run.unsynced = torpor_snapshot::Unsynced::New);
         Ok(())
     }
 
@@ -120,7 +126,7 @@ impl MicroVm {
             vmm.resume().await?;
             if is_starting {
                 fault::step("start.resumed")?;
-                if self.network == Network::Outbound && !self.image.needs_tap() {
+                if self.network == Network::Outbound && !self.vm_dir.needs_tap() {
                     vmm.plug_network().await?;
                     fault::step("start.plugged")?;
                 }
@@ -137,8 +143,8 @@ impl MicroVm {
     }
 
     async fn invalidate(&self) -> std::io::Result<()> {
-        let image = self.image.clone();
-        blocking(move || image.invalidate()).await
+        let vm_dir = self.vm_dir.clone();
+        blocking(move || vm_dir.invalidate()).await
     }
 
     /// Reseeds the guest and sets its clock. One that has lost its memory fails the sandbox.
@@ -146,9 +152,16 @@ impl MicroVm {
         let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
         let nonce = run.record.nonces.last().cloned().unwrap_or_default();
         let guest = Endpoint::new(run.vmm.clone(), self.host.guest_patience);
-        let greeting = guest.handshake(&nonce, self.network == Network::Outbound, Some(&self.id)).await?;
+        let introduction = Introduction {
+            nonce: &nonce,
+            network: self.network == Network::Outbound,
+            sandbox: Some(&self.id),
+            ends_tethers: !self.has_greeted,
+        };
+        let greeting = guest.handshake(introduction).await?;
         if greeting.nonce.is_some_and(|held| run.record.nonces.contains(&held)) {
             (run.record.nonces, run.abilities) = (vec![nonce], greeting.abilities);
+            self.has_greeted = true;
             return Ok(());
         }
         self.fail(AMNESIA.into()).await;
@@ -158,19 +171,19 @@ impl MicroVm {
     /// The guest has not run, so the snapshot is as good as it was.
     async fn undo_restore(&mut self) {
         // If this is lost, the next daemon finds no VMM and a whole snapshot, and says the same.
-        warn(self.store(Claim::Paused).await, "cannot record that the sandbox is paused again");
+        warn(self.store(StoredState::Paused).await, "cannot record that the sandbox is paused again");
         self.end_run("did not resume").await;
-        let image = self.image.clone();
-        let _ = blocking(move || image.sweep()).await;
+        let vm_dir = self.vm_dir.clone();
+        let _ = blocking(move || vm_dir.sweep()).await;
     }
 
     /// If the guest has written to its disk, it takes a new snapshot to be paused again.
     async fn undo_wake(&mut self) {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
-        let image = self.image.clone();
+        let vm_dir = self.vm_dir.clone();
         self.take_control().await;
         let frozen = vmm.pause().await;
-        let undone = if blocking(move || snapshot::verify(&image)).await.is_ok() {
+        let undone = if blocking(move || torpor_snapshot::verify(&vm_dir)).await.is_ok() {
             self.fall_back("its VMM stopped answering during a resume").await
         } else {
             // The VMM has the only copy of the guest's memory now. If it cannot be saved, it is asked again later.
@@ -209,13 +222,13 @@ impl MicroVm {
     /// runs, and notices a changed disk, so one that is still whole has missed nothing.
     async fn fall_back(&mut self, reason: &str) -> anyhow::Result<()> {
         self.end_run(&format!("failed ({reason})")).await;
-        let (image, record) = (self.image.clone(), self.record(Claim::Paused));
+        let (vm_dir, record) = (self.vm_dir.clone(), self.record(StoredState::Paused));
         let paused = blocking(move || {
-            snapshot::verify(&image)?;
-            image.sweep()?;
-            image.sync_snapshot()?;
-            image.sync_root_and_entry()?;
-            anyhow::Ok(record.store(&image)?)
+            torpor_snapshot::verify(&vm_dir)?;
+            vm_dir.sweep()?;
+            vm_dir.sync_snapshot()?;
+            vm_dir.sync_root_and_entry()?;
+            anyhow::Ok(record.store(&vm_dir)?)
         });
         match paused.await {
             Ok(()) => self.state = State::Paused,

@@ -3,6 +3,7 @@
 
 mod flush;
 mod process;
+mod stored;
 
 use std::{
     io,
@@ -15,7 +16,7 @@ use futures_util::{SinkExt, Stream, StreamExt, stream};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
-    time::{Instant, timeout, timeout_at},
+    time::{Instant, timeout},
 };
 use tokio_util::{
     codec::{FramedRead, FramedWrite},
@@ -23,20 +24,28 @@ use tokio_util::{
 };
 use torpor_common::random;
 use torpor_protocol::{
-    Codec, DATA_BYTES, Env, Exec, Exit, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request,
-    Secret, VERSION,
+    Codec, DATA_BYTES, Env, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request, Secret, VERSION,
 };
 use torpor_system::{id::Id, output::tame};
 use torpor_vmm::{Channel, Vmm};
 
-pub use self::flush::Flushed;
-use super::{Error, Flow, Greeting, Listing, Output, Upload};
+pub use self::{flush::Flushed, process::Position};
+use super::{Error, Flow, Greeting, Listing, Upload};
 
 const CLOCK_ERROR: Duration = Duration::from_millis(250);
 /// The most that a directory listing may hold in memory.
 const LISTING_BYTES: usize = 32 << 20;
 /// Of each end of a refusal's message. Its subject comes first, and its cause last.
 const QUOTED_BYTES: usize = 1000;
+
+/// What a handshake tells a guest, besides the time and fresh entropy. [`Hello`] describes the fields.
+#[derive(Clone, Copy, Default)]
+pub struct Introduction<'a> {
+    pub nonce: &'a str,
+    pub network: bool,
+    pub sandbox: Option<&'a Id>,
+    pub ends_tethers: bool,
+}
 
 /// The way to one guest agent.
 #[derive(Clone, Debug)]
@@ -79,26 +88,28 @@ impl Endpoint {
         Self { route: Route::Recorded(replies), patience: torpor_system::LONGEST_WAIT }
     }
 
-    /// Reseeds the guest, sets its clock and leaves `nonce` with it.
-    pub async fn handshake(&self, nonce: &str, network: bool, id: Option<&Id>) -> Result<Greeting, Error> {
+    /// Reseeds the guest, sets its clock and leaves a nonce with it.
+    pub async fn handshake(&self, introduction: Introduction<'_>) -> Result<Greeting, Error> {
         let mut start = Instant::now();
-        let greeting = self.persist(|| self.greet(nonce, network, id)).await?;
+        let greeting = self.persist(|| self.greet(introduction)).await?;
         // The clock is behind by as long as the guest took, and it is slowest just after a restore.
         for _ in 0..2 {
             if std::mem::replace(&mut start, Instant::now()).elapsed() < CLOCK_ERROR {
                 break;
             }
-            self.persist(|| self.greet(nonce, network, id)).await?;
+            self.persist(|| self.greet(introduction)).await?;
         }
         Ok(greeting)
     }
 
     /// One try at a handshake. The caller sets the deadline.
-    pub async fn greet(&self, nonce: &str, network: bool, id: Option<&Id>) -> Result<Greeting, Error> {
+    pub async fn greet(&self, introduction: Introduction<'_>) -> Result<Greeting, Error> {
         let (mut requests, mut replies) = self.connect().await?;
         let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let sandbox = id.map(Id::to_string);
-        let hello = Hello { entropy: random(), unix_time, nonce: nonce.into(), network, sandbox };
+        let Introduction { nonce, network, sandbox, ends_tethers } = introduction;
+        let sandbox = sandbox.map(Id::to_string);
+        let hello =
+            Hello { entropy: random(), unix_time, nonce: nonce.into(), network, sandbox, ends_tethers };
         send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {
             Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),
@@ -114,43 +125,6 @@ impl Endpoint {
             Reply::Done => Ok(()),
             _ => Err(Error::Confused),
         }
-    }
-
-    /// Runs a command. The stream ends after [`Output::Exited`] or an error, and dropping it
-    /// sooner kills the command.
-    pub async fn exec(
-        &self,
-        exec: Exec,
-        input: Option<Upload>,
-    ) -> Result<impl Stream<Item = Result<Output, Error>> + use<>, Error> {
-        let exec = Exec { stdin: input.is_some(), ..exec };
-        let limit = exec.timeout;
-        let (mut requests, mut replies) = self.open(Operation::Exec(exec)).await?;
-        let Frame::Message(Reply::Started { pid }) = replies.next_promptly().await? else {
-            return Err(Error::Confused);
-        };
-        // The guest enforces the timeout. This is for one that does not.
-        let deadline = limit.map(|limit| Instant::now() + limit + self.patience);
-        let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
-            if let Some(input) = input {
-                let _ = upload(&mut requests, input, None).await;
-            }
-            // Closing this half would read as hanging up.
-            std::future::pending::<()>().await;
-        }));
-        let rest = stream::try_unfold(Some((replies, feeder)), move |open| async move {
-            let Some((mut replies, feeder)) = open else { return Ok(None) };
-            let output = match deadline {
-                Some(deadline) if deadline <= Instant::now() => Output::Exited(Exit::TIMED_OUT),
-                Some(deadline) => timeout_at(deadline, replies.output())
-                    .await
-                    .unwrap_or(Ok(Output::Exited(Exit::TIMED_OUT)))?,
-                None => replies.output().await?,
-            };
-            let open = (!matches!(output, Output::Exited(_))).then_some((replies, feeder));
-            Ok(Some((output, open)))
-        });
-        Ok(stream::once(std::future::ready(Ok(Output::Started { pid }))).chain(rest))
     }
 
     /// Connects to a port on the guest's loopback, and sends `input` there. The stream ends after
@@ -325,15 +299,6 @@ impl Replies {
                 Frame::Message(Reply::Alive) => {}
                 frame => return Ok(frame),
             }
-        }
-    }
-
-    async fn output(&mut self) -> Result<Output, Error> {
-        match self.next_news().await? {
-            Frame::Data(bytes) => Ok(Output::Stdout(bytes)),
-            Frame::Stderr(bytes) => Ok(Output::Stderr(bytes)),
-            Frame::Message(Reply::Exited(exit)) => Ok(Output::Exited(exit)),
-            _ => Err(Error::Confused),
         }
     }
 }

@@ -9,6 +9,14 @@ use torpor_protocol::{Exit, Frame, Operation, ProcessAction, ProcessInfo, Proces
 use super::{Endpoint, Replies, Requests, send};
 use crate::guest::{Error, Output};
 
+/// Where a read of a process's output begins, and how it goes on. [`ProcessAction::Read`] describes the fields.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Position {
+    pub offset: u64,
+    pub follow: bool,
+    pub is_owner: bool,
+}
+
 impl Endpoint {
     /// For an operation with one reply, which the guest may hold back for `wait`.
     pub async fn ask(&self, operation: Operation, wait: Duration) -> Result<Reply, Error> {
@@ -24,10 +32,10 @@ impl Endpoint {
     pub async fn output(
         &self,
         process: String,
-        (offset, follow): (u64, bool),
+        Position { offset, follow, is_owner }: Position,
         limit: Option<Duration>,
     ) -> Result<(ProcessInfo, impl Stream<Item = Result<Output, Error>> + use<>), Error> {
-        let read = ProcessRequest::Act(process, ProcessAction::Read { offset, follow });
+        let read = ProcessRequest::Act(process, ProcessAction::Read { offset, follow, is_owner });
         let (requests, mut replies) = self.open(Operation::Process(read)).await?;
         let Frame::Message(Reply::Process(info)) = replies.next_promptly().await? else {
             return Err(Error::Confused);

@@ -30,13 +30,13 @@ pub enum Duty {
 
 impl Owner {
     pub(super) fn next_duty(&self) -> Option<(Duty, Instant)> {
-        let (state, timers, tenant) =
-            (self.handle.state(), &self.handle.record().timers, &self.handle.tenant);
-        let after_idle = |duty, time: Option<Duration>| Some((duty, tenant.idle_since()? + time?));
+        let (state, timers, activity) =
+            (self.handle.state(), &self.handle.record().timers, &self.handle.activity);
+        let after_idle = |duty, time: Option<Duration>| Some((duty, activity.idle_since()? + time?));
         let first = match state {
             State::Creating | State::Remains(_) => return None,
             State::Unconfirmed => Some((Duty::Confirm, self.not_before)),
-            State::Running if tenant.is_asked_to_leave() => Some((MAKE_ROOM, self.not_before)),
+            State::Running if activity.is_asked_to_leave() => Some((MAKE_ROOM, self.not_before)),
             State::Running => after_idle(Duty::Pause("idle"), timers.pause_after_idle()),
             _ => None,
         };
@@ -51,7 +51,7 @@ impl Owner {
     }
 
     pub(super) async fn attend(&mut self, duty: Duty) -> Option<Leave> {
-        let tenant = &self.handle.tenant;
+        let activity = &self.handle.activity;
         let outcome = match duty {
             Duty::Confirm => self.confirm().await,
             // The host's clock may have been set back meanwhile.
@@ -63,7 +63,7 @@ impl Owner {
                 Ok(())
             }
             Duty::Expire => return self.has_expired().then_some(Leave::Die),
-            Duty::Pause(_) if tenant.idle_since().is_none() && !tenant.is_asked_to_leave() => Ok(()),
+            Duty::Pause(_) if activity.idle_since().is_none() && !activity.is_asked_to_leave() => Ok(()),
             Duty::Pause(why) => self.pause(Some(why)).await,
         };
         if outcome.is_err() {
@@ -75,16 +75,17 @@ impl Owner {
     }
 
     fn has_expired(&self) -> bool {
-        let idle = self.handle.tenant.idle_since().zip(self.handle.record().timers.kill_after_idle());
+        let idle = self.handle.activity.idle_since().zip(self.handle.record().timers.kill_after_idle());
         idle.is_some_and(|(since, limit)| since.elapsed() >= limit)
     }
 
     /// The time of its last use, if a timer is counting from that and the record lacks it.
     fn unstored_use(&self) -> Option<SystemTime> {
-        let (timers, tenant) = (&self.handle.record().timers, &self.handle.tenant);
+        let (timers, activity) = (&self.handle.record().timers, &self.handle.activity);
         let may_pause = timers.pause_after_idle().is_some() && self.handle.state() == State::Running;
-        let is_counting = tenant.idle_since().is_some() && (may_pause || timers.kill_after_idle().is_some());
-        Some(tenant.last_used()).filter(|last| is_counting && timers.unused_since != Some(*last))
+        let is_counting =
+            activity.idle_since().is_some() && (may_pause || timers.kill_after_idle().is_some());
+        Some(activity.last_used()).filter(|last| is_counting && timers.unused_since != Some(*last))
     }
 
     pub(super) async fn store_last_use(&mut self) {
@@ -99,7 +100,7 @@ impl Owner {
         if timers.is_kept && self.handle.state() == State::Running {
             self.remember(|timers| timers.is_kept = false).await;
         } else if timers.kill_after_idle().is_some()
-            && timers.unused_since.is_some_and(|stored| stored != self.handle.tenant.last_used())
+            && timers.unused_since.is_some_and(|stored| stored != self.handle.activity.last_used())
         {
             self.remember(|timers| timers.unused_since = None).await;
         }

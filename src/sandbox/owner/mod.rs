@@ -2,8 +2,12 @@
 
 mod duties;
 mod operations;
+mod replace;
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::Ordering},
+};
 
 use tokio::{
     sync::{mpsc, watch},
@@ -26,7 +30,7 @@ use super::{
     record::SandboxRecord,
 };
 use crate::{
-    backend::{Machine, State},
+    backend::{AnyMachine, State},
     scheduler::{Amounts, Grant, InUse},
 };
 
@@ -34,7 +38,7 @@ pub struct Owner {
     registry: Arc<Registry>,
     handle: Arc<Handle>,
     entry: Entry,
-    machine: Box<dyn Machine>,
+    machine: AnyMachine,
     commands: mpsc::Receiver<Box<(Command, Arc<InUse>)>>,
     /// The request that came while it was tidying.
     next: Option<Box<(Command, Arc<InUse>)>>,
@@ -60,10 +64,10 @@ impl Owner {
         registry: &Arc<Registry>,
         entry: Entry,
         record: SandboxRecord,
-        machine: Box<dyn Machine>,
+        machine: AnyMachine,
     ) -> Arc<Handle> {
         let ((sender, commands), (killer, kills)) = (mpsc::channel(QUEUE), mpsc::unbounded_channel());
-        let tenant = registry.scheduler.tenant(record.timers.unused_since);
+        let activity = registry.scheduler.activity(record.timers.unused_since);
         let handle = Arc::new(Handle {
             id: entry.id.clone(),
             published: watch::Sender::new(Published {
@@ -74,7 +78,7 @@ impl Owner {
             commands: sender,
             kills: killer,
             is_dying: false.into(),
-            tenant,
+            activity,
             waiters: Arc::default(),
             followers: Arc::default(),
             scheduler: registry.scheduler.clone(),
@@ -161,7 +165,7 @@ impl Owner {
                     }
                 },
                 Some(command) = command => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
-                () = self.handle.tenant.changed.notified() => continue,
+                () = self.handle.activity.changed.notified() => continue,
                 Some(duty) = duty => Box::pin(self.attend(duty)).await,
                 Some(()) = packing => Box::pin(self.pack()).await,
             };
@@ -198,7 +202,7 @@ impl Owner {
                 biased;
                 done = &mut tidying => done,
                 Some(command) = self.commands.recv(), if self.next.is_none() => {
-                    if matches!(self.next.insert(command).0, Command::Resume(..) | Command::Lease(..)) {
+                    if matches!(self.next.insert(command).0, Command::Resume(..) | Command::Connect(..)) {
                         stop.cancel();
                         let _ = fault::step("tidy.stopped");
                     }
@@ -215,7 +219,7 @@ impl Owner {
     async fn pack(&mut self) -> Option<Leave> {
         let (start, stop) = (Instant::now(), self.registry.stopping.child_token());
         let (packed, command) = {
-            let mut packing = self.machine.pack(stop.clone());
+            let mut packing = pin!(self.machine.microvm("packing").ok()?.pack(stop.clone()));
             tokio::select! {
                 packed = &mut packing => (packed, None),
                 command = self.commands.recv() => {
@@ -270,14 +274,15 @@ impl Owner {
 
     /// Tells clients and the scheduler where the machine stands.
     fn publish(&mut self) {
-        let (status, tenant) = (self.machine.status(), &self.handle.tenant);
+        let (status, activity) = (self.machine.status(), &self.handle.activity);
         let holds = status.holds;
-        self.pack_at = self
-            .machine
-            .packs_after()
-            .filter(|_| status.state == State::Paused)
-            .map(|after| Instant::now() + after);
-        tenant.may_leave_from((status.state == State::Running).then_some(self.not_before));
+        self.pack_at = match &self.machine {
+            AnyMachine::MicroVm(vm) if status.state == State::Paused => {
+                vm.packs_after().map(|after| Instant::now() + after)
+            }
+            _ => None,
+        };
+        activity.may_leave_from((status.state == State::Running).then_some(self.not_before));
         let guest = (status.state == State::Running).then(|| self.machine.guest().ok()).flatten();
         self.handle.published.send_modify(|published| {
             if let Some(profile) = status.profile.as_deref().filter(|new| **new != published.record.profile) {
@@ -288,7 +293,7 @@ impl Owner {
         match &self.holding {
             _ if holds == Amounts::default() => self.holding = None,
             Some(grant) => grant.resize(holds),
-            None => self.holding = Some(self.registry.scheduler.impose(holds, tenant.clone())),
+            None => self.holding = Some(self.registry.scheduler.impose(holds, activity.clone())),
         }
     }
 

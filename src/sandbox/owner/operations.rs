@@ -1,7 +1,5 @@
 //! What an owner does for each request.
 
-use std::sync::Arc;
-
 use anyhow::Context;
 use tokio::time::Instant;
 use torpor_system::{blocking, durable, error::Code, fault};
@@ -15,7 +13,7 @@ use crate::{
         record::SandboxRecord,
     },
     scheduler::Grant,
-    template::{Draft, Template},
+    template::Draft,
 };
 
 impl Owner {
@@ -28,9 +26,9 @@ impl Owner {
             }
             // Nobody is left to use the sandbox.
             Command::Resume(_, reply) if reply.is_closed() => {}
-            Command::Lease(_, reply) if reply.is_closed() => {}
+            Command::Connect(_, reply) if reply.is_closed() => {}
             Command::Resume(room, reply) => drop(reply.send(self.wake(room, |owner| Ok(owner.info())).await)),
-            Command::Lease(room, reply) => {
+            Command::Connect(room, reply) => {
                 drop(reply.send(self.wake(room, |owner| owner.machine.guest()).await))
             }
             Command::Pause(reply) => drop(reply.send(self.pause(None).await.map(|()| self.info()))),
@@ -43,12 +41,12 @@ impl Owner {
         Ok(())
     }
 
-    fn info(&self) -> SandboxInfo {
+    pub(super) fn info(&self) -> SandboxInfo {
         self.handle.published.borrow().info(&self.entry.id)
     }
 
     /// Says whether there is anything to do.
-    async fn permits(&mut self, request: Request) -> anyhow::Result<bool> {
+    pub(super) async fn permits(&mut self, request: Request) -> anyhow::Result<bool> {
         loop {
             let state = self.handle.state();
             match state.judge(request) {
@@ -72,7 +70,7 @@ impl Owner {
     }
 
     /// Takes `room` for a start, or says how much the machine needs.
-    fn settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
+    pub(super) fn settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
         let needs = self.handle.published.borrow().status.needs;
         if room.is_none() && needs != Default::default() {
             return Some(Woken::NeedsRoom(needs));
@@ -128,7 +126,7 @@ impl Owner {
             return Ok(());
         }
         let start = self.announce(State::Pausing);
-        let paused = self.machine.pause().await;
+        let paused = self.machine.microvm("pause")?.pause().await;
         self.report("pause", why, start, paused)
     }
 
@@ -143,7 +141,7 @@ impl Owner {
         then: fn(&Self) -> anyhow::Result<T>,
     ) -> anyhow::Result<Woken<T>> {
         // Those who were waiting for its room came before this request.
-        if self.handle.tenant.is_asked_to_leave() {
+        if self.handle.activity.is_asked_to_leave() {
             self.attend(MAKE_ROOM).await;
             self.tidy().await;
         }
@@ -156,9 +154,9 @@ impl Owner {
         then(self).map(Woken::Running)
     }
 
-    async fn resume(&mut self) -> anyhow::Result<()> {
+    pub(super) async fn resume(&mut self) -> anyhow::Result<()> {
         let start = self.announce(State::Resuming);
-        let resumed = self.machine.resume().await;
+        let resumed = self.machine.microvm("resume")?.resume().await;
         self.report("resume", None, start, resumed)?;
         self.note_use().await;
         Ok(())
@@ -169,57 +167,8 @@ impl Owner {
         let original =
             Original { record: self.handle.record(), is_paused: self.handle.state() == State::Paused };
         let start = Instant::now();
-        let saved = self.machine.snapshot(&draft).await;
+        let saved = self.machine.microvm("snapshot")?.snapshot(&draft).await;
         self.report("snapshot", None, start, saved).map(|()| original)
-    }
-
-    async fn rollback(
-        &mut self,
-        snapshot: Arc<Template>,
-        room: Option<Grant>,
-    ) -> anyhow::Result<Woken<SandboxInfo>> {
-        self.permits(Request::Rollback).await?;
-        let will_run = self.handle.state() != State::Paused;
-        if will_run && let Some(needs_room) = self.keep_or_settle_in(room) {
-            return Ok(needs_room);
-        }
-        let (start, name) = (Instant::now(), snapshot.record.name.clone());
-        let profile = self.handle.record().profile.rolled_back_to(&snapshot.record);
-        let swapped = self.machine.rollback(snapshot, profile).await;
-        self.go_on("rollback", Some(&name), start, swapped, will_run).await
-    }
-
-    async fn reboot(&mut self, force: bool, room: Option<Grant>) -> anyhow::Result<Woken<SandboxInfo>> {
-        self.permits(Request::Rollback).await?;
-        if let Some(needs_room) = self.keep_or_settle_in(room) {
-            return Ok(needs_room);
-        }
-        let start = self.announce(State::Resuming);
-        let booted = self.machine.reboot(self.handle.record().profile.clone(), force).await;
-        self.go_on("reboot", None, start, booted, true).await
-    }
-
-    /// A sandbox that has a VMM keeps its room, and does not queue again.
-    fn keep_or_settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
-        if self.machine.status().vmm_pid.is_some() { None } else { self.settle_in(room) }
-    }
-
-    /// Finishes an operation that has left the machine paused with another image. No request comes in between.
-    async fn go_on(
-        &mut self,
-        event: &str,
-        detail: Option<&str>,
-        start: Instant,
-        outcome: anyhow::Result<()>,
-        will_run: bool,
-    ) -> anyhow::Result<Woken<SandboxInfo>> {
-        if outcome.is_ok() && will_run {
-            self.emit(event, detail, start, outcome)?;
-            self.resume().await?;
-        } else {
-            self.report(event, detail, start, outcome)?;
-        }
-        Ok(Woken::Running(self.info()))
     }
 
     /// Changes the record as it is on disk. One that is damaged there is left for its operator to mend.
@@ -255,7 +204,7 @@ impl Owner {
         let _ = self.report::<()>("fail", None, Instant::now(), Err(Code::SandboxFailed.error(reason)));
     }
 
-    fn announce(&self, state: State) -> Instant {
+    pub(super) fn announce(&self, state: State) -> Instant {
         self.handle.published.send_modify(|published| published.status.state = state);
         Instant::now()
     }

@@ -16,7 +16,7 @@ use fs_err::{self as fs, os::unix::fs::FileExt};
 use torpor_common::in_memory;
 use torpor_system::id::Id;
 
-use super::ext4::{self, BLOCK};
+use crate::template::ext4::{self, BLOCK};
 
 /// With fewer entries than this, mke2fs takes a fraction of a second.
 const CROWD: usize = 2048;

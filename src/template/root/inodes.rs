@@ -22,11 +22,8 @@ use nix::{
 };
 use torpor_common::in_memory;
 
-use super::{
-    archive::Attributes,
-    ext4::{self, BLOCK, INODE},
-    tree::Tree,
-};
+use super::{archive::Attributes, tree::Tree};
+use crate::template::ext4::{self, BLOCK, INODE};
 
 /// Those before it are ext4's own.
 const FIRST_INODE: u32 = 11;

@@ -3,7 +3,6 @@
 mod archive;
 mod container;
 mod crowds;
-pub mod ext4;
 mod inodes;
 mod tree;
 
@@ -16,6 +15,7 @@ use anyhow::{Context, anyhow, ensure};
 use fs_err as fs;
 use sha2::{Digest, Sha256};
 use torpor_common::files;
+use torpor_snapshot::VmDir;
 use torpor_system::{
     error::{Code, Coded, blame_full_disk},
     find_tool,
@@ -27,8 +27,7 @@ use self::{
     inodes::Numbered,
     tree::{Role, Tree},
 };
-use super::{Defaults, Progress, Store, modules::Modules};
-use crate::snapshot::Image;
+use super::{Defaults, Progress, Store, ext4, modules::Modules};
 
 /// Raised whenever the same input would give another root.
 const METHOD: u32 = 1;
@@ -52,7 +51,7 @@ pub struct Made {
 }
 
 pub struct Maker<'a> {
-    pub image: &'a Image,
+    pub vm_dir: &'a VmDir,
     pub modules: Option<&'a Modules>,
     /// Where an equal root may be already.
     pub store: &'a Store,
@@ -99,7 +98,7 @@ impl Maker<'_> {
     }
 
     fn scratch(&self, name: &str) -> PathBuf {
-        self.image.dir().join("scratch").join(name)
+        self.vm_dir.dir().join("scratch").join(name)
     }
 
     fn share_or_unpack(
@@ -113,7 +112,7 @@ impl Maker<'_> {
             identity.map(|identity| hex::encode(Sha256::digest(format!("{METHOD} {identity} {modules:?}"))));
         if let Some(other) = made.key.as_ref().and_then(|key| self.store.with_root(key)) {
             (self.progress)(&format!("sharing the root of {}", other.record.name));
-            return Ok(fs::hard_link(other.image().root(), self.image.root())?);
+            return Ok(fs::hard_link(other.vm_dir().root(), self.vm_dir.root())?);
         }
         (self.progress)("unpacking the root");
         let mut tree = Tree::create(self.scratch("tree"))?;
@@ -128,9 +127,9 @@ impl Maker<'_> {
         let numbered = Numbered::stamp(tree)?;
         self.pack(&dir, false)?;
         fs::create_dir(self.scratch("attributes"))?;
-        let (inodes, notes) = numbered.apply(&self.image.root(), &self.scratch("attributes"))?;
+        let (inodes, notes) = numbered.apply(&self.vm_dir.root(), &self.scratch("attributes"))?;
         made.notes.extend(notes);
-        shards.join(&self.image.root(), &self.scratch(""), &inodes)?;
+        shards.join(&self.vm_dir.root(), &self.scratch(""), &inodes)?;
         self.add_modules(&dir)
     }
 
@@ -142,7 +141,7 @@ impl Maker<'_> {
             ));
         }
         (self.progress)("packing the root");
-        ext4::make_root(&self.image.root(), tree, self.modules.map(|modules| &*modules.dir), is_as_given)
+        ext4::make_root(&self.vm_dir.root(), tree, self.modules.map(|modules| &*modules.dir), is_as_given)
     }
 
     fn add_modules(&self, tree: &Path) -> anyhow::Result<()> {
@@ -150,9 +149,9 @@ impl Maker<'_> {
         let mut commands =
             String::from(if tree.join("lost+found").exists() { "" } else { "rmdir lost+found\n" });
         commands.extend(self.modules.map(|modules| modules.copy_commands(&self.scratch(""))).transpose()?);
-        match ext4::edit(&self.image.root(), &self.scratch(""), &commands)?.complaints.first() {
+        match ext4::edit(&self.vm_dir.root(), &self.scratch(""), &commands)?.complaints.first() {
             Some(words) => {
-                Err(blame_full_disk(anyhow!("cannot add the kernel's modules: {words}"), self.image.dir()))
+                Err(blame_full_disk(anyhow!("cannot add the kernel's modules: {words}"), self.vm_dir.dir()))
             }
             None => Ok(()),
         }

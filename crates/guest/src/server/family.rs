@@ -36,7 +36,7 @@ pub struct Cgroup {
 
 impl Cgroups {
     /// An empty one, unless the kernel has none.
-    pub fn claim(&self) -> Option<Cgroup> {
+    pub fn create(&self) -> Option<Cgroup> {
         let mut all = lock(&self.0);
         let is_free = |dir: &&Arc<PathBuf>| {
             Arc::strong_count(dir) == 1

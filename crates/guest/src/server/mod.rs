@@ -2,15 +2,16 @@
 
 mod accounts;
 mod children;
-mod exec;
 mod family;
 mod files;
 mod flush;
 mod forward;
 mod load;
+mod log;
 mod process;
 mod relay;
 mod shell;
+mod spool;
 mod watch;
 mod write;
 
@@ -161,6 +162,9 @@ impl Server {
         match operation {
             Operation::Hello(hello) => {
                 self.flushes.release();
+                if hello.ends_tethers {
+                    self.processes.end_tethered();
+                }
                 hello.sandbox.iter().for_each(|id| *lock(&self.sandbox) = Some(id.clone()));
                 Ok(Reply::Welcome {
                     version: VERSION,
@@ -170,7 +174,7 @@ impl Server {
                 })
             }
             Operation::Flush => flush::run(self, incoming, outgoing).await.map(|()| Reply::Done),
-            Operation::Exec(exec) => exec::run(self, exec, incoming, outgoing).await.map(Reply::Exited),
+            Operation::Exec(_) => Err(io::ErrorKind::Unsupported.into()),
             Operation::File(request) => {
                 files::carry_out(self, request, incoming, outgoing).await.map(|()| Reply::Done)
             }

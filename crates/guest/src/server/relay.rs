@@ -7,9 +7,7 @@ use std::{
     time::Duration,
 };
 
-use async_trait::async_trait;
 use bytes::{Bytes, BytesMut};
-use futures_util::SinkExt;
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     sys::signal::SIGKILL,
@@ -23,34 +21,19 @@ use tokio::{
 use torpor_protocol::{DATA_BYTES, Exit, Frame, Reply};
 
 use super::{
-    Outgoing,
     family::{Family, unread},
+    log::Log,
 };
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A command that fills the disk often removes what it wrote before it ends.
 const DISK_LOOK: Duration = Duration::from_millis(200);
 /// How often, and how many times, filters are looked at once the shell has gone.
 const FILTER_LOOKS: (Duration, u32) = (Duration::from_millis(5), 1000);
 pub const KILLED: i32 = 128 + SIGKILL as i32;
 
-/// Where a command's output goes.
-#[async_trait]
-pub trait Outlet: Send {
-    async fn put(&mut self, frame: Frame<Reply>) -> io::Result<()>;
-}
-
-#[async_trait]
-impl Outlet for Outgoing {
-    async fn put(&mut self, frame: Frame<Reply>) -> io::Result<()> {
-        self.send(frame).await
-    }
-}
-
 pub struct Relay<'a> {
     pub family: &'a Family,
     pub timeout: Option<Duration>,
-    pub heartbeat: bool,
     /// How long after the shell's exit anything that holds a stream may still write to it.
     pub linger: Duration,
     pub owns_machine: bool,
@@ -62,7 +45,7 @@ impl Relay<'_> {
         self,
         (stdout, stderr): (OwnedFd, Option<OwnedFd>),
         exited: oneshot::Receiver<i32>,
-        outlet: &mut dyn Outlet,
+        log: &Log,
     ) -> io::Result<Exit> {
         let mut outputs = [Output::new(Some(stdout), Frame::Data)?, Output::new(stderr, Frame::Stderr)?];
         let [has_exited, timed_out, disk_was_full] = [(); 3].map(|()| AtomicBool::new(false));
@@ -79,9 +62,9 @@ impl Relay<'_> {
             std::future::pending().await
         };
         let relayed = async {
-            let code = self.until_exit(&mut outputs, exited, outlet, &look_at_disk).await?;
+            let code = self.until_exit(&mut outputs, exited, log, &look_at_disk).await?;
             has_exited.store(true, Ordering::Relaxed);
-            self.drain(outputs, outlet).await.map(|()| code)
+            self.drain(outputs, log).await.map(|()| code)
         };
         let code = tokio::select! {
             code = relayed => code?,
@@ -97,31 +80,30 @@ impl Relay<'_> {
         &self,
         [stdout, stderr]: &mut [Output; 2],
         mut exited: oneshot::Receiver<i32>,
-        outlet: &mut dyn Outlet,
+        log: &Log,
         look_at_disk: impl Fn(),
     ) -> io::Result<i32> {
-        let (mut beats, mut looks) = (every(HEARTBEAT), every(DISK_LOOK));
+        let mut looks = every(DISK_LOOK);
         loop {
             let frame = tokio::select! {
                 code = &mut exited => return code.map_err(io::Error::other),
                 frame = stdout.next() => frame,
                 frame = stderr.next() => frame.inspect(|_| look_at_disk()),
-                _ = beats.tick(), if self.heartbeat => Some(Frame::Message(Reply::Alive)),
-                // What outlives its connection may sleep for days, and should not wake the guest.
+                // A detached process may sleep for days, and should not wake the guest.
                 _ = looks.tick(), if self.linger.is_zero() => {
                     look_at_disk();
                     None
                 }
             };
             if let Some(frame) = frame {
-                outlet.put(frame).await?;
+                log.put(frame).await;
             }
         }
     }
 
     /// Passes on the rest: until the streams end, or until whatever holds them is not filtering the shell's
     /// output. That must be so at two looks in a row, since output may pass between filters during one.
-    async fn drain(&self, [mut stdout, mut stderr]: [Output; 2], outlet: &mut dyn Outlet) -> io::Result<()> {
+    async fn drain(&self, [mut stdout, mut stderr]: [Output; 2], log: &Log) -> io::Result<()> {
         let mut looks = every(FILTER_LOOKS.0);
         let (mut left, mut quiet, first_look) = (FILTER_LOOKS.1, 0, Instant::now() + self.linger);
         looks.reset_at(first_look + FILTER_LOOKS.0);
@@ -136,13 +118,13 @@ impl Relay<'_> {
                 }
             };
             if let Some(frame) = frame {
-                outlet.put(frame).await?;
+                log.put(frame).await;
             }
         }
         for output in [stdout, stderr] {
             // A background process may keep the pipe open, and closing it would kill that process. So the rest is
             // discarded, except in a session, which keeps it for its next command.
-            if let Some(mut pipe) = output.finish(outlet).await?.filter(|_| self.family.elders.is_none()) {
+            if let Some(mut pipe) = output.finish(log).await?.filter(|_| self.family.elders.is_none()) {
                 tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
             }
         }
@@ -203,12 +185,12 @@ impl Output {
     }
 
     /// Sends what the pipe holds now, and gives it back if it is still open.
-    async fn finish(self, outlet: &mut dyn Outlet) -> io::Result<Option<pipe::Receiver>> {
+    async fn finish(self, log: &Log) -> io::Result<Option<pipe::Receiver>> {
         let Some(mut pipe) = self.pipe else { return Ok(None) };
         let (mut held, count) = (Vec::new(), unread(&pipe)?);
         (&mut pipe).take(count.into()).read_to_end(&mut held).await?;
         for piece in held.chunks(DATA_BYTES) {
-            outlet.put((self.frame)(Bytes::copy_from_slice(piece))).await?;
+            log.put((self.frame)(Bytes::copy_from_slice(piece))).await;
         }
         Ok(Some(pipe))
     }

@@ -62,7 +62,7 @@ impl Shell {
         let mut command = describe(server, exec, &account, streams)?;
         let switches = owns_machine || !account.is_current();
         let (stdin, outputs) = connect(&mut command, exec.stdin, streams, switches.then_some(account.uid))?;
-        let cgroup = owns_machine.then(|| server.cgroups.claim()).flatten();
+        let cgroup = owns_machine.then(|| server.cgroups.create()).flatten();
 
         let (door, has_terminal) =
             (cgroup.as_ref().and_then(Cgroup::door), matches!(streams, Streams::Terminal(_)));

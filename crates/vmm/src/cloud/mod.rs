@@ -28,10 +28,10 @@ pub use self::{
 };
 use super::{
     Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, MEMORY_FILE, OUTBOX_DIR, Overlay, Ram,
-    Release, STATE_FILE, Saved, Site, Source, Starter, VmState, Vmm,
+    Release, STATE_FILE, Saved, Source, VmState, Vmm,
     blueprint::{INITRAMFS, KERNEL},
-    driver::Driver,
-    instance::{Command, Instance},
+    driver::{Command, Driver},
+    instance::Instance,
     outbox::Outbox,
 };
 
@@ -48,19 +48,21 @@ struct Cloud {
     gate: std::sync::Mutex<Option<inbox::Gate>>,
 }
 
-fn command() -> Command {
+/// A VMM starts with no VM. It is given one, to boot or to restore, through its API.
+pub fn without_vm() -> Command {
     Command { arguments: ARGUMENTS.map(Into::into).into(), ..Command::default() }
 }
 
-pub async fn identify(starter: &Starter, site: &Site<'_>) -> anyhow::Result<Release> {
+/// Asks a VMM that has no VM what it is, and ends it.
+pub async fn identify(instance: Arc<Instance>) -> anyhow::Result<Release> {
     let release = |(dialect, version): (Dialect, String)| Release {
         name: dialect.name().into(),
         dialect,
         version,
         hardware: None,
     };
-    let vmm = to_restore(starter, site, &release((Dialect::CloudHypervisor, String::new())))?;
-    let api = Client::new(vmm.instance.path(API_SOCKET), starter.deadlines);
+    let vmm = drive(instance, &release((Dialect::CloudHypervisor, String::new())));
+    let api = Client::new(vmm.instance.path(API_SOCKET), vmm.instance.deadlines);
     let found = async {
         vmm.ready().await?;
         Ok(release(api.identify().await?))
@@ -70,12 +72,7 @@ pub async fn identify(starter: &Starter, site: &Site<'_>) -> anyhow::Result<Rele
     found
 }
 
-pub async fn to_boot(
-    starter: &Starter,
-    site: &Site<'_>,
-    release: &Release,
-    blueprint: &Blueprint,
-) -> anyhow::Result<Vmm> {
+pub async fn to_boot(release: &Release, blueprint: &Blueprint) -> anyhow::Result<Command> {
     let mut kernel = blueprint.kernel.clone();
     if IS_ARM && release.name != super::STAND_IN {
         let refusal = Code::BadRequest.with("cannot unpack the kernel");
@@ -88,11 +85,7 @@ pub async fn to_boot(
     }
     let files =
         [(KERNEL, kernel)].into_iter().chain(blueprint.initramfs.clone().map(|bytes| (INITRAMFS, bytes)));
-    Ok(drive(starter.spawn(site, Command { files: files.collect(), ..command() })?, release))
-}
-
-pub fn to_restore(starter: &Starter, site: &Site, release: &Release) -> anyhow::Result<Vmm> {
-    Ok(drive(starter.spawn(site, command())?, release))
+    Ok(Command { files: files.collect(), ..without_vm() })
 }
 
 pub fn drive(instance: Arc<Instance>, release: &Release) -> Vmm {

@@ -16,7 +16,7 @@ const OTHER_THREADS: u32 = 512;
 const PERIOD_US: u32 = 100_000;
 
 /// Lets `parent`'s children have limits.
-pub fn claim(parent: &Path) -> anyhow::Result<()> {
+pub fn take_over(parent: &Path) -> anyhow::Result<()> {
     let offered = fs::read_to_string(parent.join("cgroup.controllers")).context("that is not a cgroup v2")?;
     for wanted in CONTROLLERS {
         let is_offered = offered.split_whitespace().any(|name| name == wanted);
@@ -62,7 +62,7 @@ impl Cgroup {
         fs::create_dir_all(&self.dir)?;
         // A restart of the unit that delegates the parent makes it afresh, with no controllers handed down.
         if let Some(parent) = self.dir.parent().filter(|_| !self.dir.join("memory.max").exists()) {
-            claim(parent).map_err(io::Error::other)?;
+            take_over(parent).map_err(io::Error::other)?;
         }
         let vcpus = u32::from(self.vcpus);
         for (file, value) in [

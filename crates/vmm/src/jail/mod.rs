@@ -7,13 +7,14 @@
 //! those it can write only the disk.
 
 mod cgroup;
-mod spawn;
-mod trace;
 mod view;
 
 use std::{
     io,
-    os::unix::fs::PermissionsExt,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::PermissionsExt,
+    },
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -24,7 +25,6 @@ use serde::{Deserialize, Serialize};
 use torpor_system::{blocking, error::Code, size::Size};
 use utoipa::ToSchema;
 
-pub use self::spawn::Launch;
 use self::{cgroup::Cgroup, view::HostView};
 use crate::net::{self, Namespace, Network};
 
@@ -104,7 +104,7 @@ impl Jail {
         };
         let cgroups =
             settings.cgroup.clone().context("no cgroup is delegated to the daemon; see confinement.cgroup");
-        let cgroups = cgroups.and_then(|parent| cgroup::claim(&parent).map(|()| parent));
+        let cgroups = cgroups.and_then(|parent| cgroup::take_over(&parent).map(|()| parent));
         let cgroups = cgroups.map_err(|cause| format!("VMMs have no memory, CPU or pid limits: {cause:#}"));
         Arc::new(Self { view, cgroups, settings, network })
     }
@@ -159,7 +159,25 @@ pub struct Cell {
     namespace: Option<Namespace>,
 }
 
+/// What a new process must enter or become to be in a cell. Each part is unset where the host does not allow it.
+pub(crate) struct Confinement<'a> {
+    pub cgroup: Option<fs::File>,
+    pub network: Option<BorrowedFd<'a>>,
+    pub mounts: Option<BorrowedFd<'a>>,
+    pub first_uid: Option<u32>,
+}
+
 impl Cell {
+    pub(crate) fn confinement(&self) -> io::Result<Confinement<'_>> {
+        let view = self.jail.view.as_ref().ok();
+        Ok(Confinement {
+            cgroup: self.cgroup.as_ref().map(Cgroup::open).transpose()?,
+            network: self.namespace.as_ref().map(AsFd::as_fd).or(view.map(|view| view.network.as_fd())),
+            mounts: view.map(|view| view.mounts.as_fd()),
+            first_uid: view.map(|_| self.jail.settings.first_uid),
+        })
+    }
+
     /// Makes sure that the next VMM finds a tap.
     pub async fn wire(&mut self, network: Network) -> anyhow::Result<()> {
         if self.namespace.is_none() {

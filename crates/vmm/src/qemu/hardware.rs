@@ -34,7 +34,7 @@ enum Choice {
 }
 
 impl Settings {
-    pub(super) fn accelerator(self) -> Accelerator {
+    pub(crate) fn accelerator(self) -> Accelerator {
         match self.accelerator {
             Choice::Auto if matches!(Kvm::find(), Kvm::Usable) => Accelerator::Kvm,
             Choice::Kvm => Accelerator::Kvm,

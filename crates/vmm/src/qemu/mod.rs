@@ -34,11 +34,11 @@ pub use self::{
     qmp::Qmp,
 };
 use super::{
-    Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, GuestMemory, OUTBOX_DIR, Overlay, Ram,
-    Release, STATE_FILE, Saved, Site, Source, Starter, VmState, Vmm,
+    Accelerator, Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, GuestMemory, OUTBOX_DIR,
+    Overlay, Ram, Release, STATE_FILE, Saved, Source, VmState, Vmm,
     blueprint::{INITRAMFS, KERNEL},
-    driver::Driver,
-    instance::{Command, Instance},
+    driver::{Command, Driver},
+    instance::Instance,
     outbox::Outbox,
 };
 use crate::net;
@@ -79,19 +79,21 @@ struct AgentLine {
     is_held: bool,
 }
 
-pub async fn identify(starter: &Starter, site: &Site<'_>) -> anyhow::Result<Release> {
-    let (accelerator, dialect) = (starter.qemu.accelerator(), Dialect::Qemu);
-    let mut release =
-        Release { name: dialect.name().into(), dialect, version: String::new(), hardware: None };
+pub fn without_vm(accelerator: Accelerator) -> Command {
     let mut arguments = Arguments::new(accelerator);
     arguments.add("-machine", "none");
-    let vmm = drive(
-        starter.spawn(site, Command { arguments: arguments.finish(), ..Command::default() })?,
-        &release,
-    );
+    Command { arguments: arguments.finish(), ..Command::default() }
+}
+
+/// Asks a VMM that has no VM what it is and what hardware it offers, and ends it.
+pub async fn identify(instance: Arc<Instance>, accelerator: Accelerator) -> anyhow::Result<Release> {
+    let dialect = Dialect::Qemu;
+    let mut release =
+        Release { name: dialect.name().into(), dialect, version: String::new(), hardware: None };
+    let vmm = drive(instance, &release);
     let found = async {
         vmm.ready().await?;
-        let qmp = Qmp::new(vmm.instance.path(config::MONITOR_SOCKET), starter.deadlines);
+        let qmp = Qmp::new(vmm.instance.path(config::MONITOR_SOCKET), vmm.instance.deadlines);
         release.version = qmp.version().await?;
         ensure!(release.series() >= OLDEST, "{release} is too old; torpor needs QEMU 6.2 or later");
         release.hardware = Some(hardware::choose(&qmp, accelerator).await?);
@@ -102,33 +104,21 @@ pub async fn identify(starter: &Starter, site: &Site<'_>) -> anyhow::Result<Rele
     found
 }
 
-pub fn to_boot(
-    starter: &Starter,
-    site: &Site,
-    release: &Release,
-    blueprint: &Blueprint,
-) -> anyhow::Result<Vmm> {
+pub fn to_boot(release: &Release, blueprint: &Blueprint) -> anyhow::Result<Command> {
     let config = Config::of(blueprint, release.hardware.clone().context("no hardware was chosen")?);
     let mut files = vec![(CONFIG_FILE, durable::encode(&config)?.into()), (KERNEL, blueprint.kernel.clone())];
     files.extend(blueprint.initramfs.clone().map(|bytes| (INITRAMFS, bytes)));
-    Ok(drive(
-        starter.spawn(
-            site,
-            Command { arguments: config.to_boot(release, blueprint), files, only_reads: None },
-        )?,
-        release,
-    ))
+    Ok(Command { arguments: config.to_boot(release, blueprint), files, only_reads: None })
 }
 
-pub fn to_restore(starter: &Starter, site: &Site, release: &Release, source: &Source) -> anyhow::Result<Vmm> {
+pub fn to_restore(release: &Release, source: &Source) -> anyhow::Result<Command> {
     let config: Config = durable::load(&source.dir.join(CONFIG_FILE))?;
     let opens_read_only = release.series() >= [8, 2];
-    let command = Command {
+    Ok(Command {
         arguments: config.to_restore(release, opens_read_only),
         files: vec![(CONFIG_FILE, durable::encode(&config)?.into())],
         only_reads: (!opens_read_only).then_some(config.memory_file),
-    };
-    Ok(drive(starter.spawn(site, command)?, release))
+    })
 }
 
 pub fn drive(instance: Arc<Instance>, release: &Release) -> Vmm {

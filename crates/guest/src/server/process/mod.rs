@@ -1,8 +1,6 @@
-//! Processes that outlive their connections.
+//! Running commands. Each is a process that outlives its connections, and so lives through a pause.
 
-mod log;
 mod session;
-mod spool;
 
 use std::{
     collections::VecDeque,
@@ -23,13 +21,16 @@ use tokio::{
 use torpor_common::lock;
 use torpor_protocol::{Exit, Frame, ProcessAction, ProcessInfo, ProcessRequest, Refusal, Reply, Start};
 
-use self::{log::Log, session::Sessions};
+use self::session::Sessions;
 use super::{
-    Incoming, Outgoing, Server, invalid, refuse,
-    relay::{self, KILLED, Outlet, Relay},
+    Incoming, Outgoing, Server, invalid,
+    log::Log,
+    refuse,
+    relay::{self, KILLED, Relay},
     shell::{self, Shell, Streams},
 };
 
+/// These three limits leave out tethered processes, whose number the host limits.
 const MOST_RUNNING: usize = 256;
 const MOST_ENDED: usize = 64;
 /// Of the output of processes that have ended, besides the last one's.
@@ -56,6 +57,7 @@ struct Process {
     /// As it was at the start.
     info: ProcessInfo,
     is_awaited: bool,
+    is_tethered: bool,
     log: Log,
     input: Mutex<Input>,
     signals: mpsc::UnboundedSender<Signal>,
@@ -97,11 +99,15 @@ impl Processes {
         };
         match action {
             ProcessAction::Describe => return Ok(Reply::Process(process.describe())),
-            ProcessAction::Read { offset, follow } => {
-                if process.log.read(process.describe(), offset, follow, incoming, outgoing).await?
+            ProcessAction::Read { offset, follow, is_owner } => {
+                if process
+                    .log
+                    .read(process.describe(), (offset, follow, is_owner), incoming, outgoing)
+                    .await?
                     && process.is_awaited
+                    && is_owner == process.is_tethered
                 {
-                    if process.info.label.is_none() {
+                    if process.info.label.is_none() || process.is_tethered {
                         self.forget(&process.info.id);
                     } else {
                         let (server, id) = (server.clone(), process.info.id.clone());
@@ -119,11 +125,20 @@ impl Processes {
                 None => return Err(process.lacks("a terminal")),
             },
             ProcessAction::Remove => {
+                process.log.disown();
                 let _ = process.signal(SIGKILL).await;
                 self.forget(&process.info.id);
             }
         }
         Ok(Reply::Done)
+    }
+
+    /// Kills and forgets every tethered process.
+    pub fn end_tethered(&self) {
+        for process in lock(&self.all).extract_if(.., |process| process.is_tethered) {
+            process.log.disown();
+            let _ = process.signals.send(SIGKILL);
+        }
     }
 
     fn forget(&self, id: &str) {
@@ -142,15 +157,16 @@ impl Processes {
         if let Ok(started) = self.find(&start.id) {
             return Ok(started);
         }
-        if lock(&self.all).iter().filter(|process| !process.has_ended()).count() >= MOST_RUNNING {
+        let counts = |process: &&Arc<Process>| !process.is_tethered && !process.has_ended();
+        if !start.is_tethered && lock(&self.all).iter().filter(counts).count() >= MOST_RUNNING {
             let message =
                 format!("the sandbox has {MOST_RUNNING} processes running, which is the limit; end one");
             return Err(refuse(Refusal::Limit, message));
         }
-        let Start { id, exec, terminal: size, session, is_awaited, label } = start;
+        let Start { id, exec, terminal: size, session, is_awaited, is_tethered, label } = start;
         let ((queue, input), (signaller, signals)) = (mpsc::channel(QUEUED_INPUT), mpsc::unbounded_channel());
         let (log, queue) = (
-            Log::new(server.platform.home().unwrap_or("/".into())),
+            Log::new((!is_tethered).then(|| server.platform.home().unwrap_or("/".into()))),
             (exec.stdin || size.is_some()).then_some(queue),
         );
         let controls = Controls { log: log.clone(), input, signals };
@@ -165,7 +181,8 @@ impl Processes {
                 let shell = Shell::start(server, &exec, size.map_or(Streams::Pipes, Streams::Terminal))?;
                 terminal = size.and_then(|_| shell.outputs.0.try_clone().ok());
                 let owns_machine = server.platform.owns_machine();
-                (shell.family.pid(), tokio::spawn(run(shell, exec.timeout, owns_machine, controls)))
+                let linger = if is_tethered { Duration::ZERO } else { LINGER };
+                (shell.family.pid(), tokio::spawn(run(shell, exec.timeout, linger, owns_machine, controls)))
             }
         };
         let (output_start, output_end, exit) = log.summary();
@@ -182,12 +199,13 @@ impl Processes {
                 exit,
             },
             is_awaited,
+            is_tethered,
             log,
             input: Input { queue, last_tokens: VecDeque::new() }.into(),
             signals: signaller,
             terminal: terminal.into(),
         });
-        drop(is_awaited.then(|| process.log.mark(0)));
+        drop(is_awaited.then(|| process.log.mark(0, is_tethered)));
         lock(&self.all).push(process.clone());
         let (server, own) = (server.clone(), process.clone());
         tokio::spawn(async move {
@@ -198,12 +216,12 @@ impl Processes {
 
     async fn finish(&self, process: &Arc<Process>, outcome: io::Result<Exit>) {
         if let Err(error) = &outcome {
-            let _ = process.log.clone().put(Frame::Stderr(format!("torpor: {error}\n").into())).await;
+            process.log.put(Frame::Stderr(format!("torpor: {error}\n").into())).await;
         }
         lock(&process.terminal).take();
         let mut all = lock(&self.all);
         loop {
-            let ended = Vec::from_iter(all.iter().filter(|other| other.has_ended()));
+            let ended = Vec::from_iter(all.iter().filter(|other| !other.is_tethered && other.has_ended()));
             let bytes: u64 =
                 ended.iter().map(|other| other.log.summary()).map(|(start, end, _)| end - start).sum();
             // Those that were started to be read at once go first.
@@ -269,12 +287,13 @@ impl Process {
 async fn run(
     shell: Shell,
     timeout: Option<Duration>,
+    linger: Duration,
     owns_machine: bool,
     controls: Controls,
 ) -> io::Result<Exit> {
-    let (Shell { family, stdin, outputs, exited, .. }, Controls { mut log, input, mut signals }) =
+    let (Shell { family, stdin, outputs, exited, .. }, Controls { log, input, mut signals }) =
         (shell, controls);
-    let relay = Relay { family: &family, timeout, heartbeat: false, linger: LINGER, owns_machine };
+    let relay = Relay { family: &family, timeout, linger, owns_machine };
     let obey = async {
         while let Some(signal) = signals.recv().await {
             family.signal(signal);
@@ -282,7 +301,7 @@ async fn run(
         Ok(Exit::with(KILLED))
     };
     let outcome = tokio::select! {
-        outcome = relay.run(outputs, exited, &mut log) => outcome,
+        outcome = relay.run(outputs, exited, &log) => outcome,
         outcome = obey => outcome,
         never = feed(input, stdin) => match never {},
     };

@@ -15,7 +15,7 @@ use crate::server::{
     Server,
     family::Family,
     process::{Controls, feed},
-    relay::{KILLED, Outlet, Relay},
+    relay::{KILLED, Relay},
 };
 
 /// The first wait for a shell that was interrupted, and how many there are. Each is twice the last.
@@ -36,7 +36,7 @@ impl Turn {
     }
 
     pub async fn run(self, server: Arc<Server>, controls: Controls) -> io::Result<Exit> {
-        let Controls { mut log, input, mut signals } = controls;
+        let Controls { log, input, mut signals } = controls;
         let mut line = tokio::select! {
             biased;
             line = self.session.line.lock() => line,
@@ -49,7 +49,7 @@ impl Turn {
         let Ends { input: stdin, outputs, held_input, held_outputs } = fifos.lay_out(&self.script)?;
         let input_inode = Some(nix::sys::stat::fstat(&held_input)?.st_ino);
         let family =
-            self.session.family.branch(owns_machine.then(|| server.cgroups.claim()).flatten(), input_inode);
+            self.session.family.branch(owns_machine.then(|| server.cgroups.create()).flatten(), input_inode);
         let (late, sandbox) = (fifos.take_late_output().await, lock(&server.sandbox).clone());
 
         let converse = async {
@@ -79,16 +79,10 @@ impl Turn {
         };
         let relay = async {
             for frame in late {
-                log.put(frame).await?;
+                log.put(frame).await;
             }
-            let relay = Relay {
-                family: &family,
-                timeout: None,
-                heartbeat: false,
-                linger: Duration::ZERO,
-                owns_machine,
-            };
-            relay.run(outputs, exited, &mut log).await
+            let relay = Relay { family: &family, timeout: None, linger: Duration::ZERO, owns_machine };
+            relay.run(outputs, exited, &log).await
         };
         let (relayed, exit) = tokio::join!(relay, drive);
         dialogue.status = exit.exit_code;

@@ -1,0 +1,105 @@
+//! Building the daemon's parts from its settings, and connecting them.
+
+use std::{os::unix::fs::DirBuilderExt, sync::Arc};
+
+use anyhow::Context;
+use procfs::{Current, Meminfo};
+use tokio_util::sync::CancellationToken;
+use torpor_system::{blocking, durable, filesystem, id::Id, size::Size};
+use torpor_vmm::{Program, Starter, jail::Jail};
+
+use crate::{
+    backend::{cape, microvm},
+    binaries::Binaries,
+    config::Config,
+    metrics::Memory,
+    sandbox::{Event, Factory, Recovered, Registry, Services, Templates},
+    scheduler::{self, Scheduler},
+    template::Store,
+};
+
+/// The caller holds the lock on `config.state_dir`.
+pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Services>> {
+    let [dir, templates, scratch] =
+        ["sandboxes", "templates", "scratch"].map(|name| config.state_dir.join(name));
+    for dir in [&dir, &templates, &scratch] {
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
+        made.with_context(|| format!("cannot create {}", dir.display()))?;
+    }
+    for words in filesystem::shortfalls(&scratch) {
+        tracing::warn!("the state directory is a poor one: {words}");
+    }
+    let root = [config.state_dir.clone()];
+    blocking(move || durable::sync_all(&root)).await?;
+    let vmms = torpor_vmm::running_under(&config.state_dir)?;
+    scheduler::check_file_limit(vmms.len())?;
+
+    let stopping = CancellationToken::new();
+    let budget = config.admission.memory_budget.map_or_else(|| default_budget(vmms.keys().copied()), Ok)?;
+    let scheduler =
+        Scheduler::start(config.admission.clone(), budget, config.state_dir.clone(), stopping.clone());
+    let registry = Registry::new(scheduler.clone(), stopping);
+    let microvms = Arc::new(microvm::Host {
+        binaries: Binaries::new(
+            starter(&config, program),
+            config.snapshots.method,
+            scratch,
+            config.state_dir.join("vmms"),
+        ),
+        scheduler: scheduler.clone(),
+        guest_agent: config.guest_agent()?,
+        guest_patience: config.timeouts.guest,
+        boot_patience: config.timeouts.boot,
+        merge_threshold: config.snapshots.merge_threshold,
+        pack_after: Some(config.snapshots.pack_after).filter(|after| !after.is_zero()),
+        packing: Default::default(),
+    });
+    let cape = cape_pool(&config, &registry)?;
+    let recovered = Recovered::load(&dir, vmms, &microvms, &cape).await?;
+    scheduler.reserve().watch();
+    let templates = Arc::new(Templates {
+        store: blocking(|| Store::open(templates)).await?.into(),
+        registry: registry.clone(),
+        microvms: microvms.clone(),
+    });
+    recovered.adopt(&registry).await;
+    let factory = Factory {
+        dir,
+        idle: config.idle.clone(),
+        registry: registry.clone(),
+        templates: templates.clone(),
+        microvms,
+        cape,
+    };
+    Ok(Arc::new(Services { config, sandboxes: registry, factory, templates }))
+}
+
+/// The stand-in's commands run on the host, so it keeps the daemon's user.
+pub fn starter(config: &Config, program: Program) -> Starter {
+    let jail = Jail::open(config.confinement.clone(), config.network.clone(), program.caveat);
+    Starter { program, qemu: config.qemu, deadlines: config.deadlines(), jail }
+}
+
+fn cape_pool(config: &Config, registry: &Registry) -> anyhow::Result<Arc<cape::Pool>> {
+    let events = registry.events.clone();
+    let announce = Box::new(move |id: &Id, state: &str| {
+        events.emit(Event { id: Some(id.clone()), detail: Some(state.into()), ..Event::new("cape_state") });
+    });
+    let (settings, agent, patience) = (config.cape.clone(), config.guest_agent()?, config.timeouts.guest);
+    Ok(cape::Pool::new(
+        settings,
+        agent,
+        patience,
+        registry.stopping.clone(),
+        registry.tasks.clone(),
+        announce,
+    ))
+}
+
+/// Nine tenths of what would be available if no sandbox were running.
+fn default_budget(vmms: impl Iterator<Item = i32>) -> anyhow::Result<Size> {
+    let available =
+        Meminfo::current()?.mem_available.context("the kernel does not report available memory")?;
+    let held: u64 = vmms.filter_map(Memory::of).map(|memory| memory.private_bytes).sum();
+    Ok(Size((available + held) / 10 * 9))
+}
