@@ -58,7 +58,7 @@ async fn template_sizes(Context { client, .. }: &Context, name: &str) -> anyhow:
         return Ok(None);
     }
     let sizes = match client.get(&format!("/v1/templates/{name}/snapshot-sizes")).await {
-        Err(error) if matches!(Coded::from(&error).code, Code::TemplateNotFound | Code::RouteNotFound) => {
+        Err(error) if Coded::from(&error).code == Code::TemplateNotFound => {
             return Ok(None);
         }
         sizes => sizes?,

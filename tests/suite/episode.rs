@@ -35,7 +35,7 @@ pub const STEPS: [(&str, &str); 12] = [
     ("cd /srv/app && git commit -qam answer && sync && echo 3 >/proc/sys/vm/drop_caches", ""),
     ("cd /srv/app && git fsck --strict && git rev-list --count HEAD && pgrep -c python3", "2\n1"),
     ("grep -rlx 'def getLogger(name=None):' /usr/lib/python3* /srv/app --include '*.py' | wc -l", "2"),
-    ("cd /srv/app && python3 -m compileall -q json logging && git status --porcelain | wc -l", "2"),
+    ("cd /srv/app && python3 -m compileall -qf json logging && ls logging/__pycache__ | wc -l", "3"),
 ];
 
 /// Runs the steps with a pause after each. Gives the bytes of RAM that those pauses wrote.
