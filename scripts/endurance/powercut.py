@@ -119,7 +119,7 @@ def main() -> None:
     job = options.job
     os.chdir(job)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    recipe = {"kernel": str(options.kernel), "root": str(job / "root"), "memory": "192M", "disk": "64M"}
+    recipe = {"kernel": str(options.kernel), "root": str(job / "root"), "memory": "128M", "disk": "64M"}
     machine = Machine(job, options.qemu, Random(options.seed))
     with Path("ledger.jsonl").open("w") as ledger:
         load = Workload(Model(LINUX), machine, SANDBOXES, WORKERS, options.seed, ledger)

@@ -24,7 +24,7 @@ const PIECE: (usize, Duration) = (16 << 10, Duration::from_millis(5));
 /// In a sandbox's directory, once it has failed.
 pub const FILE: &str = "logs.json";
 
-/// The ends of both, with control characters spelt out.
+/// The end of the guest's console and of the VMM's log, with control characters escaped.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Logs {
     pub console: String,

@@ -47,8 +47,8 @@ pub struct Exec {
     no_stdin: bool,
     #[command(flatten)]
     place: Shell,
-    /// A single argument is run by the shell. Several arguments are a program and its arguments, which no shell
-    /// interprets
+    /// A single argument is run by the shell. Several arguments are a program and its arguments, which are quoted for
+    /// the shell
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }

@@ -11,7 +11,6 @@ mod fsck;
 mod lifecycle;
 mod observe;
 mod process;
-mod replay;
 mod report;
 mod select;
 mod serve;
@@ -26,7 +25,7 @@ use torpor_vmm::Dialect;
 
 use crate::{api::Client, config::DEFAULT_SOCKET, replay::Replay, sim};
 
-/// Pauses AI-agent sandboxes to disk in milliseconds, on an unpatched Cloud Hypervisor.
+/// Pauses AI-agent sandboxes to disk in milliseconds, on an unpatched Cloud Hypervisor or QEMU.
 ///
 /// A sandbox is named by its id, or by any prefix that is unique. The exit status is 0 on success, 1
 /// on failure and 2 for a wrong command line; `exec` passes on its command's.
@@ -105,7 +104,7 @@ enum Command {
     #[command(subcommand)]
     Template(template::Template),
     /// Replay recorded agent trajectories, and report what they cost
-    Replay(replay::Arguments),
+    Replay(Replay),
     /// Check that this host can run sandboxes
     Doctor(serve::Settings),
     /// Check the state directory in full, and report or remove orphans
@@ -177,7 +176,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Shell(shell) => return shell.run(context).await,
         Command::Process(process) => return process.run(context).await,
         Command::Session(session) => session.run(context).await?,
-        Command::Replay(arguments) => return Replay::from(arguments).run(context.client.clone(), json).await,
+        Command::Replay(arguments) => return arguments.run(context.client.clone(), json).await,
         Command::Pause(selection) => return lifecycle::transition(context, selection, "pause").await,
         Command::Resume(selection) => return lifecycle::transition(context, selection, "resume").await,
         Command::Kill(selection) => return lifecycle::kill(context, selection).await,

@@ -1,6 +1,6 @@
 //! Carrying one process's output to its client, as Connect events.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::response::{IntoResponse, Response};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -12,7 +12,7 @@ use torpor_protocol::Exit;
 use torpor_system::error::{Code, Coded};
 
 use super::{
-    caller::Sdk,
+    caller::{Sdk, not_running},
     errors,
     frames::{self, WholeCharacters},
 };
@@ -32,13 +32,13 @@ pub struct Relay {
     pub is_pty: bool,
 }
 
-struct Client(mpsc::Sender<io::Result<Bytes>>);
+struct Client(mpsc::Sender<Bytes>);
 
 impl Relay {
     pub fn respond(self, pid: u32, outputs: Outputs, in_use: Option<InUse>) -> Response {
         let (client, mut frames) = mpsc::channel(4);
         tokio::spawn(self.run(Client(client), pid, outputs, in_use));
-        let frames = stream::poll_fn(move |context| frames.poll_recv(context));
+        let frames = stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, Infallible>);
         (frames::CONTENT_TYPE, axum::body::Body::from_stream(frames)).into_response()
     }
 
@@ -57,7 +57,7 @@ impl Relay {
         let last = match outcome.map_err(|error| Coded::from(&error)) {
             // e2b raises its TimeoutException for this. cubesandbox has none, so it gets the exit code.
             Ok(Exit { timed_out: true, .. }) if self.sdk == Sdk::E2b => {
-                Ok(frames::failure("deadline_exceeded", "the command timed out, and was killed"))
+                frames::failure("deadline_exceeded", "the command timed out, and was killed")
             }
             Ok(exit @ Exit { exit_code, .. }) => {
                 let why = exit.explanation().filter(|_| !exit.timed_out).map(|why| format!(": {why}"));
@@ -65,13 +65,14 @@ impl Relay {
                 let error = (exit_code != 0).then_some(&status);
                 let end = json!({ "exitCode": exit_code, "exited": true, "status": status, "error": error });
                 client.event(json!({ "end": end })).await;
-                Ok(frames::end())
+                frames::end()
             }
-            // e2b looks for the sandbox when a connection breaks, and says that it was killed.
+            // Only a kill interrupts a process. e2b raises its SandboxNotRunningException for this error.
             Err(Coded { code: Code::Interrupted, .. }) if self.sdk == Sdk::E2b => {
-                Err(io::ErrorKind::ConnectionAborted.into())
+                let why = "the sandbox was killed or reached its end of life";
+                errors::last_frame(&not_running(self.sandbox.id.as_str(), why))
             }
-            Err(error) => Ok(errors::last_frame(&error)),
+            Err(error) => errors::last_frame(&error),
         };
         let _ = client.0.send(last).await;
     }
@@ -87,7 +88,7 @@ impl Relay {
         loop {
             let Ok(output) = tokio::time::timeout(keepalive, outputs.next()).await else {
                 // A client that is not reading needs none.
-                let _ = client.0.try_send(Ok(frames::event(json!({ "keepalive": {} }))));
+                let _ = client.0.try_send(frames::event(json!({ "keepalive": {} })));
                 continue;
             };
             match output.transpose()? {
@@ -111,6 +112,6 @@ impl Client {
     }
 
     async fn event(&self, event: Value) {
-        let _ = self.0.send(Ok(frames::event(event))).await;
+        let _ = self.0.send(frames::event(event)).await;
     }
 }

@@ -27,7 +27,7 @@ const PATIENCE: Deadlines = Deadlines { call: Duration::from_secs(1), snapshot: 
 pub struct Reading {
     pub pid: i32,
     pub kind: Kind,
-    /// Whether it is torpor's stand-in for that kind.
+    /// Whether the process is torpor's simulated VMM, imitating a VMM of this `kind`.
     pub stand_in: bool,
     pub version: Option<String>,
     /// Cube's or torpor's.

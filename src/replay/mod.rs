@@ -9,21 +9,21 @@ mod deal;
 mod fleet;
 mod gauges;
 mod json;
+mod options;
 mod page;
 mod series;
 mod summary;
 mod trajectory;
 
-use std::{collections::BTreeSet, path::PathBuf, process::ExitCode, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, bail, ensure};
-use clap::ValueEnum;
 use fs_err as fs;
-use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use torpor_protocol::Ability;
 use torpor_system::output;
 
+pub use self::options::{Mode, Replay, Sessions};
 use self::{
     capacity::{Capacity, Room},
     deal::Deal,
@@ -44,50 +44,6 @@ use crate::{
 const SERIES: &str = "replay_lifecycle_series.jsonl";
 const SUMMARY: &str = "summary.json";
 const PAGE: &str = "report.html";
-
-/// `torpor replay --help` describes each.
-pub struct Replay {
-    pub paths: Vec<PathBuf>,
-    pub mode: Mode,
-    pub fleet: Option<u16>,
-    pub slots: Option<u16>,
-    pub delay_scale: f64,
-    pub rounds: Option<u16>,
-    pub template: String,
-    pub manifest: Option<PathBuf>,
-    pub sessions: Sessions,
-    pub think: Duration,
-    pub workdir: Option<String>,
-    pub timeout: Duration,
-    pub out: Option<PathBuf>,
-    pub allow_stand_in: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    /// Create the fleet, then only run commands
-    #[value(name = "exec_only", alias = "exec-only")]
-    ExecOnly,
-    /// Create the fleet, and keep each sandbox paused between its commands
-    Lifecycle,
-    /// Create a sandbox for each trajectory, and never pause it
-    #[value(name = "exec_ephemeral", alias = "exec-ephemeral")]
-    ExecEphemeral,
-    /// Create a sandbox for each trajectory, pause it after each command, and hold one slot throughout
-    Trajectory,
-}
-
-/// Which trajectories' steps share a shell.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Sessions {
-    /// Share a shell if the recording notes its shell's state, as SWE-agent's recordings do
-    Auto,
-    /// Share a shell, whatever the recording says
-    Always,
-    /// Start each step in a new shell, as the bench does
-    Never,
-}
 
 impl Mode {
     fn pauses(self) -> bool {

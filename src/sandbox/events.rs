@@ -19,14 +19,15 @@ pub struct Event {
     pub time: String,
     /// `create`, `pause`, `resume`, `checksum`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `reboot`,
     /// `adopt`, `fail`, `kill`,
-    /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. More may be added.
+    /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. `trim` frees saved pages that
+    /// newer ones have replaced, and `adopt` is a new daemon taking over a running sandbox. More kinds may be added.
     pub event: String,
     /// The sandbox.
     pub id: Option<Id>,
     /// The sandbox's state afterwards.
     pub state: Option<StateName>,
     pub template: Option<String>,
-    /// Why it happened, where no client asked; or the step that a build has reached.
+    /// The reason, if no client asked for the operation. For `template_progress`, the step that the build has reached.
     pub detail: Option<String>,
     pub duration_ms: Option<f64>,
     /// Set if the operation failed.

@@ -19,7 +19,7 @@ pub(super) struct Published {
     pub guest: Option<Guest>,
 }
 
-/// What clients call a state.
+/// A sandbox's state, as clients see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = State)]

@@ -18,7 +18,7 @@ pub struct StoreUsage {
     pub sandboxes: Holders,
     pub snapshots: Holders,
     pub templates: Holders,
-    /// What several of them hold, each byte once, and the daemon's own directories.
+    /// Space that sandboxes, snapshots or templates share, counted once, and the daemon's own files.
     pub shared_bytes: u64,
     /// What is left on its file system, which is no part of the total.
     pub free_bytes: u64,
@@ -26,7 +26,7 @@ pub struct StoreUsage {
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Holders {
-    /// What each holds alone, added up.
+    /// The sum of their `exclusive_bytes`.
     pub bytes: u64,
     pub each: Vec<Holder>,
 }

@@ -76,7 +76,7 @@ pub struct Request {
     /// Its place in the queue, and the start of its wait.
     pub arrival: Instant,
     pub is_new: bool,
-    /// Of one tenant's requests, only the first counts.
+    /// The sandbox that it is for. Of one sandbox's requests, only the first counts.
     pub activity: Option<Arc<Activity>>,
 }
 
@@ -101,7 +101,7 @@ impl Ledger {
         held.fold(Amounts::default(), |sum, account| sum + account.claim.need)
     }
 
-    /// The claims as they stand now, with one for each tenant's VM.
+    /// The claims as they stand now, with one for each sandbox's VM.
     fn claims(&self, now: Instant) -> (Vec<Key>, Vec<Claim>) {
         let vm = |account: &Account| {
             account

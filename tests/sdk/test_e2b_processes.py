@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+
 from e2b import (
     CommandExitException,
     FilesystemEventType,
@@ -15,7 +16,7 @@ from e2b import (
     NotFoundException,
     PtySize,
     Sandbox,
-    TimeoutException,
+    SandboxNotRunningException,
 )
 
 # It prints its port, shows each request's headers, and echoes after an upgrade.
@@ -72,7 +73,7 @@ def test_a_command_is_listed_fed_and_joined_again(daemon, sandbox):
 def test_a_kill_tells_a_commands_client(sandbox):
     command = sandbox.commands.run("sleep 1000", background=True)
     sandbox.kill()
-    with pytest.raises(TimeoutException, match="was killed"):
+    with pytest.raises(SandboxNotRunningException, match="was killed or reached its end of life"):
         command.wait()
 
 

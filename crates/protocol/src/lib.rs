@@ -387,7 +387,7 @@ pub struct FileEntry {
     /// Present if the name is not UTF-8, so that `name` and `path` have U+FFFD in place of some bytes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name_bytes: Option<Vec<u8>>,
-    /// Likewise.
+    /// Present if the symlink's target is not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub symlink_target_bytes: Option<Vec<u8>>,
     /// Present for a symlink that leads somewhere.

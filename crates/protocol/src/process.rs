@@ -91,7 +91,7 @@ pub struct ProcessInfo {
     pub command: String,
     pub session: Option<String>,
     pub terminal: bool,
-    /// What an SDK started it with.
+    /// For a process that the E2B adapter started: the SDK's own description of it, as JSON.
     pub label: Option<String>,
     /// The offset of the oldest byte that is kept.
     pub output_start: u64,

@@ -16,7 +16,7 @@ pub fn routes() -> Router {
     Router::new().routes(routes!(health)).routes(routes!(events)).routes(routes!(usage))
 }
 
-/// Say how the daemon and its VMM are.
+/// Report the health of the daemon and its VMM.
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, description = "The daemon is up", body = Health)))]
 async fn health(State(service): Service) -> Json<Health> {
     let mut sandboxes = BTreeMap::new();

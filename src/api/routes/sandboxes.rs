@@ -64,8 +64,8 @@ async fn inspect(Sandbox(sandbox): Sandbox) -> Json<SandboxInfo> {
 
 /// Kill a sandbox in any state, cutting into whatever it is doing.
 ///
-/// A CAPE sandbox stays listed, as failed, for as long as its request may be live. So does any whose files cannot
-/// be removed, and that is an error.
+/// A CAPE sandbox stays listed, as failed, for as long as its request may be live. If a sandbox's files cannot be
+/// removed, this request fails, and the sandbox also stays listed.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "Its process and files are gone, or were already")))]
 async fn kill(State(service): Service, Segment(id): Segment) -> Reply<StatusCode> {
@@ -77,7 +77,8 @@ async fn kill(State(service): Service, Segment(id): Segment) -> Reply<StatusCode
 
 /// Pause a sandbox to disk.
 ///
-/// Commands in flight end with the error `interrupted`. After a failure the sandbox is still running.
+/// Running commands wait, and go on at the next resume. File operations and forwarded connections end with the error
+/// `interrupted`. After a failure the sandbox is still running.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path), PauseQuery),
     responses((status = 200, description = "The snapshot is durable and the VMM is gone, or was already", body = PauseReply)))]
 async fn pause(
@@ -99,7 +100,7 @@ async fn resume(Sandbox(sandbox): Sandbox, _: Body<wire::Nothing>) -> Reply<Json
     Ok(Json(sandbox.resume().await?))
 }
 
-/// Change a sandbox's timers. This counts as use of it, and does not wake it.
+/// Change a sandbox's timers. This resets its idle time, and does not wake it.
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/idle", params(("id" = String, Path)), request_body = IdleRequest,
     responses((status = 200, description = "The sandbox", body = SandboxInfo)))]
 async fn set_idle(Sandbox(sandbox): Sandbox, Body(request): Body<IdleRequest>) -> Reply<Json<SandboxInfo>> {
@@ -156,7 +157,8 @@ async fn rollback(
 
 /// Boot a sandbox afresh on its own disk. Its files are kept, and its memory and processes are lost.
 ///
-/// Other requests wait for it. After a failure its disk is as it was, and one that was running may be failed.
+/// Other requests wait for it. If the reboot fails, the disk is unchanged, but a sandbox that was running may now be
+/// `failed`.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/reboot", params(("id" = String, Path)),
     request_body = wire::RebootRequest, responses((status = 200, description = "It answers commands", body = SandboxInfo)))]
 async fn reboot(
@@ -173,9 +175,10 @@ async fn logs(Sandbox(sandbox): Sandbox) -> Json<Logs> {
     Json(sandbox.logs().await)
 }
 
-/// Make copies of a running or paused sandbox, leaving it as it was.
+/// Fork a running or paused sandbox `count` times. The original is unchanged.
 ///
-/// They take its labels, environment and timers. After a failure, or if the client leaves first, none exists.
+/// The forks inherit its labels, environment and timers. If any fork fails, or the client disconnects first, none is
+/// kept.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Option<ForkRequest>,
     responses((status = 201, description = "Each answers commands", body = [SandboxInfo])))]
 async fn fork(
@@ -204,7 +207,7 @@ async fn sizes(State(service): Service, Sandbox(sandbox): Sandbox) -> Json<Optio
     Json(service.sizes(&sandbox).await)
 }
 
-/// Measure a sandbox. This neither wakes it nor counts as use.
+/// Measure a sandbox. This does not wake it, or reset its idle time.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/metrics", params(("id" = String, Path)),
     responses((status = 200, description = "Its figures", body = Metrics)))]
 async fn metrics(Sandbox(sandbox): Sandbox) -> Json<Metrics> {

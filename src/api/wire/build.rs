@@ -26,8 +26,8 @@ pub struct TemplateRequest {
     #[serde(deserialize_with = "Option::deserialize")]
     #[schema(value_type = String)]
     pub kernel: Option<PathBuf>,
-    /// The root file system: a directory, or a tar archive that may be compressed. With neither this nor an image, the
-    /// template is a bare kernel, which cannot run commands
+    /// The root file system: a directory, or a tar archive that may be compressed. A kernel that is given with neither
+    /// this nor an image makes a bare template, which cannot run commands
     #[arg(long, alias = "rootfs", value_name = "PATH", value_parser = absolute)]
     #[schema(value_type = Option<String>)]
     pub root: Option<PathBuf>,

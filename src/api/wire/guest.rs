@@ -40,7 +40,8 @@ pub struct ExecReply {
     /// Bytes that are not UTF-8 become U+FFFD.
     pub stdout: String,
     pub stderr: String,
-    /// Whether either was cut: at 8 MiB, or sooner while the daemon holds as much output as it may.
+    /// Whether stdout or stderr was cut short. That happens at 8 MiB, or sooner if the daemon's buffer for output is
+    /// full.
     pub truncated: bool,
 }
 
@@ -82,7 +83,7 @@ pub struct FileQuery {
     pub device: Option<u64>,
     /// For attributes: the modification time, in seconds since 1970.
     pub modified: Option<i64>,
-    /// The nanoseconds to add to that.
+    /// For attributes: the nanoseconds of the modification time.
     pub modified_nanos: Option<u32>,
     /// For attributes: the value of `security.capability`, in hex.
     pub capabilities: Option<String>,

@@ -90,7 +90,7 @@ pub struct CreateRequest {
     pub task_id: Option<String>,
 }
 
-/// What is left out stays as it is, and 0 is never.
+/// New values for a sandbox's timers. A timer that is left out is unchanged, and 0 turns a timer off.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IdleRequest {
@@ -185,7 +185,7 @@ pub struct Template {
     pub guest_agent: bool,
     /// What its sandboxes get unless they choose otherwise.
     pub network: Network,
-    /// What its guest agent cannot do, and a rebuild would bring.
+    /// The features that its guest agent lacks, and that rebuilding the template would add.
     pub rebuild_brings: Vec<String>,
     /// Whether its guests map the shared root, and so keep no copy of what they read there.
     pub root_by_dax: bool,

@@ -8,7 +8,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::ExecRequest;
 
-/// The first six fields are an `ExecRequest`'s. A timeout counts only the time that the sandbox runs.
+/// `command`, `timeout_s`, `cwd`, `env`, `user` and `session` are as in an `ExecRequest`. A timeout counts only the
+/// time that the sandbox runs.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StartRequest {
@@ -24,8 +25,8 @@ pub struct StartRequest {
     pub stdin: bool,
     /// Gives it a terminal of this size for all three streams.
     pub terminal: Option<TerminalSize>,
-    /// Says that its output is about to be read. None is dropped in the first 5 s, and the process is forgotten
-    /// once a reader has had its exit.
+    /// Set this if you will read the output at once. The guest then drops no output in the first 5 s, and forgets the
+    /// process as soon as a reader has received its exit status.
     #[serde(default)]
     pub awaited: bool,
 }
@@ -36,7 +37,8 @@ pub struct StartRequest {
 pub struct OutputQuery {
     /// A `next_offset` from an earlier read. The default is 0.
     pub offset: Option<u64>,
-    /// Goes on until the process exits, and waits out any pause. That is not use of the sandbox.
+    /// Goes on until the process exits, and waits out any pause. Following does not count as activity, so the sandbox
+    /// can be paused for idleness.
     pub follow: Option<bool>,
     /// If false, a paused sandbox is waited for and not woken.
     pub wake: Option<bool>,
@@ -55,7 +57,7 @@ pub enum OutputLine {
         base64: String,
         next_offset: u64,
     },
-    /// So many bytes are no longer kept.
+    /// This many bytes of output were dropped before they were read.
     Dropped {
         bytes: u64,
         next_offset: u64,
@@ -76,7 +78,7 @@ pub enum OutputLine {
 pub struct InputQuery {
     /// Ends the input after these bytes. A terminal gets Ctrl-D.
     pub close: Option<bool>,
-    /// Up to 64 bytes. A request that is repeated with the same one has no more effect.
+    /// Up to 64 bytes. If a request is repeated with the same token, its input is not sent again.
     pub token: Option<String>,
 }
 

@@ -18,7 +18,7 @@ const DEADLINES: Deadlines = Deadlines { call: Duration::from_secs(10), snapshot
 
 #[derive(clap::Subcommand)]
 pub enum Vmm {
-    /// List every Cloud Hypervisor, cube-hypervisor and CubeSandbox shim
+    /// List every VMM on this host: Cloud Hypervisor, cube-hypervisor, CubeSandbox's shims and torpor's QEMUs
     #[command(alias = "list")]
     Ls,
     /// Stop a VM's vCPUs and devices, leaving it in memory

@@ -63,7 +63,7 @@ pub fn has_network_device(config: &Value) -> bool {
     config["network"] == true
 }
 
-/// As [`crate::vet`].
+/// Checks a configuration that came from another host, and gives it as it was read.
 pub fn vet(config: &[u8], release: &Release, expected: &Blueprint) -> anyhow::Result<Vec<u8>> {
     let config: Config = serde_json::from_slice(config)?;
     let Hardware { machine, cpu, .. } = &config.hardware;

@@ -1,96 +1,85 @@
-//! `torpor replay`'s command line.
+//! The options of `torpor replay`.
 
 use std::{path::PathBuf, time::Duration};
 
-use crate::{
-    api::wire,
-    replay::{Mode, Replay, Sessions},
-};
+use clap::ValueEnum;
+use serde::Serialize;
+
+use crate::api::wire;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if torpor failed a step, and 130 after Ctrl-C. A recorded \
     command's own exit code is only counted.")]
-pub struct Arguments {
+pub struct Replay {
     /// A directory of .json and .traj files, or single files
     #[arg(value_name = "DIR", required = true)]
-    paths: Vec<PathBuf>,
+    pub paths: Vec<PathBuf>,
     /// When sandboxes are created, paused and killed
     #[arg(short, long, value_enum, default_value = "lifecycle")]
-    mode: Mode,
+    pub mode: Mode,
     /// How many sandboxes replay side by side [default: one for each trajectory]
     #[arg(short = 'n', long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
-    fleet: Option<u16>,
+    pub fleet: Option<u16>,
     /// How many sandboxes may run at once, in the modes that pause [default: all]
     #[arg(short, long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
-    slots: Option<u16>,
+    pub slots: Option<u16>,
     /// What each recorded delay is multiplied by; 0 leaves them out
     #[arg(short, long, value_name = "FACTOR", default_value = "1", value_parser = factor)]
     #[arg(allow_negative_numbers = true)]
-    delay_scale: f64,
+    pub delay_scale: f64,
     /// How many trajectories each sandbox replays [default: enough to replay them all]
     #[arg(short, long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: Option<u16>,
+    pub rounds: Option<u16>,
     /// The sandboxes' template
     #[arg(short, long, value_name = "NAME", default_value = "default")]
-    template: String,
+    pub template: String,
     /// A JSON object that gives each file's template, by its path from DIR; other files are left out
     #[arg(long, value_name = "FILE", conflicts_with = "template")]
-    manifest: Option<PathBuf>,
+    pub manifest: Option<PathBuf>,
     /// Whether a trajectory's steps share one shell
     #[arg(long, value_enum, value_name = "WHEN", default_value = "auto")]
-    sessions: Sessions,
+    pub sessions: Sessions,
     /// The think time before a step that was recorded with none
     #[arg(long, value_name = "TIME", default_value = "0", value_parser = time)]
-    think: Duration,
+    pub think: Duration,
     /// The directory that commands run in [default: the recorded shell's, or the template's]
     #[arg(short, long, value_name = "DIR")]
-    workdir: Option<String>,
+    pub workdir: Option<String>,
     /// Kill a command after this long; 0 is never
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = time)]
-    timeout: Duration,
+    pub timeout: Duration,
     /// Where to write the series, the summary and the page [default: replay-DATE-TIME]
     #[arg(short, long, value_name = "DIR")]
-    out: Option<PathBuf>,
+    pub out: Option<PathBuf>,
     /// Allow the simulated VMM (--vmm sim), where the recorded commands run on this host
     #[arg(long)]
-    allow_stand_in: bool,
+    pub allow_stand_in: bool,
 }
 
-impl From<Arguments> for Replay {
-    fn from(arguments: Arguments) -> Self {
-        let Arguments {
-            paths,
-            mode,
-            fleet,
-            slots,
-            delay_scale,
-            rounds,
-            template,
-            manifest,
-            sessions,
-            think,
-            workdir,
-            timeout,
-            out,
-            allow_stand_in,
-        } = arguments;
-        Self {
-            paths,
-            mode,
-            fleet,
-            slots,
-            delay_scale,
-            rounds,
-            template,
-            manifest,
-            sessions,
-            think,
-            workdir,
-            timeout,
-            out,
-            allow_stand_in,
-        }
-    }
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Create the fleet, then only run commands
+    #[value(name = "exec_only", alias = "exec-only")]
+    ExecOnly,
+    /// Create the fleet, and keep each sandbox paused between its commands
+    Lifecycle,
+    /// Create a sandbox for each trajectory, and never pause it
+    #[value(name = "exec_ephemeral", alias = "exec-ephemeral")]
+    ExecEphemeral,
+    /// Create a sandbox for each trajectory, pause it after each command, and hold one slot throughout
+    Trajectory,
+}
+
+/// Which trajectories' steps share a shell.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Sessions {
+    /// Share a shell if the recording notes its shell's state, as SWE-agent's recordings do
+    Auto,
+    /// Share a shell, whatever the recording says
+    Always,
+    /// Start each step in a new shell, as the bench does
+    Never,
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
