@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import os
 import socket
 import time
 from pathlib import Path
@@ -54,15 +55,22 @@ class Api:
 
 def exec_directly(vsock: Path, command: str) -> None:
     """Runs a command through the guest agent's own protocol, with no daemon between."""
-    with connect(vsock) as stream, stream.makefile("rb") as replies:
-        stream.sendall(b"CONNECT 1024\n")
-        replies.readline()
-        request = {"version": 1, "operation": {"exec": {"command": command, "env": {}, "stdin": False}}}
-        frame = b"M" + json.dumps(request).encode()
-        stream.sendall(len(frame).to_bytes(4) + frame)
-        while not (reply := replies.read(int.from_bytes(replies.read(4)))).startswith(b'M{"exited"'):
-            if not reply or reply.startswith(b'M{"refused"'):
-                raise RuntimeError(f"the guest agent did not run the command: {reply!r}")
+
+    def ask(request: object, last: bytes) -> None:
+        with connect(vsock) as stream, stream.makefile("rb") as replies:
+            stream.sendall(b"CONNECT 1024\n")
+            replies.readline()
+            frame = b"M" + json.dumps({"version": 1, "operation": {"process": request}}).encode()
+            stream.sendall(len(frame).to_bytes(4) + frame)
+            while not (reply := replies.read(int.from_bytes(replies.read(4)))).startswith(last):
+                if not reply or reply.startswith(b'M{"refused"'):
+                    raise RuntimeError(f"the guest agent did not run the command: {reply!r}")
+            # An end mark says that the reply has arrived.
+            stream.sendall((1).to_bytes(4) + b".")
+
+    id, exec = os.urandom(8).hex(), {"command": command, "env": {}, "stdin": False}
+    ask({"start": {"id": id, "exec": exec, "is_awaited": True, "is_tethered": True}}, b'M{"process"')
+    ask({"act": [id, {"read": {"offset": 0, "follow": True, "is_owner": True}}]}, b'M{"exited"')
 
 
 class Probe:

@@ -67,7 +67,7 @@ chmod 755 "$TMPDIR"
 export TORPOR_TEST_SHARED=$TMPDIR/shared && mkdir "$TORPOR_TEST_SHARED"
 [[ -e /dev/loop0 ]] || modprobe loop
 SCRATCH
-        declare -p "${!TORPOR_MODEL_@}" HOME | grep TORPOR_MODEL_ || true
+        declare -p "${!TORPOR_MODEL_@}" "${!TORPOR_CRASH_@}" HOME | grep -v ' HOME=' || true
     } >"$1/run"
 }
 

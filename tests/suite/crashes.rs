@@ -1,5 +1,6 @@
 //! Each operation is crashed, and made to fail, at each of its steps in turn. QEMU gets a seeded
-//! sample of those trials, which `TORPOR_CRASH_SEED` and `TORPOR_CRASH_TRIALS` change.
+//! sample of those trials, which `TORPOR_CRASH_SEED` and `TORPOR_CRASH_TRIALS` change. So does any tier once the second
+//! is set.
 
 use std::collections::BTreeSet;
 
@@ -132,7 +133,7 @@ impl Trial {
 
 fn faults<'a>(host: &Host, steps: &'a BTreeSet<String>) -> Vec<(&'static str, &'a str)> {
     let mut faults: Vec<_> = steps.iter().flat_map(|step| [("crash", &**step), ("fail", step)]).collect();
-    if host.tier.is_qemu {
+    if host.tier.is_qemu || std::env::var_os("TORPOR_CRASH_TRIALS").is_some() {
         fastrand::Rng::with_seed(setting("TORPOR_CRASH_SEED", 1)).shuffle(&mut faults);
         faults.truncate(setting("TORPOR_CRASH_TRIALS", 6).try_into().unwrap());
     }
