@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import os
 import socket
 import time
 from pathlib import Path
