@@ -46,10 +46,12 @@ impl Handle {
     }
 
     async fn feed(self: Arc<Self>, process: String, mut input: Upload) -> anyhow::Result<()> {
+        // Waking goes through the owner, and so would make a running command's input wait for a snapshot to finish.
+        let must_wake = || self.client_if_running().is_none();
         while let Some(bytes) = input.try_next().await? {
-            self.push_input(&process, &bytes, false, Id::random().as_str()).await?;
+            self.push_input(&process, &bytes, false, Id::random().as_str(), must_wake()).await?;
         }
-        self.push_input(&process, &[], true, "end").await
+        self.push_input(&process, &[], true, "end", must_wake()).await
     }
 }
 

@@ -143,7 +143,7 @@ impl Handle {
         token: &str,
     ) -> anyhow::Result<()> {
         let _seat = self.follower()?;
-        self.push_input(process, bytes, close, token).await
+        self.push_input(process, bytes, close, token, true).await
     }
 
     pub(super) async fn push_input(
@@ -152,6 +152,7 @@ impl Handle {
         bytes: &[u8],
         close: bool,
         token: &str,
+        wakes: bool,
     ) -> anyhow::Result<()> {
         let count = bytes.len().div_ceil(DATA_BYTES).max(1);
         for (at, piece) in bytes.chunks(DATA_BYTES).chain([&[][..]]).take(count).enumerate() {
@@ -162,7 +163,7 @@ impl Handle {
             };
             let operation = Operation::Process(ProcessRequest::Act(process.into(), input));
             // Waiting for a process to read must not undo a pause.
-            let mut wakes = true;
+            let mut wakes = wakes;
             while let Reply::Alive = self.exchange(operation.clone(), std::mem::take(&mut wakes)).await? {}
         }
         Ok(())
