@@ -115,13 +115,20 @@ def test_a_timeout_gives_124_and_the_output_so_far(sandbox, short_timeout):
     assert (result.exit_code, result.stdout) == (124, "so far\n")
 
 
-def test_a_pause_interrupts_a_command(daemon, sandbox):
+def test_a_command_waits_out_a_pause(daemon, sandbox):
+    script = "touch begun; until [ -e go ]; do sleep 0.05; done; echo done"
     with ThreadPoolExecutor() as pool:
-        result = pool.submit(Sandbox.connect(sandbox.sandbox_id).commands.run, "touch begun; sleep 1000")
+        result = pool.submit(Sandbox.connect(sandbox.sandbox_id).commands.run, script)
         daemon.until(lambda: sandbox.files.exists("begun"))
         sandbox.pause()
-        with pytest.raises(RuntimeError, match="paused"):
-            result.result()
+        assert not result.done()
+        sandbox.files.write("go", "")
+        if daemon.is_real:
+            assert result.result().stdout == "done\n"
+        else:
+            # The stand-in keeps no process through a pause.
+            with pytest.raises(RuntimeError, match="lost this command"):
+                result.result()
 
 
 def test_files(sandbox):
