@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import guests
 import pytest
+
 from torpor import Client, TransportError
 from torpor.bench import build_provider
 

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
 from torpor import ApiError, AsyncClient, Client, NotFoundError, TransportError
 from torpor._calls import Calls
 

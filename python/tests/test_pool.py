@@ -10,6 +10,7 @@ import cluster
 import guests
 import pytest
 from conftest import running, until
+
 from torpor import Error, NoRoomError, NotFoundError, TransportError
 
 NAMES = ["a", "b", "c"]
@@ -23,6 +24,7 @@ def site():
         for name, value in cluster.ENV.items():
             patch.setenv(name, value)
         import ray.cluster_utils
+
         import torpor.pool
 
         nodes = ray.cluster_utils.Cluster()
@@ -217,6 +219,7 @@ def test_a_dead_node_fails_its_own_sandboxes_until_it_is_back(site, pool):
 
 def test_rays_other_losses_count_as_a_lost_host(monkeypatch):
     from ray.exceptions import ObjectLostError, OutOfMemoryError
+
     from torpor.pool import _cluster
 
     cluster = _cluster.Cluster(object)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import running, until
+
 from torpor import ApiError, Client, Error, TransportError
 from torpor.bench import build_provider
 

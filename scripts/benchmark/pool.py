@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+
 from torpor import Client, TransportError
 from torpor.pool import Pool
 

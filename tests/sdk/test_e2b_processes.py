@@ -8,7 +8,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-
 from e2b import (
     CommandExitException,
     FilesystemEventType,
