@@ -79,9 +79,8 @@ class Daemon:
         process = Path(f"/proc/{self.process.pid}")
         status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
         files = [path.lstat() for path in self.state.rglob("*") if not path.is_dir()]
-        layers = sum(
-            len(json.loads(path.read_text())["layers"]) for path in self.state.rglob("manifest.json")
-        )
+        manifests = [json.loads(path.read_text()) for path in self.state.rglob("manifest.json")]
+        layers = sum(len(manifest[part]["layers"]) for manifest in manifests for part in ("ram", "disk"))
         return {
             "descriptors": len(os.listdir(process / "fd")),
             "processes": len(self.processes()),

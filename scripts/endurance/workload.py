@@ -240,15 +240,16 @@ class Worker:
         with self.asking("read", sandbox, ("running", sandbox.content)):
             self.model.read(self.api, sandbox, [sandbox.content])
 
-    def pause(self, sandbox: Sandbox, kind: str = "pause") -> None:
-        with self.asking(kind, sandbox, ("paused", sandbox.content)):
+    def pause(self, sandbox: Sandbox) -> None:
+        with self.asking("pause", sandbox, ("paused", sandbox.content)):
             sandbox.state = self.expect(self.api.call("POST", sandbox.route + "/pause"), "paused")
             sandbox.is_flushed, sandbox.shares_base = True, False
 
     def merge(self, sandbox: Sandbox) -> None:
         self.pause(sandbox)
-        # A repeated pause queues behind the merge.
-        self.pause(sandbox, "merge")
+        with self.asking("merge", sandbox, ("paused", sandbox.content)):
+            while self.api.call("GET", sandbox.route + "/snapshot-sizes")["is_compacting"]:
+                time.sleep(0.002)
 
     def resume(self, sandbox: Sandbox) -> None:
         with self.asking("resume", sandbox, ("running", sandbox.content)):

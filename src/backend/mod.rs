@@ -17,8 +17,7 @@ use std::{
 use async_trait::async_trait;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
+use tokio::{sync::watch, time::Instant};
 use torpor_protocol::Abilities;
 use torpor_snapshot::Sizes;
 use torpor_system::error::Code;
@@ -51,8 +50,8 @@ impl Backend {
     }
 }
 
-/// A snapshot's sizes, as recorded when it was taken.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+/// The sizes of a sandbox's last checkpoint.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct SnapshotSizes {
     #[serde(flatten)]
     pub sizes: Sizes,
@@ -60,6 +59,16 @@ pub struct SnapshotSizes {
     pub pause_seq: u64,
     /// Bytes of guest RAM that the pause wrote.
     pub written_bytes: u64,
+    /// Whether a background job is merging, packing or deleting its files, and so may yet change these sizes.
+    #[serde(default)]
+    pub is_compacting: bool,
+}
+
+/// Work that a machine has done by itself, and how that went.
+pub struct Tidied {
+    pub event: &'static str,
+    pub start: Instant,
+    pub outcome: anyhow::Result<()>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -140,9 +149,8 @@ pub trait Machine: Send + Sync {
     /// Any state to gone, but for the sandbox's directory. After an error, something else remains.
     async fn destroy(&mut self) -> anyhow::Result<()>;
 
-    /// Does what the last operation put off until after its reply. Gives an event, if that is news.
-    /// Once `stop` is cancelled, it leaves what can be left.
-    async fn tidy(&mut self, stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)>;
+    /// Does the little that is left of work for which no reply waits. Says how that went, if it is news.
+    async fn tidy(&mut self) -> Option<Tidied>;
 }
 
 /// A machine on either backend.

@@ -12,7 +12,7 @@ use std::{
 
 use fs_err as fs;
 use torpor_common::{files, lock};
-use torpor_snapshot::{Method, ProvenVmm, VmDir};
+use torpor_snapshot::{Method, ProvenVmm};
 use torpor_system::{blocking, error::warn};
 use torpor_vmm::{Program, Release, Starter};
 
@@ -62,17 +62,6 @@ impl Binaries {
             Some((_, old)) => Ok((old.starter.clone(), old.proven().await?)),
             None => Ok((self.starter.clone(), proven)),
         }
-    }
-
-    pub async fn for_snapshot(&self, vm_dir: &VmDir) -> anyhow::Result<(Starter, ProvenVmm)> {
-        let (proven, vm_dir) = (self.proven().await?, vm_dir.clone());
-        // A restore names what is wrong with a manifest.
-        if !self.old_releases(&proven.vmm).is_empty()
-            && let Ok(saved_by) = blocking(move || torpor_snapshot::saved_by(&vm_dir)).await
-        {
-            return self.for_release(&saved_by).await;
-        }
-        Ok((self.starter.clone(), proven))
     }
 
     /// Those that are kept, and whose snapshots `current` cannot restore.

@@ -1,16 +1,15 @@
 //! Trying the memory method on a small VM, since no VMM promises any of what it rests on.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
-use fs_err as fs;
-use torpor_snapshot::{Facts, Method, ProvenVmm, Unsynced, VmDir, capture, capture_base};
+use torpor_snapshot::{Checkpoint, Facts, Method, ProvenVmm, Purpose, VmDir, capture};
 use torpor_system::{
     error::{Code, Coded},
     id::Id,
     size::{Size, page_size},
 };
-use torpor_vmm::{Blueprint, GuestMemory, Starter, Vmm, jail::Cell};
+use torpor_vmm::{Blueprint, GuestMemory, Starter, jail::Cell};
 
 use super::halting;
 
@@ -31,14 +30,15 @@ pub struct ProofReport {
 pub async fn prove(starter: &Starter, dir: &Path, wanted: Method) -> anyhow::Result<ProofReport> {
     let cell = starter.jail.cell(Id::random().as_str(), 1, MEMORY);
     let bench = Bench { starter, cell, vm_dir: VmDir::at(dir.join("template")) };
-    bench.vm_dir.create_dirs()?;
+    bench.vm_dir.create()?;
     let release = starter.identify(&bench.vm_dir.site(&bench.cell)).await;
     let mut proven =
         ProvenVmm { vmm: release.map_err(|error| Starter::explain(error, None))?, method: wanted };
-    bench.make_template(&proven).await.map_err(|error| Starter::explain(error, Some(&proven.vmm)))?;
+    let template =
+        bench.make_template(&proven).await.map_err(|error| Starter::explain(error, Some(&proven.vmm)))?;
     let mut shortfall = None;
     if wanted == Method::Diff
-        && let Err(error) = bench.round_trip(&proven, VmDir::at(dir.join("clone"))).await
+        && let Err(error) = bench.round_trip(&proven, template).await
     {
         if Coded::from(&error).code == Code::NoDiskSpace {
             return Err(error);
@@ -55,54 +55,59 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    async fn make_template(&self, proven: &ProvenVmm) -> anyhow::Result<()> {
+    async fn make_template(&self, proven: &ProvenVmm) -> anyhow::Result<Checkpoint> {
         let mut blueprint =
             Blueprint { vcpus: 1, memory: MEMORY, kernel: halting::kernel().into(), ..Blueprint::default() };
-        let site = self.vm_dir.prepare_boot(&self.cell, &mut blueprint)?;
+        let blank = Checkpoint::before_boot(&self.vm_dir)?;
+        let site = blank.prepare_boot(&self.cell, &mut blueprint)?;
         let vmm = self.starter.to_boot(&site, &proven.vmm, &blueprint).await?;
         vmm.boot(&blueprint).await?;
-        let mut captured = capture_base(&vmm, &self.vm_dir, Facts::default()).await?;
-
-        let base = fs::File::options().write(true).open(self.vm_dir.base())?;
-        std::os::unix::fs::FileExt::write_all_at(base.file(), &pages(&[1, 1, 1, 1]), SCRATCH)?;
-        Ok(captured.seal(Unsynced::All)?)
-    }
-
-    async fn restore(&self, vm_dir: &VmDir, proven: &ProvenVmm) -> anyhow::Result<(Arc<Vmm>, GuestMemory)> {
-        let overlay = torpor_snapshot::prepare(vm_dir, proven, MEMORY)?.overlay;
-        let (site, source) = (vm_dir.site(&self.cell), vm_dir.source(proven));
-        let (vmm, _) = self.starter.to_restore(&site, &proven.vmm, &source, async { Ok(()) }).await?;
-        vmm.restore(&source, overlay, async { Ok(()) }).await?;
         vmm.pause().await?;
-        let memory =
-            GuestMemory::open(vmm.process().pid(), &vm_dir.base()).context("cannot read guest RAM")?;
-        Ok((vmm, memory))
+        Ok(capture(&vmm, proven, blank, MEMORY, Purpose::Template, Facts::default()).await?.checkpoint)
     }
 
-    /// Changes one page and zeroes another, between pages that stay, and looks for all four again.
-    async fn round_trip(&self, proven: &ProvenVmm, clone: VmDir) -> anyhow::Result<()> {
-        self.vm_dir.clone_to(&clone)?;
-        let page = page_size() as u64;
-        let (vmm, memory) = self.restore(&clone, proven).await?;
+    /// Restores a checkpoint. It must then have the pages `before`, which are changed to `after` and captured.
+    async fn change(
+        &self,
+        proven: &ProvenVmm,
+        mut last: Checkpoint,
+        before: [u8; 4],
+        after: [u8; 4],
+    ) -> anyhow::Result<Checkpoint> {
+        let restore = last.begin_restore(proven)?;
+        let (site, source) = (restore.site(&self.cell), &restore.source);
+        let (vmm, _) = self.starter.to_restore(&site, &proven.vmm, source, async { Ok(()) }).await?;
+        vmm.restore(source, last.overlay()?, async { Ok(()) }).await?;
+        vmm.pause().await?;
+        let memory = GuestMemory::open(vmm.process().pid(), MEMORY.0).context("cannot read guest RAM")?;
         ensure!(
             memory.changed()?.bytes() < MEMORY.0 / 2,
             "the VMM's restore leaves most pages looking changed"
         );
-        memory.write_parts([(SCRATCH + page, &pages(&[2, 0])[..])])?;
-        let mut captured = capture(&vmm, proven, &clone, None, Facts::default()).await?;
-        captured.seal(Unsynced::All)?;
-        captured.keep();
-        vmm.stop().await;
-
-        let (vmm, memory) = self.restore(&clone, proven).await?;
         let mut found = pages(&[9; 4]);
         memory.read(SCRATCH, &mut found)?;
+        ensure!(found == pages(&before), "the VMM does not skip the holes in a memory file, as v52 does");
+        memory.write_parts([(SCRATCH, &pages(&after)[..])])?;
+        let captured = capture(
+            &vmm,
+            proven,
+            last,
+            MEMORY,
+            Purpose::Pause,
+            Facts { threshold: MEMORY, ..Facts::default() },
+        )
+        .await?;
         vmm.stop().await;
-        ensure!(
-            found == pages(&[1, 2, 0, 1]),
-            "the VMM does not skip the holes in a memory file, as v52 does"
-        );
-        Ok(())
+        Ok(captured.checkpoint)
+    }
+
+    /// Puts four pages in a base, changes one and zeroes another, and looks for all four again.
+    async fn round_trip(&self, proven: &ProvenVmm, template: Checkpoint) -> anyhow::Result<()> {
+        template.store_unsynced()?;
+        let mut first = self.change(proven, template, [0; 4], [1; 4]).await?;
+        first.merge_now(proven, Size(0))?;
+        let second = self.change(proven, first, [1; 4], [1, 2, 0, 1]).await?;
+        self.change(proven, second, [1, 2, 0, 1], [0; 4]).await.map(drop)
     }
 }
 

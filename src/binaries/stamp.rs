@@ -50,19 +50,19 @@ impl Plausible for Record {
     }
 }
 
+fn identity(program: &Path) -> io::Result<(u64, u64, i64, i64)> {
+    fs::metadata(program).map(|found| (found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
+}
+
 impl Stamp {
     pub fn of(program: &Path) -> io::Result<Self> {
-        let found = fs::metadata(program)?;
-        Ok(Self {
-            binary: (found.ino(), found.len(), found.mtime(), found.mtime_nsec()),
-            has_kvm: Kvm::opens(),
-        })
+        Ok(Self { binary: identity(program)?, has_kvm: Kvm::opens() })
     }
 
     /// Between daemons, torpor itself, its settings, the kernel and the file system can change too.
     pub fn stored_in(&self, scratch: &Path, starter: &Starter, wanted: Method) -> anyhow::Result<Cache> {
         let conditions = (
-            (self, Self::of("/proc/self/exe".as_ref())?),
+            (self, identity("/proc/self/exe".as_ref())?),
             (wanted, &starter.program, starter.qemu, starter.jail.measures()),
             (procfs::sys::kernel::random::boot_id()?, fs::metadata(scratch)?.dev()),
         );

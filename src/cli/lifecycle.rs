@@ -114,8 +114,8 @@ pub struct Snapshot {
 #[derive(clap::Args)]
 pub struct Rollback {
     id: String,
-    /// The snapshot's name or id
-    snapshot: String,
+    /// The snapshot's name or id. Without it, the sandbox goes back to its last pause
+    snapshot: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -230,8 +230,9 @@ impl Snapshot {
 impl Rollback {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let path = format!("/v1/sandboxes/{}/rollback", resolve(client, &self.id).await?);
-        let view: SandboxInfo =
-            client.post(&path, &RollbackRequest { snapshot: self.snapshot.trim().into() }).await?;
+        let view: SandboxInfo = client
+            .post(&path, &RollbackRequest { snapshot: self.snapshot.map(|name| name.trim().into()) })
+            .await?;
         if *json { output::json(&view) } else { Ok(()) }
     }
 }

@@ -78,8 +78,14 @@ enum Command {
     Kill(select::Selection),
     /// Save a sandbox's memory and disk as a template, and print the snapshot's id
     Snapshot(lifecycle::Snapshot),
-    /// Return a sandbox's memory and disk to the state in a snapshot
+    /// Return a sandbox's memory and disk to a snapshot, or to its last pause
     Rollback(lifecycle::Rollback),
+    /// List the files that a sandbox has added (A), changed (C) and deleted (D)
+    Diff {
+        id: String,
+        /// A template, a snapshot or another sandbox to compare it with [default: its own template]
+        other: Option<String>,
+    },
     /// Boot a sandbox afresh on its own disk: its files are kept, and its processes are lost
     Reboot(lifecycle::Reboot),
     /// Print the end of a sandbox's console, and of its VMM's log
@@ -192,6 +198,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::PortForward(forward) => forward.run(context).await?,
         Command::Snapshot(snapshot) => snapshot.run(context).await?,
         Command::Rollback(rollback) => rollback.run(context).await?,
+        Command::Diff { id, other } => report::diff(context, &id, other).await?,
         Command::Reboot(reboot) => reboot.run(context).await?,
         Command::Logs { id } => report::logs(context, &id).await?,
         Command::Export(export) => export.run(context).await?,

@@ -8,6 +8,7 @@ use futures_util::TryStreamExt;
 use hyper::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use torpor_diff::{Change, Kind};
 use torpor_system::{
     error::{Code, Coded},
     id::Id,
@@ -20,6 +21,7 @@ use super::{
     select::{labelled, resolve},
 };
 use crate::{
+    api::wire,
     api::wire::Health,
     backend::Logs,
     metrics::Metrics,
@@ -99,6 +101,36 @@ pub async fn logs(Context { client, json }: &Context, id: &str) -> anyhow::Resul
         .into_iter()
         .flat_map(|(source, text)| text.lines().map(move |line| format!("{source}: {line}")));
     Ok(lines.try_for_each(output::line)?)
+}
+
+pub async fn diff(Context { client, json }: &Context, id: &str, other: Option<String>) -> anyhow::Result<()> {
+    let mut other = other.map(|name| name.trim().to_owned());
+    // A template's whole name comes before the start of a sandbox's id.
+    let templates: Vec<wire::Template> = client.get("/v1/templates").await?;
+    if let Some(name) = other.as_mut().filter(|name| templates.iter().all(|template| template.name != **name))
+        && let Ok(id) = resolve(client, name).await
+    {
+        *name = id.to_string();
+    }
+    let query = serde_urlencoded::to_string(wire::DiffQuery { other })?;
+    let changes: Vec<Change> =
+        client.get(&format!("/v1/sandboxes/{}/diff?{query}", resolve(client, id).await?)).await?;
+    if *json {
+        return output::json(&changes);
+    }
+    for Change { path, change, is_dir } in changes {
+        let letter = match change {
+            Kind::Added => 'A',
+            Kind::Changed => 'C',
+            Kind::Removed => 'D',
+        };
+        output::line(format!(
+            "{letter} {}{}",
+            output::tame(&path),
+            if is_dir && path != "/" { "/" } else { "" }
+        ))?;
+    }
+    Ok(())
 }
 
 pub async fn metrics(context: &Context, subjects: Subjects) -> anyhow::Result<()> {

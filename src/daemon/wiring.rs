@@ -52,7 +52,7 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
         boot_patience: config.timeouts.boot,
         merge_threshold: config.snapshots.merge_threshold,
         pack_after: Some(config.snapshots.pack_after).filter(|after| !after.is_zero()),
-        packing: Default::default(),
+        compactions: tokio::sync::Semaphore::new(2),
     });
     let cape = cape_pool(&config, &registry)?;
     let recovered = Recovered::load(&dir, vmms, &microvms, &cape).await?;

@@ -86,7 +86,7 @@ async fn rollback(
     request.others.refuse()?;
     let snapshot = service.templates.store.get(&request.snapshot)?;
     let id = snapshot.id().clone();
-    let view = sandbox.rollback(snapshot).await?;
+    let view = sandbox.rollback(Some(snapshot)).await?;
     Ok(Json(
         json!({ "sandboxID": view.id, "snapshotID": id, "operationID": Id::random(), "status": "READY" }),
     ))

@@ -17,10 +17,10 @@ const BACKLOG: usize = 4096;
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Event {
     pub time: String,
-    /// `create`, `pause`, `resume`, `checksum`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `reboot`,
+    /// `create`, `pause`, `resume`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `reboot`,
     /// `adopt`, `fail`, `kill`,
-    /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. `trim` frees saved pages that
-    /// newer ones have replaced, and `adopt` is a new daemon taking over a running sandbox. More kinds may be added.
+    /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. `trim` frees blocks of a disk that
+    /// are no longer in use, and `adopt` is a new daemon taking over a running sandbox. More kinds may be added.
     pub event: String,
     /// The sandbox.
     pub id: Option<Id>,

@@ -58,7 +58,8 @@ pub enum Command {
     Resume(Option<Grant>, Reply<Woken<SandboxInfo>>),
     Connect(Option<Grant>, Reply<Woken<Guest>>),
     Snapshot(Draft, Reply<Original>),
-    Rollback(Arc<Template>, Option<Grant>, Reply<Woken<SandboxInfo>>),
+    /// With no snapshot, it is to the last pause.
+    Rollback(Option<Arc<Template>>, Option<Grant>, Reply<Woken<SandboxInfo>>),
     /// With whether it is forced.
     Reboot(bool, Option<Grant>, Reply<Woken<SandboxInfo>>),
     /// Changes its record.
@@ -215,10 +216,12 @@ impl Handle {
         self.ask(|reply| Command::Snapshot(draft, reply)).await
     }
 
-    /// A paused sandbox stays paused. Any other is running afterwards.
-    pub async fn rollback(&self, snapshot: Arc<Template>) -> anyhow::Result<SandboxInfo> {
-        let (own, other) = (&self.record().profile, &snapshot.record.profile);
-        if own.shape != other.shape || own.agent != other.agent {
+    /// Goes back to a snapshot, or else to the last pause. A paused sandbox stays paused. Any other is running afterwards.
+    pub async fn rollback(&self, snapshot: Option<Arc<Template>>) -> anyhow::Result<SandboxInfo> {
+        let own = &self.record().profile;
+        let differs =
+            |other: &crate::template::VmProfile| own.shape != other.shape || own.agent != other.agent;
+        if let Some(snapshot) = snapshot.as_ref().filter(|snapshot| differs(&snapshot.record.profile)) {
             return Err(Code::Conflict.error(format!(
                 "{:?} is of a different kind of VM than the sandbox; create a sandbox from it instead",
                 snapshot.record.name

@@ -17,6 +17,7 @@
 //! a channel of its own, cuts into any operation, and waits for that operation's jobs.
 
 mod client;
+mod diff;
 mod events;
 mod exec;
 mod factory;

@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::timeout;
 use torpor_common::in_full;
-use torpor_system::{entry::Entry, error::warn, process::Process};
+use torpor_system::{ask_for_time, entry::Entry, error::warn, process::Process};
 
 use super::{Registry, owner::Owner, record::SandboxRecord};
 use crate::backend::{
@@ -63,9 +63,11 @@ impl Recovered {
         });
         let _ = timeout(STRAY_WAIT, join_all(strays)).await;
         microvms.binaries.starter.jail.sweep();
-        let swept =
-            rubbish.iter().map(Entry::remove).chain(found.iter().map(|(.., machine)| machine.sweep()));
-        swept.for_each(|swept| warn(swept, "cannot tidy up"));
+        rubbish.iter().for_each(|entry| warn(entry.remove(), "cannot tidy up"));
+        for (entry, _, machine) in &mut found {
+            ask_for_time();
+            warn(machine.recover(), &format!("cannot open the sandbox {}", entry.id));
+        }
         let found =
             found.into_iter().map(|(entry, record, vm)| (entry, record, AnyMachine::MicroVm(vm.into())));
         Ok(Self(found.chain(on_cape).collect()))

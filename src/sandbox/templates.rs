@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
-use torpor_snapshot::VmDir;
+use torpor_snapshot::{Checkpoint, VmDir};
 use torpor_system::{
     blocking, detached,
     error::{Code, stopping},
@@ -98,18 +98,28 @@ impl Templates {
         let vm_dir = draft.0.vm_dir();
         let booted = async {
             let (target, report) = (vm_dir.clone(), progress.clone());
-            let payload = blocking(move || {
-                target.create_dirs()?;
-                lay_out(&target, &report)
+            let (payload, disks) = blocking(move || {
+                target.create()?;
+                let payload = lay_out(&target, &report)?;
+                if payload.agent {
+                    payload.keep(&target)?;
+                }
+                anyhow::Ok((payload, Checkpoint::before_boot(&target)?))
             })
             .await?;
             fault::step("template.laid_out")?;
             let (root_key, notes) = (payload.root_key.clone(), payload.notes.clone());
-            let needs = Needs { disk: vm_dir.disk_size().0, ..Needs::default() };
+            let needs = Needs { disk: disks.disk_bytes(), ..Needs::default() };
             let _share = self.registry.scheduler.reserve().enter(needs);
-            let booted =
-                template::boot(binaries, &vm_dir, shape, payload, self.microvms.boot_patience, &progress)
+            let (checkpoint, booted) =
+                template::boot(binaries, disks, shape, payload, self.microvms.boot_patience, &progress)
                     .await?;
+            blocking(move || {
+                checkpoint.commit()?;
+                vm_dir.forget_run()?;
+                vm_dir.sweep()
+            })
+            .await?;
             anyhow::Ok((booted, root_key, notes))
         };
         // The draft is deleted only once nothing is writing to it.

@@ -1,4 +1,4 @@
-//! Export and import. Both work on a draft, which is removed whatever happens.
+//! Export and import. A sandbox passes through a draft, which is removed whatever happens.
 
 use std::{
     io::{Read, Write},
@@ -7,8 +7,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use torpor_snapshot::{
-    VmDir,
-    archive::{self, Contents, is_shared, refusal},
+    Checkpoint, Depth, Part,
+    archive::{self, Contents, refusal},
 };
 use torpor_system::{blocking, detached, durable::Plausible, error::Code, fault, timestamp};
 use torpor_vmm::Blueprint;
@@ -16,7 +16,7 @@ use torpor_vmm::Blueprint;
 use super::{Handle, SandboxInfo, Services, handle::Original, record::SandboxRecord};
 use crate::{
     backend::Backend,
-    template::{Draft, Template, TemplateRecord},
+    template::{Template, TemplateRecord},
 };
 
 pub enum Subject {
@@ -43,15 +43,16 @@ struct Header {
 /// An export that has only to be written.
 pub struct Export {
     header: Header,
-    draft: Draft,
-    parent: Option<Arc<Template>>,
+    checkpoint: Checkpoint,
+    parent: Option<Checkpoint>,
+    /// They keep the files of both.
+    _holders: Vec<Arc<Template>>,
 }
 
 impl Export {
     /// This blocks.
     pub fn write(self, to: impl Write) -> anyhow::Result<()> {
-        let parent = self.parent.as_ref().map(|parent| parent.vm_dir());
-        self.header.contents.write(&self.header, &self.draft.0.vm_dir(), parent.as_ref(), to)
+        self.header.contents.write(&self.header, &self.checkpoint, self.parent.as_ref(), to)
     }
 }
 
@@ -61,12 +62,12 @@ impl Services {
         let service = self.clone();
         detached(async move {
             let (templates, scheduler) = (&service.templates, &service.sandboxes.scheduler);
-            let (draft, mut template, sandbox) = match subject {
+            let (source, mut template, sandbox) = match subject {
                 Subject::Sandbox(sandbox) => {
                     sandbox.record().backend.check_saves("export")?;
                     let (draft, Original { record, is_paused }) =
                         templates.capture(&sandbox, String::new()).await?;
-                    (draft.clone(), draft.0.record.clone(), Some(((*record).clone(), is_paused)))
+                    (draft.0.clone(), draft.0.record.clone(), Some(((*record).clone(), is_paused)))
                 }
                 Subject::Template(template) => {
                     if is_thin && template.record.sandbox.is_none() {
@@ -74,27 +75,22 @@ impl Services {
                             Code::BadRequest.error("a built template is what a thin archive leaves out")
                         );
                     }
-                    let _space = scheduler.hold_disk(template.vm_dir().copy_cost())?;
-                    let (draft, mut record) =
-                        (templates.draft(template.record.clone()).await?, template.record.clone());
+                    let mut record = template.record.clone();
                     record.name.truncate(if record.name == template.id().as_str() { 0 } else { usize::MAX });
-                    blocking(move || {
-                        template.vm_dir().clone_to(&draft.0.vm_dir()).map(|()| (draft, record, None))
-                    })
-                    .await?
+                    (template, record, None)
                 }
             };
             template.root_key = None;
-            let origin = sandbox.as_ref().map(|(record, _)| record.template.as_str());
-            let parent = is_thin.then(|| service.parent_of(&draft.0, origin)).transpose()?;
-            let _space = scheduler.hold_disk(template.profile.shape.memory.0)?;
-            let _slot = scheduler.slot().await;
+            let (_slot, service) = (scheduler.slot().await, service.clone());
             blocking(move || {
-                let contents =
-                    Contents::of(&draft.0.vm_dir(), parent.as_ref().map(|parent| parent.vm_dir()).as_ref())?;
-                fault::step("export.merged")?;
+                let (checkpoint, origin) =
+                    (source.checkpoint()?, sandbox.as_ref().map(|(record, _)| record.template.as_str()));
+                let found = is_thin.then(|| service.parent_of(&source, &checkpoint, origin)).transpose()?;
+                let (holder, parent) = found.unzip();
+                let contents = Contents::of(&checkpoint, parent.as_ref())?;
+                fault::step("export.checked")?;
                 let named =
-                    parent.as_ref().and_then(|parent| Some((parent.record.name.clone(), parent.key()?)));
+                    holder.as_ref().and_then(|parent| Some((parent.record.name.clone(), parent.key()?)));
                 let header = Header {
                     template,
                     sandbox,
@@ -102,26 +98,42 @@ impl Services {
                     cpu_features: contents.vmm.cpu_features(),
                     contents,
                 };
-                Ok(Export { header, draft, parent })
+                Ok(Export {
+                    header,
+                    checkpoint,
+                    parent,
+                    _holders: holder.into_iter().chain([source]).collect(),
+                })
             })
             .await
         })
         .await
     }
 
-    /// The built template that a copy has most in common with.
-    fn parent_of(&self, copy: &Template, origin: Option<&str>) -> anyhow::Result<Arc<Template>> {
-        let shares = |file, other: &Template| is_shared(file, &copy.vm_dir(), &other.vm_dir());
+    /// The built template that a copy has most in common with. This blocks.
+    fn parent_of(
+        &self,
+        copy: &Template,
+        own: &Checkpoint,
+        origin: Option<&str>,
+    ) -> anyhow::Result<(Arc<Template>, Checkpoint)> {
         let fits = |other: &Arc<Template>| {
-            other.record.profile.shape == copy.record.profile.shape
-                && shares(VmDir::root, other)
-                && other.key().is_some()
+            other.record.profile.shape == copy.record.profile.shape && other.key().is_some()
         };
-        let likeness = |other: &Arc<Template>| {
-            (shares(VmDir::base, other), shares(VmDir::boot, other), origin == Some(&other.record.name))
+        let others = self
+            .templates
+            .store
+            .list()
+            .into_iter()
+            .filter(fits)
+            .filter_map(|other| Some((other.clone(), other.checkpoint().ok()?)));
+        let likeness = |(other, theirs): &(Arc<Template>, Checkpoint)| {
+            (
+                [Part::Memory, Part::Disk, Part::Boot].map(|part| own.shares(theirs, part)),
+                origin == Some(&other.record.name),
+            )
         };
-        let found = self.templates.store.list().into_iter().filter(fits).max_by_key(likeness);
-        found.ok_or_else(|| {
+        others.filter(|(_, theirs)| own.shares(theirs, Part::Root)).max_by_key(likeness).ok_or_else(|| {
             Code::TemplateNotFound
                 .error("the template that it came from is gone, so it cannot be exported thin")
         })
@@ -163,7 +175,9 @@ impl Services {
             let found = self.templates.store.list().into_iter().find(|found| found.key().as_ref() == Some(&key));
             found.ok_or_else(|| Code::TemplateNotFound.error(format!("the archive is thin; export the template {name:.140?} where it was made, and import that first")))
         });
-        let parent = parent.transpose()?;
+        let holder = parent.transpose()?;
+        let parent = holder.clone();
+        let parent = blocking(move || parent.map(|parent| parent.checkpoint()).transpose()).await?;
         let shape = Blueprint {
             vcpus: profile.shape.vcpus,
             memory: profile.shape.memory,
@@ -186,22 +200,20 @@ impl Services {
         });
         let checked =
             record.profile.check().and_then(|()| sandbox.iter().try_for_each(|(record, _)| record.check()));
-        let checked = checked
-            .and_then(|()| contents.check(shape, parent.as_ref().map(|parent| parent.vm_dir()).as_ref()));
+        let checked = checked.and_then(|()| contents.check(shape, parent.as_ref()));
         checked.map_err(|error| refusal(format!("{error:#}")))?;
 
-        // A thin archive's memory is written twice.
-        let copies =
-            parent.as_ref().map_or(0, |parent| parent.vm_dir().copy_cost() + record.profile.shape.memory.0);
-        let space = self.sandboxes.scheduler.hold_disk(contents.data_bytes + copies)?;
+        // What a thin archive holds is written twice.
+        let space =
+            self.sandboxes.scheduler.hold_disk(contents.data_bytes * if parent.is_some() { 2 } else { 1 })?;
         let (draft, threshold) = (self.templates.draft(record).await?, self.config.snapshots.merge_threshold);
         let draft = blocking(move || {
-            let (vm_dir, _space) = (draft.0.vm_dir(), space);
-            parent.iter().try_for_each(|parent| torpor_snapshot::verify_in_full(&parent.vm_dir()))?;
-            contents.unpack(rest, &vm_dir, parent.as_ref().map(|parent| parent.vm_dir()).as_ref())?;
-            torpor_snapshot::prepare(&vm_dir, &proven, threshold)?;
-            vm_dir.sync_snapshot()?;
-            anyhow::Ok(draft)
+            let (vm_dir, _held) = (draft.0.vm_dir(), (space, holder));
+            parent.iter().try_for_each(|parent| parent.verify(Depth::Full))?;
+            let mut checkpoint = contents.unpack(rest, &vm_dir, parent.as_ref(), threshold)?;
+            checkpoint.commit()?;
+            checkpoint.merge_now(&proven, threshold)?;
+            vm_dir.sweep().map(|()| draft)
         })
         .await?;
         let Some((record, is_paused)) = sandbox else {

@@ -52,9 +52,9 @@ impl Services {
                 .for_each(|(_, old)| old.sandboxes.push(handle.id.clone()));
         }
         for template in self.templates.store.list() {
-            let release = torpor_snapshot::saved_by(&template.vm_dir());
+            let release = template.vm_dir().saved_by();
             is_whole &= release.is_ok();
-            let Ok(release) = release else { continue };
+            let Ok(Some(release)) = release else { continue };
             all.iter_mut()
                 .filter(|(old, _)| old.restores(&release))
                 .for_each(|(_, old)| old.templates.push(template.record.name.clone()));

@@ -80,11 +80,11 @@ impl Services {
         Some(recorded)
     }
 
-    pub async fn template_sizes(&self, template: Arc<Template>) -> std::io::Result<Sizes> {
+    pub async fn template_sizes(&self, template: Arc<Template>) -> anyhow::Result<Sizes> {
         blocking(move || {
             Ok(Sizes {
                 exclusive_bytes: Some(Space::under(template.dir()).exclusive_bytes),
-                ..template.vm_dir().sizes()?
+                ..template.checkpoint()?.sizes()?
             })
         })
         .await

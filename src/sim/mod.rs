@@ -5,6 +5,7 @@
 //! that stands for the disk. Processes cannot be put in a snapshot, so they end with the stand-in.
 
 mod api;
+mod disk;
 mod guest;
 mod ram;
 mod session;
@@ -35,7 +36,7 @@ pub fn program(dialect: Dialect) -> io::Result<Program> {
 
 /// Lays out the `default` template's files. The stand-in boots no kernel and formats its own disk.
 pub fn default_payload(vm_dir: &VmDir) -> anyhow::Result<Payload> {
-    fs_err::File::create_new(vm_dir.disk())?;
+    fs_err::File::create_new(vm_dir.raw_disk())?;
     Ok(Payload { agent: true, ..Payload::default() })
 }
 

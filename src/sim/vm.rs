@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{Seek, Write},
+    io::Write,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -14,6 +14,7 @@ use torpor_common::files;
 use torpor_vmm::{CONFIG_FILE, Dialect, MEMORY_FILE, STATE_FILE, SnapshotType, VmState};
 
 use super::{
+    disk,
     guest::{FILES, Guest},
     ram::Ram,
 };
@@ -49,6 +50,7 @@ struct Disk {
     path: PathBuf,
     #[serde(default)]
     readonly: bool,
+    image_type: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -81,7 +83,9 @@ pub struct Vm {
     ram: Arc<Ram>,
     guest: Guest,
     /// Locked, as the real VMM locks it.
-    disk: Option<File>,
+    disk: Option<disk::Disk>,
+    /// How much of it the archive takes.
+    disk_bytes: u64,
     read_bytes: u64,
     write_bytes: u64,
 }
@@ -120,10 +124,13 @@ impl Vm {
     fn assemble(config: Config, ram: Ram) -> anyhow::Result<Self> {
         let mut writable = None;
         for disk in config.disks.iter().flatten() {
-            let file = File::options().read(true).write(!disk.readonly).open(&disk.path);
+            let file =
+                disk::Disk::open(&disk.path, disk.image_type.as_deref() == Some("Qcow2"), !disk.readonly);
             let file = file.context("Cannot open disk path").context("Error from device manager")?;
             if !disk.readonly {
-                file.try_lock().context("Error locking disk images: Another instance likely holds a lock")?;
+                file.file
+                    .try_lock()
+                    .context("Error locking disk images: Another instance likely holds a lock")?;
                 writable = Some(file);
             }
         }
@@ -132,18 +139,18 @@ impl Vm {
             std::fs::create_dir(FILES)?;
         }
         let mut read_bytes = 0;
-        if let Some(disk) = &mut writable {
-            let mut archive = tar::Archive::new(&*disk);
+        if let Some(disk) = &writable {
+            let mut archive = tar::Archive::new(disk.stream());
             archive.set_preserve_permissions(true);
             archive.set_preserve_ownerships(nix::unistd::geteuid().is_root());
             archive.unpack(FILES)?;
-            read_bytes = disk.stream_position()?;
+            read_bytes = archive.into_inner().at;
         }
         let ram = Arc::new(ram);
         let [vsock, serial] =
             [&config.vsock, &config.serial].map(|device| device.as_ref()?.socket.as_deref());
         let guest = Guest::start(ram.clone(), vsock, serial).context("Error from device manager")?;
-        Ok(Self { config, ram, guest, disk: writable, read_bytes, write_bytes: 0 })
+        Ok(Self { config, ram, guest, disk: writable, disk_bytes: read_bytes, read_bytes, write_bytes: 0 })
     }
 
     pub fn state(&self) -> VmState {
@@ -172,21 +179,25 @@ impl Vm {
     }
 
     fn save_disk(&mut self) -> anyhow::Result<()> {
-        let Some(disk) = &mut self.disk else { return Ok(()) };
-        disk.rewind()?;
-        let mut archive = tar::Builder::new(std::io::BufWriter::new(&*disk));
+        let Some(disk) = &self.disk else { return Ok(()) };
+        let mut archive = tar::Builder::new(disk.stream());
         archive.follow_symlinks(false);
-        for entry in walkdir::WalkDir::new(FILES).min_depth(1) {
+        for entry in walkdir::WalkDir::new(FILES).min_depth(1).sort_by_file_name() {
             let entry = entry?;
             let kind = entry.file_type();
             if kind.is_file() || kind.is_dir() || kind.is_symlink() {
                 archive.append_path_with_name(entry.path(), entry.path().strip_prefix(FILES)?)?;
             }
         }
-        archive.into_inner()?.flush()?;
-        let len = disk.stream_position()?;
-        self.write_bytes += len;
-        Ok(disk.set_len(len)?)
+        let mut stream = archive.into_inner()?;
+        stream.flush()?;
+        let before = std::mem::replace(&mut self.disk_bytes, stream.at);
+        self.write_bytes += stream.at;
+        std::io::copy(
+            &mut std::io::Read::take(std::io::repeat(0), before.saturating_sub(stream.at)),
+            &mut stream,
+        )?;
+        Ok(stream.flush()?)
     }
 
     /// Writes the three files in the real order, and like the real VMM never overwrites one.

@@ -4,9 +4,8 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::io::AsyncReadExt;
-use torpor_snapshot::{Facts, Sums, VmDir};
+use torpor_snapshot::{Captured, Checkpoint, Facts, Part, Purpose};
 use torpor_system::{
-    blocking,
     error::{Code, blame_full_disk},
     fault,
     id::Id,
@@ -39,8 +38,6 @@ pub struct Payload {
     pub root_key: Option<String>,
     /// What the build leaves out.
     pub notes: Vec<String>,
-    /// Of the files that it shares with another VM.
-    pub sums: Sums,
 }
 
 /// What is known once a guest has booted.
@@ -61,49 +58,44 @@ impl Booted {
     }
 }
 
-/// Leaves a durable snapshot in `vm_dir`, which holds the disks already.
+/// Boots the disks of a checkpoint that has no guest yet, and gives a checkpoint of that guest. It is not stored.
 pub async fn boot(
     binaries: &Binaries,
-    vm_dir: &VmDir,
+    disks: Checkpoint,
     shape: Shape,
     payload: Payload,
     patience: Duration,
     progress: &Progress,
-) -> anyhow::Result<Booted> {
+) -> anyhow::Result<(Checkpoint, Booted)> {
     let proven = binaries.proven().await?;
-    if vm_dir.disk().exists() && !proven.vmm.drains_disks() {
+    let vm_dir = disks.dir.clone();
+    if vm_dir.raw_disk().exists() && !proven.vmm.drains_disks() {
         return Err(Code::VmmUnavailable.error(format!(
             "{} may lose a write to a disk at a pause; a template with a root needs v53 or later",
             proven.vmm
         )));
-    }
-    if payload.agent && !vm_dir.boot().exists() {
-        tokio::task::block_in_place(|| payload.keep(vm_dir))?;
     }
     let mut cell = binaries.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
     let network = payload.network == Network::Outbound;
     if network {
         cell.wire(payload.network).await?;
     }
-    let root_size = fs_err::metadata(vm_dir.root()).ok().map(|found| Size(found.len()));
-    let inside = VmDir::from_inside();
+    let root_size = disks.file(Part::Root).map(fs_err::metadata).transpose()?.map(|found| Size(found.len()));
     let mut blueprint = Blueprint {
         vcpus: shape.vcpus,
         memory: shape.memory,
         kernel: payload.kernel.into(),
         initramfs: payload.initramfs.map(Into::into),
         cmdline: payload.cmdline,
-        root: vm_dir.root().exists().then(|| inside.root()),
         // The guest keeps 64 bytes for each page that it can map, and must be able to spare them.
         mapped_root: root_size.filter(|root| proven.vmm.maps_roots() && root.0 / 64 <= shape.memory.0 / 4),
-        disk: vm_dir.disk().exists().then(|| inside.disk()),
         agent: payload.agent,
         network,
         core_scheduling: binaries.starter.jail.core_scheduling(),
         ..Blueprint::default()
     };
     progress("booting");
-    let site = vm_dir.prepare_boot(&cell, &mut blueprint)?;
+    let site = disks.prepare_boot(&cell, &mut blueprint)?;
     let vmm = binaries.starter.to_boot(&site, &proven.vmm, &blueprint).await?;
     let saved = async {
         vmm.boot(&blueprint).await.context(Code::VmmFailed.with("cannot boot the kernel"))?;
@@ -133,12 +125,13 @@ pub async fn boot(
             greeting.savings.is_some() && defaults.user.is_none() && setup::has_e2b_user(&guest).await;
         progress("saving the snapshot");
         let flushed = if payload.agent { Some(guest.flush(&greeting.abilities).await?) } else { None };
-        let facts = Facts { nonces, is_flushed: flushed.is_some(), sums: payload.sums, is_urgent: false };
-        let mut captured = torpor_snapshot::capture_base(&vmm, vm_dir, facts).await?;
-        blocking(move || captured.seal(torpor_snapshot::Unsynced::All)).await?;
+        let facts = Facts { nonces, is_flushed: flushed.is_some(), ..Facts::default() };
+        vmm.pause().await?;
+        let Captured { checkpoint, .. } =
+            torpor_snapshot::capture(&vmm, &proven, disks, shape.memory, Purpose::Template, facts).await?;
         // The stand-in runs no guest.
         let cpu_features = if binaries.caveat().is_none() { proven.vmm.cpu_features() } else { Vec::new() };
-        Ok(Booted { defaults, greeting, cpu_features, has_e2b_user })
+        Ok((checkpoint, Booted { defaults, greeting, cpu_features, has_e2b_user }))
     };
     let saved = tokio::select! {
         saved = saved => saved,

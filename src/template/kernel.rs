@@ -10,7 +10,6 @@ use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use torpor_protocol::Env;
 use torpor_snapshot::VmDir;
-use torpor_system::version::Version;
 
 use super::{Defaults, Payload, initramfs};
 
@@ -25,25 +24,26 @@ struct Settings {
 }
 
 impl Payload {
-    pub(super) fn keep(&self, vm_dir: &VmDir) -> io::Result<()> {
+    /// Puts it where a new template is to find it.
+    pub fn keep(&self, vm_dir: &VmDir) -> io::Result<()> {
         let settings = Settings { format: 1, cmdline: self.cmdline.clone(), env: self.defaults.env.clone() };
         let parts =
             [&serde_json::to_vec(&settings)?, &self.kernel, self.initramfs.as_deref().unwrap_or_default()];
-        let mut archive = tar::Builder::new(fs::File::create_new(vm_dir.boot())?);
+        let mut archive = tar::Builder::new(fs::File::create_new(vm_dir.new_boot())?);
         for (name, bytes) in NAMES.into_iter().zip(parts) {
             let mut header = tar::Header::new_gnu();
             header.set_size(bytes.len() as u64);
             header.set_mode(0o644);
             archive.append_data(&mut header, name, bytes)?;
         }
-        Version::random().put_on(&archive.into_inner()?).map(drop)
+        archive.finish()
     }
 
     /// It has `guest_agent` in place of the one that was kept, and runs none of the set-up commands again.
-    pub fn kept_in(vm_dir: &VmDir, guest_agent: &Path) -> anyhow::Result<Self> {
+    pub fn kept_in(path: &Path, guest_agent: &Path) -> anyhow::Result<Self> {
         let read = || {
             let (mut archive, mut parts) =
-                (tar::Archive::new(fs::File::open(vm_dir.boot())?), NAMES.map(|_| Vec::new()));
+                (tar::Archive::new(fs::File::open(path)?), NAMES.map(|_| Vec::new()));
             for (entry, part) in archive.entries()?.raw(true).zip(&mut parts) {
                 entry?.read_to_end(part)?;
             }

@@ -122,7 +122,7 @@ impl Recipe {
         let Made { defaults, entry_point, key, mut notes } =
             Maker { vm_dir, modules: modules.as_ref(), store, progress }.make(source)?;
         progress("formatting the disk");
-        ext4::make_writable(&vm_dir.disk(), self.disk)?;
+        ext4::make_writable(&vm_dir.raw_disk(), self.disk)?;
 
         let mut setup = Vec::new();
         match (shlex::try_join(entry_point.iter().map(String::as_str))?, self.entrypoint) {

@@ -15,7 +15,7 @@ use torpor_vmm::{jail::Cell, run_confined};
 /// Replays the journal and mends the file system. A disk that an earlier release made is given a journal.
 pub async fn repair(cell: &Cell, vm_dir: &VmDir, patience: Duration) -> anyhow::Result<()> {
     let run = async |name, options: &[&str]| {
-        let arguments = options.iter().map(Into::into).chain([VmDir::from_inside().disk().into()]);
+        let arguments = options.iter().map(Into::into).chain([VmDir::from_inside().raw_disk().into()]);
         run_confined(&vm_dir.site(cell), find_tool(name, "e2fsprogs")?, arguments.collect(), patience).await
     };
     // The two lowest bits of its status say that it has mended something.

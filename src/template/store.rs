@@ -16,10 +16,11 @@ use std::{
 use anyhow::Context;
 use torpor_common::{in_full, lock};
 use torpor_snapshot::{
-    VmDir,
+    Checkpoint, Part, VmDir,
     fsck::{Findings, Kind},
 };
 use torpor_system::{
+    durable,
     entry::Entry,
     error::{Code, Coded, warn},
     fault,
@@ -56,6 +57,11 @@ impl Template {
 
     pub fn vm_dir(&self) -> VmDir {
         vm_dir_of(&self.entry)
+    }
+
+    /// This blocks.
+    pub fn checkpoint(&self) -> anyhow::Result<Checkpoint> {
+        self.vm_dir().open()
     }
 
     /// Tells a built template from any other, on any host.
@@ -122,7 +128,12 @@ impl Store {
             }
         }
         for template in by_name.values() {
-            warn(template.vm_dir().restore_holes(), "cannot make a template's disk sparse again");
+            torpor_system::ask_for_time();
+            let opened = template.vm_dir().recover().and_then(|()| template.checkpoint());
+            let swept = opened
+                .and_then(|checkpoint| checkpoint.restore_holes())
+                .and_then(|()| template.vm_dir().sweep());
+            warn(swept, &format!("cannot open the template {}", template.record.name));
         }
         Ok(Self { dir, by_name: by_name.into(), nameless: nameless.into(), naming: Mutex::default() })
     }
@@ -154,14 +165,18 @@ impl Store {
         })
     }
 
-    /// A template whose root has this key, and is still as it was built.
-    pub fn with_root(&self, key: &str) -> Option<Arc<Template>> {
-        self.list().into_iter().filter(|template| template.record.root_key.as_deref() == Some(key)).find(
-            |template| {
-                let mut findings = Findings::default();
-                fsck::check(&template.entry, &mut findings).is_some() && !findings.has(Kind::Damaged)
-            },
-        )
+    /// The name and the root of a template whose root has this key, and is still as it was built.
+    pub fn with_root(&self, key: &str) -> Option<(String, PathBuf)> {
+        let is_sound = |template: &Arc<Template>| {
+            let mut findings = Findings::default();
+            fsck::check(&template.entry, &mut findings).is_some() && !findings.has(Kind::Damaged)
+        };
+        let found = self
+            .list()
+            .into_iter()
+            .filter(|template| template.record.root_key.as_deref() == Some(key))
+            .find(is_sound)?;
+        Some((found.record.name.clone(), found.checkpoint().ok()?.file(Part::Root)?))
     }
 
     pub fn check_vacant(&self, name: &str) -> anyhow::Result<()> {
@@ -184,13 +199,14 @@ impl Store {
         Ok(draft)
     }
 
-    /// Gives a draft, whose snapshot directory is durable already, its name.
+    /// Gives a draft, whose checkpoint is committed already, its name.
     pub fn publish(&self, Draft(template): Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
         // A build can spare the time to read its files again. A snapshot cannot.
         if template.record.sandbox.is_none() {
             fsck::take_digests(&template.entry)?;
         }
-        template.vm_dir().sync_root_and_entry()?;
+        durable::sync_parent(&template.vm_dir().manifest())?;
+        template.entry.sync()?;
         fault::step("template.synced")?;
         let _naming = lock(&self.naming);
         if !replace {

@@ -124,7 +124,7 @@ fn a_full_disk_refuses_early_and_a_failed_pause_loses_nothing() {
     let (sandbox, pages) = (host.create(), 4096..8192);
     sandbox.probe().write(pages.clone(), 3);
 
-    let ballast = disk.path().join("ballast");
+    let (before, ballast) = (names(&sandbox.dir().join("vm")), disk.path().join("ballast"));
     std::io::copy(&mut std::io::repeat(1), &mut fs::File::create(&ballast).unwrap()).unwrap_err();
     let full = ballast.metadata().unwrap().len();
     for free in [0, 4096, 8192, 1 << 20] {
@@ -133,7 +133,7 @@ fn a_full_disk_refuses_early_and_a_failed_pause_loses_nothing() {
         sandbox.post("/fork", json!({})).refused(507, "no_disk_space", "disk space");
         sandbox.post("/pause", json!({})).refused(507, "no_disk_space", "No space left");
         assert_eq!(sandbox.state(), "running");
-        assert_eq!(names(&sandbox.dir().join("vm/snapshot")), ["base.mem"]);
+        assert_eq!(names(&sandbox.dir().join("vm")), before);
     }
     fs::remove_file(ballast).unwrap();
     sandbox.pause();

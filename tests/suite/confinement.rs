@@ -49,7 +49,7 @@ fn a_vmm_has_its_own_user_and_reaches_only_its_own_files(tier: Tier) {
     let is_vcpu = |name: &str| name == "vcpu0" || name.contains("CPU");
     assert_eq!(threads.find(|thread| is_vcpu(&thread.name)).unwrap().seccomp, Some(2));
 
-    let base = fs::canonicalize(sandbox.dir().join("vm/snapshot/base.mem")).unwrap();
+    let base = fs::canonicalize(sandbox.stored().base()).unwrap();
     for open in process.fd().unwrap().flatten() {
         let is_base = fs::read_link(format!("/proc/{vmm}/fd/{}", open.fd)).is_ok_and(|file| file == base);
         assert!(!is_base || !open.mode().contains(procfs::process::FDPermissions::WRITE));
@@ -62,8 +62,9 @@ fn a_vmm_has_its_own_user_and_reaches_only_its_own_files(tier: Tier) {
         format!("cat /proc/{}/maps", other.pid()),
         format!("kill -0 {}", other.pid()),
         format!("test -w {}", host.socket.display()),
-        "test -w ../snapshot/base.mem".into(),
-        "test -w ../snapshot".into(),
+        format!("test -w ../{}", crate::fixture::name_of(&base)),
+        "test -w ..".into(),
+        "test -w ../manifest.json".into(),
         "test -w ../machine.json".into(),
         "test -w /tmp".into(),
         "mv inbox other || mv config.json other".into(),

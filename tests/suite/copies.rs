@@ -1,22 +1,13 @@
-//! Copies of a store that is in use, and of a disk that is.
+//! Copies of the state directory.
 
 use std::{fs, process::Command};
 
 use nix::sys::signal::SIGTERM;
 use serde_json::json;
 
-use crate::{
-    fixture::{Host, Tier, expected_hash, stdout, until},
-    limits::{begin, reply},
-};
+use crate::fixture::{Host, Tier, expected_hash, stdout};
 
 tiers!(stand_in, qemu, real: [a_second_rsync_brings_every_change_and_a_stale_file_is_refused]);
-
-mod linux {
-    use super::*;
-
-    tiers!(qemu, real: [a_live_forks_disk_is_copied_while_the_guest_runs]);
-}
 
 fn a_second_rsync_brings_every_change_and_a_stale_file_is_refused(tier: Tier) {
     let (host, copy) =
@@ -35,59 +26,28 @@ fn a_second_rsync_brings_every_change_and_a_stale_file_is_refused(tier: Tier) {
     };
     let sandbox = host.create();
     let in_copy = copy.sandbox(&sandbox.get(""));
-    // Two layers, a merge, and two pauses into the sandbox's own base, each maybe within a second of the last.
+    // Two layers, a merge, and two more layers, each maybe within a second of the last.
     for (seed, count) in (1..).zip([8, 8, 1024, 8, 8]) {
         let pages = 4096..4096 + count;
         sandbox.probe().write(pages.clone(), seed);
         sandbox.pause_and_settle();
         if count > 8 {
-            rsync(&["--exclude", "base.mem"]);
+            rsync(&["--exclude", "*.mem"]);
             assert_eq!(copy.fsck(&[]).0, 4, "the base is from before the merge");
         }
         rsync(&[]);
         stdout(Command::new("diff").arg("-r").args([&host.state, &copy.state]).output().unwrap());
         assert_eq!(copy.fsck(&[]), (0, vec![]));
     }
-    sandbox.probe().write(4096..4104, 9);
+    sandbox.probe().write(4096..5120, 9);
     sandbox.pause_and_settle();
-    rsync(&["--exclude", "base.mem"]);
+    rsync(&["--exclude", "*.mem"]);
     copy.start();
-    in_copy.post("/resume", json!({})).refused(500, "snapshot_damaged", "base.mem");
+    in_copy.post("/resume", json!({})).refused(500, "snapshot_damaged", ".mem");
     copy.stop(SIGTERM);
     rsync(&[]);
     copy.start();
     assert_eq!(in_copy.probe().hash(4096..4104), expected_hash(4096..4104, |_| 9));
-}
-
-fn a_live_forks_disk_is_copied_while_the_guest_runs(tier: Tier) {
-    let host = Host::on(tier, "");
-    let sandbox = host.create();
-    sandbox.run("seq 500000 >early; seq 9 >changed; sync");
-    let mut writer = host.command(&[
-        "exec",
-        "-i",
-        &sandbox.id,
-        "echo; read; seq 700000 >late; seq 5 >changed; rm early; sync; echo",
-    ]);
-    let mut writer =
-        writer.stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::piped()).spawn().unwrap();
-    let mut lines = std::io::BufRead::lines(std::io::BufReader::new(writer.stdout.take().unwrap()));
-    lines.next().unwrap().unwrap();
-
-    let order = host.inject("hold", "snapshot.disk_copied");
-    host.steps();
-    let fork = begin(&host, &format!("POST {}", sandbox.route("/fork")), "");
-    until("the disk is copied", || host.arrivals("snapshot.disk_copied") == 1);
-    drop(writer.stdin.take());
-    lines.next().unwrap().unwrap();
-    assert!(writer.wait().unwrap().success());
-    fs::remove_file(order).unwrap();
-
-    let fork = host.sandbox(&reply(fork).expect(201)[0]);
-    let check =
-        "echo 3 >/proc/sys/vm/drop_caches; seq 700000 | cmp - late && cat changed | wc -l && ls early";
-    let found = fork.exec(json!({ "command": check }));
-    assert_eq!((&found["stdout"], &found["exit_code"]), (&json!("5\n"), &json!(2)));
 }
 
 #[test]
@@ -107,6 +67,7 @@ fn a_state_directory_may_be_moved_or_copied() {
         r#"rsync -aHS "$0/" "$1""#,
         r#"mkdir "$1" && tar -C "$0" -cS . | tar -C "$1" -x"#,
         r#"rsync -a "$0/" "$1""#,
+        r#"cp -r --sparse=never "$0" "$1""#,
     ];
     for (index, script) in scripts.into_iter().enumerate() {
         let fresh = host.create_with(json!({ "template": "warm" })).get("");
@@ -134,7 +95,7 @@ fn a_state_directory_may_be_moved_or_copied() {
 }
 
 #[test]
-fn a_copy_leaves_the_original_its_vmms_and_one_without_times_says_so() {
+fn a_copy_leaves_the_original_its_vmms() {
     let original = Host::plain();
     let (running, paused) = (original.create(), original.create());
     paused.pause_and_settle();
@@ -143,8 +104,7 @@ fn a_copy_leaves_the_original_its_vmms_and_one_without_times_says_so() {
     copy.fsck(&["--remove-orphans"]);
     copy.start();
     copy.sandbox(&running.get("")).becomes("failed");
-    let resumed = copy.sandbox(&paused.get("")).post("/resume", json!({}));
-    resumed.refused(500, "snapshot_damaged", "copied without its modification time");
+    assert_eq!(copy.sandbox(&paused.get("")).run("echo whole"), "whole");
     drop(copy);
     assert_eq!(running.run("echo alive"), "alive");
 }

@@ -7,9 +7,20 @@ use std::collections::BTreeSet;
 use nix::sys::signal::{SIGKILL, SIGUSR1};
 use serde_json::{Value, json};
 
-use crate::fixture::{Host, Sandbox, Tier, request, setting, signal, until};
+use crate::fixture::{Host, Sandbox, Tier, names, request, setting, signal, until};
 
-tiers!([create, pause, pause_into_its_own_base, resume, snapshot, fork, rollback, kill, shutdown]);
+tiers!([
+    create,
+    pause,
+    pause_into_its_own_base,
+    resume,
+    snapshot,
+    fork,
+    rollback,
+    rollback_to_the_last_pause,
+    kill,
+    shutdown
+]);
 
 mod layered {
     use super::*;
@@ -29,11 +40,22 @@ struct Trial {
     owns_base: bool,
     /// Whether every capture is followed by a merge. If not, layers pile up.
     merges: bool,
+    /// Whether the stand-in's guest has written so much of its RAM that a capture makes a new base.
+    rewrites: bool,
 }
 
 impl Trial {
     fn post(path: &'static str, from: &'static [&'static str]) -> Self {
-        Self { method: "POST", path, body: json!({}), from, to: None, owns_base: false, merges: true }
+        Self {
+            method: "POST",
+            path,
+            body: json!({}),
+            from,
+            to: None,
+            owns_base: false,
+            merges: true,
+            rewrites: false,
+        }
     }
 
     fn run(&self, tier: Tier) {
@@ -45,7 +67,10 @@ impl Trial {
         origin.kill();
         for state in self.from {
             let steps = self.once(&host, state, None);
-            assert!(!steps.is_empty() && (!self.owns_base || steps.contains("capture.base_half_written")));
+            assert!(
+                !steps.is_empty()
+                    && (!self.owns_base || self.to != Some("paused") || steps.contains("compact.folding"))
+            );
             for (verb, step) in faults(&host, &steps) {
                 eprintln!("{verb} at {step}, from {state}");
                 self.once(&host, state, Some((verb, step)));
@@ -60,6 +85,9 @@ impl Trial {
             sandbox.pause_and_settle();
         }
         sandbox.run("echo new >mark");
+        if self.rewrites {
+            sandbox.probe().write(4096..6144, 1);
+        }
         if state == "paused" {
             sandbox.pause_and_settle();
         }
@@ -72,8 +100,8 @@ impl Trial {
         until("the step is reached", || order.as_ref().is_none_or(|order| !order.exists()));
         match fault {
             Some(("crash", _)) => restart_undamaged(host),
-            // This waits for whatever the owner does after replying.
-            _ => drop(host.send("PUT", &sandbox.route("/idle"), r#"{"idle_ttl_s":0}"#)),
+            _ if self.method == "DELETE" => {}
+            _ => sandbox.settle(),
         }
         let steps = host.steps().into_iter().collect();
         assert!(fault.is_some() || succeeded == Some(true));
@@ -86,8 +114,10 @@ impl Trial {
         let host = sandbox.host;
         host.sandboxes().iter().for_each(|listed| until("it is adopted", || listed.state() != "resuming"));
         host.assert_no_leaks();
-        for draft in ["vm/pages.draft", "vm/merge.draft"] {
-            assert!(!sandbox.dir().join(draft).exists(), "{draft}");
+        if self.method != "DELETE" {
+            sandbox.settle();
+            let is_left_over = |name: &&String| name.ends_with(".draft") || name.ends_with(".next");
+            assert_eq!(names(&sandbox.dir().join("vm")).iter().find(is_left_over), None);
         }
         let (listed, templates) = (host.sandboxes(), host.get("/v1/templates"));
         let extra: Vec<_> = templates
@@ -165,6 +195,12 @@ fn pause_into_its_own_base(tier: Tier) {
     Trial { to: Some("paused"), owns_base: true, ..Trial::post("@/pause", &["running"]) }.run(tier);
 }
 
+#[test]
+fn pause_into_a_new_base() {
+    Trial { to: Some("paused"), rewrites: true, ..Trial::post("@/pause", &["running"]) }
+        .run(Tier::stand_in());
+}
+
 fn resume(tier: Tier) {
     Trial { to: Some("running"), ..Trial::post("@/resume", &["paused"]) }.run(tier);
 }
@@ -191,6 +227,10 @@ fn fork(tier: Tier) {
 
 fn rollback(tier: Tier) {
     Trial { body: json!({ "snapshot": "old" }), ..Trial::post("@/rollback", &["running"]) }.run(tier);
+}
+
+fn rollback_to_the_last_pause(tier: Tier) {
+    Trial { owns_base: true, ..Trial::post("@/rollback", &["running"]) }.run(tier);
 }
 
 fn kill(tier: Tier) {

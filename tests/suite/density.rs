@@ -69,11 +69,7 @@ fn no_step_makes_a_sandbox_stop_sharing_a_large_base(tier: Tier) {
             "{held} bytes for {changed} MiB"
         );
     }
-    assert_eq!(
-        sandbox.dir().join("vm/snapshot/base.mem").metadata().unwrap().nlink(),
-        1,
-        "in the end it has its own"
-    );
+    assert_eq!(sandbox.stored().base().metadata().unwrap().nlink(), 1, "in the end it has its own");
 }
 
 fn a_running_sandbox_shares_one_base_with_its_snapshots_and_forks(tier: Tier) {
@@ -82,7 +78,7 @@ fn a_running_sandbox_shares_one_base_with_its_snapshots_and_forks(tier: Tier) {
     sandbox.probe().write(pages.clone(), 1);
     let snapshots = [sandbox.snapshot(), sandbox.snapshot()];
     let mut all = sandbox.fork(2);
-    // It now runs on a base that is no longer its image's.
+    // It now runs on a base that is not its last capture's.
     sandbox.probe().write(4096..4100, 2);
     host.crash_and_restart();
     all.push(host.create_with(json!({ "template": snapshots[1] })));
@@ -106,7 +102,10 @@ fn cost_stays_flat_however_many_steps_there_are() {
         let first = random.u64(..2048 - 64);
         written += step(&sandbox, 4096 + first..4096 + first + 64, seed);
         seeds[usize::try_from(first).unwrap()..][..64].fill(seed);
-        assert!(sandbox.size("exclusive_bytes") < 11 * MIB && sandbox.layers().len() <= 32, "at step {seed}");
+        assert!(
+            sandbox.size("exclusive_bytes") < 11 * MIB && sandbox.stored().pages().len() <= 32,
+            "at step {seed}"
+        );
     }
     assert!(written < steps * 3 * 64 * 4096, "{written}");
     assert_eq!(
@@ -126,7 +125,7 @@ fn cached(path: &Path) -> u64 {
 }
 
 fn shared_files(sandbox: &Sandbox) -> [PathBuf; 2] {
-    ["vm/root.img", "vm/snapshot/base.mem"].map(|name| sandbox.dir().join(name))
+    [sandbox.stored().root(), sandbox.stored().base()]
 }
 
 fn print_host_ram(sandbox: &Sandbox) {
@@ -135,12 +134,7 @@ fn print_host_ram(sandbox: &Sandbox) {
     let status = vmm.unwrap().status().unwrap();
     let figures = [
         (status.rssanon.unwrap() + status.vmpte.unwrap()) * 1024,
-        sandbox
-            .layers()
-            .iter()
-            .chain([&sandbox.dir().join("vm/snapshot/disk.img")])
-            .map(|path| cached(path))
-            .sum(),
+        sandbox.stored().pages().iter().chain(&sandbox.stored().disks()[1..]).map(|path| cached(path)).sum(),
         shared_files(sandbox).iter().map(|path| cached(path)).sum(),
     ];
     let figures = figures.map(|bytes| bytes as f64 / MIB as f64);
@@ -174,7 +168,7 @@ fn an_episode_and_its_copies_stay_small(tier: Tier) {
     host.crash_and_restart();
     host.has_packed(&sandbox, 1);
     let packed = sandbox.size("exclusive_bytes");
-    written += sandbox.layers().iter().map(|layer| layer.metadata().unwrap().len()).sum::<u64>();
+    written += sandbox.stored().pages().iter().map(|layer| layer.metadata().unwrap().len()).sum::<u64>();
     let figures = [written, held, packed, added, each].map(|bytes| bytes as f64 / MIB as f64);
     eprintln!("MiB written, held, held once packed, added by a snapshot and by each fork: {figures:.1?}");
     assert!(figures.iter().zip([70.0, 35.0, 12.0, 35.0, 8.0]).all(|(figure, most)| *figure <= most));

@@ -54,9 +54,9 @@ fn a_damaged_snapshot_is_refused_by_name_and_works_once_mended(tier: Tier) {
     let host = Host::on(tier, "");
     let sandbox = host.create();
     sandbox.run("echo kept >file");
-    let (dir, hidden) = (sandbox.pause_and_settle(), host.path("hidden"));
-    let files = names(&dir);
-    assert_eq!(files.len(), if host.tier.is_cube { 5 } else { 6 });
+    let (dir, hidden) = (sandbox.pause_and_settle().dir, host.path("hidden"));
+    let files = Vec::from_iter(names(&dir).into_iter().filter(|name| name != "machine.json"));
+    assert!(files.len() >= 5, "{files:?}");
     for name in &files {
         let path = dir.join(name);
         let len = path.metadata().unwrap().len();
@@ -64,7 +64,8 @@ fn a_damaged_snapshot_is_refused_by_name_and_works_once_mended(tier: Tier) {
         // Missing, cut short, and of the right length with the wrong contents.
         for replacement in [None, Some(len / 2), Some(len)] {
             if let Some(len) = replacement {
-                fs::File::create(&path).unwrap().set_len(len).unwrap();
+                std::os::unix::fs::FileExt::write_all_at(&fs::File::create(&path).unwrap(), b"x", len - 1)
+                    .unwrap();
             }
             sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", name);
             assert_eq!(sandbox.state(), "paused");
@@ -224,8 +225,8 @@ fn a_damaged_template_is_refused_by_name_and_can_be_removed() {
     let id = sandbox.post("/snapshots", json!({ "name": "warm" })).expect(201)["id"].clone();
     let (dir, hidden) = (host.template_dir("warm"), host.path("hidden"));
     sandbox.run("echo newer >file");
-    for name in names(&dir.join("vm/snapshot")) {
-        let path = dir.join("vm/snapshot").join(&name);
+    for name in names(&dir.join("vm")) {
+        let path = dir.join("vm").join(&name);
         fs::rename(&path, &hidden).unwrap();
         for is_missing in [true, false] {
             if !is_missing {
@@ -253,7 +254,7 @@ fn a_damaged_template_is_refused_by_name_and_can_be_removed() {
 
 #[test]
 fn a_pause_that_times_out_leaves_a_sandbox_that_answers() {
-    let host = Host::configured("timeouts.vmm_call = '1s'");
+    let host = Host::configured("timeouts.vmm_call = '1s'\ntimeouts.guest = '3s'");
     let sandbox = host.create();
     let pid = sandbox.pid();
     signal(pid, SIGSTOP);
@@ -268,16 +269,15 @@ fn one_flipped_byte_in_a_layer_is_noticed() {
     let host = Host::plain();
     let sandbox = host.create();
     let snapshot = sandbox.snapshot();
-    sandbox.pause_and_settle();
-    let layer = sandbox.layers().remove(0);
+    let layer = sandbox.pause_and_settle().pages().remove(0);
     let whole = fs::read(&layer).unwrap();
     // In a page, in the table, and in the footer.
     for at in [1000, whole.len() - 30, whole.len() - 18] {
         rot(&layer, at as u64, &[!whole[at]]);
-        let words = format!("{} has been altered", layer.file_name().unwrap().display());
-        sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", &words);
-        sandbox.post("/rollback", json!({ "snapshot": snapshot })).refused(500, "snapshot_damaged", &words);
-        host.post("/v1/sandboxes", json!({ "template": snapshot })).refused(500, "snapshot_damaged", &words);
+        let words = ".pages has been altered";
+        sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", words);
+        sandbox.post("/rollback", json!({ "snapshot": snapshot })).refused(500, "snapshot_damaged", words);
+        host.post("/v1/sandboxes", json!({ "template": snapshot })).refused(500, "snapshot_damaged", words);
         rot(&layer, at as u64, &whole[at..=at]);
     }
     sandbox.resume();
@@ -288,7 +288,7 @@ fn a_guest_that_has_lost_its_memory_is_failed() {
     let host = Host::configured("snapshots.merge_threshold = 0");
     let sandbox = host.create();
     // The stand-in keeps its nonce in the second page.
-    rot(&sandbox.pause_and_settle().join("base.mem"), 4096, &[0; 4096]);
+    rot(&sandbox.pause_and_settle().base(), 4096, &[0; 4096]);
     sandbox.post("/resume", json!({})).refused(409, "sandbox_failed", "does not remember");
     assert_eq!(sandbox.state(), "failed");
 }

@@ -12,7 +12,7 @@ use std::{
 use nix::sys::signal::{SIGKILL, SIGTERM};
 use serde_json::{Value, json};
 
-use crate::fixture::{Host, Tier, names, refused, request, stdout, until};
+use crate::fixture::{Host, Stored, Tier, names, refused, request, stdout, until};
 
 tiers!(stand_in, qemu, real: [a_vmm_that_no_sandbox_owns_is_ended_and_an_owned_one_is_not]);
 
@@ -112,7 +112,10 @@ fn a_vmm_that_no_sandbox_owns_is_ended_and_an_owned_one_is_not(tier: Tier) {
     let pids: Vec<_> =
         report["findings"].as_array().unwrap().iter().filter_map(|found| found["pid"].as_i64()).collect();
     assert_eq!((status, pids, host.processes().len()), (3, vec![stray.into()], 2));
-    assert_eq!(host.fsck(REMOVE), (0, vec![host.finding("removed", &paused.dir().join("vm/run")); 2]));
+    let (status, mut removed) = host.fsck(REMOVE);
+    // The checkpoint before the pause had that.
+    removed.retain(|found| !found.ends_with(".state"));
+    assert_eq!((status, removed), (0, vec![host.finding("removed", &paused.dir().join("vm/run")); 2]));
     assert_eq!((host.fsck(&[]), host.processes()), ((0, vec![]), vec![kept]));
     host.start();
     [owned, paused].iter().for_each(|sandbox| sandbox.resume());
@@ -125,8 +128,8 @@ fn what_a_crash_leaves_is_reported_and_then_removed() {
     host.post("/v1/templates", recipe.clone()).expect(201);
     for (step, method, path, body) in [
         ("create.started", "POST", "/v1/sandboxes", json!({})),
-        ("merge.drafted", "POST", "@/pause", json!({})),
-        ("capture.sealed", "POST", "@/snapshots", json!({})),
+        ("compact.written", "POST", "@/pause", json!({})),
+        ("capture.memory", "POST", "@/snapshots", json!({})),
         ("rollback.prepared", "POST", "@/rollback", json!({ "snapshot": "default" })),
         ("template.booted", "POST", "/v1/templates", recipe.clone()),
         ("template.committed", "POST", "/v1/templates", recipe),
@@ -163,8 +166,8 @@ fn damage_is_named_and_nothing_near_it_is_removed() {
     host.stop(SIGTERM);
 
     let mut damaged = [
-        cut.dir().join("vm/snapshot/disk.img"),
-        cut.dir().join("vm/snapshot/state.json"),
+        cut.stored().pages().remove(0),
+        cut.stored().state(),
         garbled.dir().join("record.json"),
         running.dir().join("vm/machine.json"),
         template.join("record.json"),
@@ -192,7 +195,7 @@ fn damage_is_named_and_nothing_near_it_is_removed() {
 #[test]
 fn a_template_that_rots_is_noticed_but_one_whose_holes_are_filled_is_whole() {
     let host = Host::plain();
-    let base = host.template_dir("default").join("vm/snapshot/base.mem");
+    let base = Stored::of(&host.template_dir("default")).base();
     rot(&base, 20 << 20, &[0; 10_000]);
     assert_eq!(host.fsck(&[]), (0, vec![]));
     rot(&base, 40 << 20, &[1]);
@@ -208,7 +211,7 @@ fn a_sandboxs_own_memory_that_rots_is_noticed_after_any_number_of_pauses() {
         sandbox.pause_and_settle();
         assert_eq!(host.fsck(&[]), (0, vec![]));
     }
-    let base = sandbox.dir().join("vm/snapshot/base.mem");
+    let base = sandbox.stored().base();
     rot(&base, 4097 * 4096, b"rotten");
     assert_eq!(host.fsck(&[]), (4, vec![host.finding("damaged", &base)]));
 }
@@ -235,7 +238,7 @@ fn a_record_that_still_parses_is_held_to_its_checksum_until_it_is_mended() {
 fn unknown_files_are_reported_and_kept() {
     let host = Host::plain();
     let sandbox = host.create();
-    let snapshot = sandbox.pause_and_settle();
+    let snapshot = sandbox.pause_and_settle().dir;
     host.stop(SIGTERM);
     let (elsewhere, link) = (host.path("elsewhere"), host.state.join("sandboxes/0123456789abcdef"));
     fs::create_dir(&elsewhere).unwrap();

@@ -31,7 +31,7 @@ struct Trial {
     /// `@` stands for the sandbox's own route.
     path: &'static str,
     body: Value,
-    /// Whether the sandbox has a base of its own, which a pause writes straight into.
+    /// Whether the sandbox has a base of its own, which its layers are merged into.
     owns_base: bool,
 }
 
@@ -118,14 +118,14 @@ impl Trial {
         eprintln!("from {state}, with {room:?}");
         let host = &self.host;
         let sandbox = host.create_with(json!({ "template": "old" }));
-        // This waits for whatever the owner does after replying, and writes nothing.
-        let settle =
-            |state: &str| drop(sandbox.post(if state == "paused" { "/pause" } else { "/resume" }, json!({})));
+        let settle = |state: &str| {
+            sandbox.post(if state == "paused" { "/pause" } else { "/resume" }, json!({}));
+            sandbox.settle();
+        };
         if self.owns_base {
             sandbox.pause_and_settle();
         }
         mark(&sandbox, 2);
-        settle(state);
         settle(state);
         let (before, failures) = (self.files(), host.log().matches("No space left").count());
         host.steps();
@@ -139,15 +139,17 @@ impl Trial {
             assert!(room.is_some() && self.method != "DELETE", "{}", reply.text());
             reply.refused(507, "no_disk_space", "");
             // A rollback whose resume fails has still happened.
-            let is_rolled_back = is_rollback && steps.iter().any(|step| step == "rollback.swapped");
+            let is_rolled_back = is_rollback && steps.iter().any(|step| step == "rollback.committed");
             if !is_rolled_back {
                 let mut after = self.files();
                 if self.path.ends_with("snapshots") || self.path.ends_with("fork") {
-                    // What a copy stored of a running guest's RAM is whole, and its next pause goes on from it.
+                    // What a copy stored of a running guest is whole, and its next pause goes on from it.
                     let is_stored_ram = |path: &PathBuf| {
                         let name = path.file_name().unwrap().to_string_lossy();
                         path.starts_with(sandbox.dir())
-                            && (name == "mapped.mem" || name.starts_with("pages-"))
+                            && ["latest.json", ".mem", ".pages", ".disk", ".state"]
+                                .iter()
+                                .any(|end| name.ends_with(end))
                     };
                     after.retain(|path| before.contains(path) || !is_stored_ram(path));
                 }

@@ -106,8 +106,11 @@ fn a_restore_that_fails_on_a_lesser_cpu_names_the_feature() {
 fn core_scheduling_is_as_it_is_set(tier: Tier) {
     for (setting, expected) in [("", "Vm"), ("confinement.core_scheduling = 'off'", "Off")] {
         let host = Host::probing(tier.clone(), setting, "64M");
-        let config = fs::read(host.create().pause_and_settle().join("config.json")).unwrap();
-        assert_eq!(serde_json::from_slice::<Value>(&config).unwrap()["cpus"]["core_scheduling"], expected);
+        let config = host.create().pause_and_settle().manifest["vm"]["config"].take();
+        assert_eq!(
+            serde_json::from_str::<Value>(config.as_str().unwrap()).unwrap()["cpus"]["core_scheduling"],
+            expected
+        );
     }
 }
 

@@ -15,10 +15,10 @@ fn a_kill_waits_for_the_file_work_that_it_cuts_into_and_nothing_comes_back() {
     let rollback = json!({ "snapshot": host.create().snapshot() }).to_string();
     for (verb, body, step) in [
         ("/rollback", &*rollback, "rollback.prepared"),
-        ("/rollback", &rollback, "rollback.swapped"),
+        ("/rollback", &rollback, "rollback.committed"),
         ("/pause", "", "capture.memory"),
-        ("/pause", "", "merge.drafted"),
-        ("/snapshots", "", "snapshot.disk_copied"),
+        ("/pause", "", "compact.written"),
+        ("/snapshots", "", "snapshot.copied"),
     ] {
         let (sandbox, order) = (host.create(), host.inject("hold", step));
         host.steps();
@@ -26,8 +26,12 @@ fn a_kill_waits_for_the_file_work_that_it_cuts_into_and_nothing_comes_back() {
         until("the step is reached", || host.arrivals(step) == 1);
         let kill = begin(&host, &format!("DELETE {}", sandbox.route("")), "");
         // A merge follows its pause's reply.
-        assert_eq!(reply(asked).status, if step.starts_with("merge") { 200 } else { 409 });
-        assert_eq!(host.arrivals("kill.condemned"), 0, "{step}");
+        assert_eq!(reply(asked).status, if step.starts_with("compact") { 200 } else { 409 });
+        assert_eq!(
+            host.arrivals(if step.starts_with("compact") { "kill.stopped" } else { "kill.condemned" }),
+            0,
+            "{step}"
+        );
         fs::remove_file(order).unwrap();
         reply(kill).expect(204);
         assert!(!sandbox.dir().exists());
@@ -66,7 +70,7 @@ fn a_bug_in_any_operation_leaves_a_sandbox_that_can_be_killed_or_none() {
         host.assert_no_leaks();
     }
     let sandbox = host.create();
-    host.inject("panic", "pause.synced");
+    host.inject("panic", "commit.synced");
     sandbox.post("/pause", json!({})).refused(500, "internal", "met a bug");
     sandbox.becomes("failed");
     // The fixture fails a test whose log has a panic.

@@ -59,9 +59,11 @@ fn sizes_agree_with_stat(tier: Tier) {
     assert_eq!(sandbox.get("/snapshot-sizes"), Value::Null);
     for pause_seq in 1..=2 {
         sandbox.run("head -c 1000000 /dev/urandom >>data && sync data");
-        let dir = sandbox.pause_and_settle();
-        let files: Vec<_> =
-            fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().metadata().unwrap()).collect();
+        let paths = fs::read_dir(sandbox.pause_and_settle().dir).unwrap().map(|entry| entry.unwrap().path());
+        let is_counted = |path: &std::path::PathBuf| {
+            ![".root", ".boot", "machine.json"].iter().any(|end| path.to_str().unwrap().ends_with(end))
+        };
+        let files: Vec<_> = paths.filter(is_counted).map(|path| path.metadata().unwrap()).collect();
         let inherited = |file: &fs::Metadata| {
             file.nlink() > files.iter().filter(|other| other.ino() == file.ino()).count() as u64
         };

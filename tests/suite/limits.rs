@@ -343,7 +343,7 @@ fn a_file_systems_limit_on_links_is_named() {
     let host = Host::on_disk(&disk, crate::fixture::Tier::stand_in(), "");
     let (first, links) = (host.create(), disk.path().join("links"));
     std::fs::create_dir(&links).unwrap();
-    let base = first.dir().join("vm/snapshot/base.mem");
+    let base = first.stored().base();
     let made = (0..).take_while(|name: &u32| std::fs::hard_link(&base, links.join(name.to_string())).is_ok());
     assert!(made.count() > 64_000);
     host.post("/v1/sandboxes", json!({})).refused(409, "conflict", "65,000");

@@ -61,7 +61,8 @@ fn forks_have_their_own_random_bytes_the_right_time_and_clean_disks(tier: Tier) 
     parent.run("pkill -o -f 'mkdir [c]hurn'");
     // Once the guest has flushed its cache, the image must need no repair but for being mounted.
     busy.run("pkill -o -f 'mkdir [c]hurn'; sleep 2; sync");
-    let disk = busy.pause_and_settle().join("disk.img");
+    busy.pause_and_settle();
+    let disk = busy.flat_disk();
     let checked = Command::new("e2fsck").arg("-fn").arg(disk).output().unwrap();
     assert!(checked.status.success(), "{}", String::from_utf8_lossy(&checked.stdout));
 

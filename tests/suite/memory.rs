@@ -119,8 +119,11 @@ fn a_pause_writes_what_changed_and_disk_use_stays_bounded(tier: Tier) {
     let host = Host::probing(tier, "snapshots.merge_threshold = '8M'", "128M");
     let (sandbox, used) = (host.create(), 4096..4096 + 16 * 256);
     sandbox.probe().write(used.clone(), 1);
-    let base = |dir: std::path::PathBuf| dir.join("base.mem").metadata().unwrap();
-    assert_eq!(base(sandbox.pause_and_settle()).nlink(), 1, "a large layer is merged into a base of its own");
+    assert_eq!(
+        sandbox.pause_and_settle().base().metadata().unwrap().nlink(),
+        1,
+        "a large layer is merged into a base of its own"
+    );
     for cycle in 0..16 {
         let first = used.start + cycle * 256;
         sandbox.probe().write(first..first + 256, 2);
@@ -138,10 +141,8 @@ fn a_zeroed_page_stays_zero_when_a_copy_turns_it_into_a_hole(tier: Tier) {
     parent.probe().write(pages.clone(), 7);
     let sandbox = parent.fork(2).remove(0);
     sandbox.probe().write(4200..4300, 0);
-    for file in std::fs::read_dir(sandbox.pause_and_settle()).unwrap().map(|file| file.unwrap().path()) {
-        let modified = file.metadata().unwrap().modified().unwrap();
+    for file in std::fs::read_dir(sandbox.pause_and_settle().dir).unwrap().map(|file| file.unwrap().path()) {
         stdout(Command::new("fallocate").arg("--dig-holes").arg(&file).output().unwrap());
-        std::fs::File::open(file).unwrap().set_modified(modified).unwrap();
     }
     let seed = |page| if (4200..4300).contains(&page) { 0 } else { 7 };
     assert_eq!(sandbox.probe().hash(pages.clone()), expected_hash(pages, seed));

@@ -1,6 +1,6 @@
 //! Sandboxes that stay paused.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::fs;
 
 use nix::sys::signal::SIGKILL;
 use serde_json::json;
@@ -64,8 +64,10 @@ fn a_crash_or_a_failure_at_any_step_of_packing_loses_nothing(tier: Tier) {
             steps
         };
         let mut steps = trial(None);
-        steps.retain(|step| step.starts_with("pack.") || step.starts_with("merge."));
-        assert!(steps.len() >= if base == "own" { 6 } else { 3 }, "{steps:?}");
+        steps.retain(|step| step.starts_with("compact.") || step.starts_with("commit."));
+        steps.sort();
+        steps.dedup();
+        assert!(steps.len() >= 4, "{steps:?}");
         steps
             .iter()
             .for_each(|step| ["crash", "fail"].iter().for_each(|verb| drop(trial(Some((verb, step))))));
@@ -73,42 +75,61 @@ fn a_crash_or_a_failure_at_any_step_of_packing_loses_nothing(tier: Tier) {
 }
 
 #[test]
-fn a_resume_or_a_kill_cuts_into_packing() {
-    let host = Host::configured(SOON);
-    for (method, verb, status) in [("POST", "/resume", 200), ("DELETE", "", 204)] {
-        let (sandbox, order) = (host.create(), host.inject("hold", "pack.begun"));
+fn no_request_waits_for_a_compaction_that_is_stuck() {
+    for config in [SOON, "snapshots.merge_threshold = 0"] {
+        let host = Host::configured(config);
+        let (sandbox, order) = (host.create(), host.inject("hold", "compact.begun"));
         scribble(&sandbox);
+        let before = ram(&sandbox);
         host.steps();
         sandbox.pause();
-        until("packing has begun", || host.arrivals("pack.begun") == 1);
-        let asked = begin(&host, &format!("{method} {}", sandbox.route(verb)), "");
-        until("it is told to stop", || host.arrivals("pack.stopped") == 1);
+        until("it has begun", || host.arrivals("compact.begun") == 1);
+        assert_eq!(sandbox.get("/snapshot-sizes")["is_compacting"], true);
+        sandbox.pause();
+        assert_eq!(ram(&sandbox), before);
+        sandbox.run("echo later >file");
+        sandbox.pause();
         fs::remove_file(order).unwrap();
-        reply(asked).expect(status);
-        assert_eq!(host.arrivals("pack.written"), 0);
+        sandbox.settle();
+        assert_eq!(sandbox.run("cat file"), "later");
     }
 }
 
 #[test]
-fn a_resume_cuts_into_the_freeing_of_covered_pages() {
-    let host = Host::plain();
-    let sandbox = host.create();
-    sandbox.probe().write(4096..6144, 1);
-    sandbox.pause_and_settle();
-    sandbox.probe().write(4096..5120, 2);
+fn a_merge_into_the_base_that_is_cut_short_changes_nothing() {
+    let host = Host::configured("snapshots.merge_threshold = '1M'");
+    let (sandbox, pages) = (host.create(), 4096..8192);
+    sandbox.probe().write(pages.clone(), 1);
+    let base = sandbox.pause_and_settle().base();
+    sandbox.probe().write(4096..5120, 0);
     host.steps();
-    let (order, blocks) =
-        (host.inject("hold", "trim.begun"), || sandbox.layers()[0].metadata().unwrap().blocks());
-    let before = blocks();
+    let order = host.inject("hold", "compact.folding");
     sandbox.pause();
-    until("it has begun", || host.arrivals("trim.begun") == 1);
+    until("it has written some", || host.arrivals("compact.folding") == 1);
+    host.steps();
     let asked = begin(&host, &format!("POST {}", sandbox.route("/resume")), "");
-    until("it is told to stop", || host.arrivals("tidy.stopped") == 1);
+    until("it is told to stop", || host.arrivals("compact.interrupted") == 1);
     fs::remove_file(order).unwrap();
     reply(asked).expect(200);
-    assert_eq!(blocks(), before);
-    sandbox.pause_and_settle();
-    assert!(blocks() < before * 2 / 3);
+    sandbox.settle();
+    assert_eq!((sandbox.stored().base(), host.fsck(&[])), (base, (0, vec![])));
+    sandbox.probe().write(4096..4200, 1);
+    let expected = expected_hash(pages.clone(), |page| u64::from(!(4200..5120).contains(&page)));
+    for copy in [sandbox.fork(1).remove(0), sandbox] {
+        copy.pause_and_settle();
+        assert_eq!((copy.probe().hash(pages.clone()), host.fsck(&[])), (expected, (0, vec![])));
+    }
+}
+
+#[test]
+fn pages_that_newer_ones_have_replaced_are_freed() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    for (pages, seed) in [(4096..6144, 1), (4096..5120, 2)] {
+        sandbox.probe().write(pages, seed);
+        sandbox.pause_and_settle();
+    }
+    assert!(sandbox.size("disk_bytes") < 9 << 20);
     assert_eq!(
         sandbox.probe().hash(4096..6144),
         expected_hash(4096..6144, |page| if page < 5120 { 2 } else { 1 })
@@ -123,7 +144,7 @@ fn a_packed_sandbox_is_checked_as_it_resumes_and_stores_nothing_twice() {
     sandbox.probe().write(4096..5000, 3);
     sandbox.pause();
     host.has_packed(&sandbox, 1);
-    let [layer] = &sandbox.layers()[..] else { panic!("one layer takes the place of all") };
+    let [layer] = &sandbox.stored().pages()[..] else { panic!("one layer takes the place of all") };
     let byte = fs::read(layer).unwrap()[100_000];
     rot(layer, 100_000, &[!byte]);
     sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", "has been altered");

@@ -82,7 +82,7 @@ fn creates_are_refused_while_pauses_and_kills_still_have_descriptors() {
 #[test]
 fn a_moment_with_no_descriptors_loses_no_sandbox() {
     for step in
-        ["start.spawned", "start.recorded", "start.resumed", "start.greeted", "pause.frozen", "pause.synced"]
+        ["start.spawned", "start.recorded", "start.resumed", "start.greeted", "pause.frozen", "commit.synced"]
     {
         let host = Host::configured("timeouts.guest = '1s'");
         let sandbox = host.create();

@@ -57,9 +57,9 @@ fn the_hardware_is_pinned_and_runs_todays_wheels(tier: Tier) {
     let sandbox = host.create();
     let levels = sandbox.run("/lib64/ld-linux-x86-64.so.2 --help");
     assert!(levels.contains("x86-64-v2 (supported"), "{levels}");
-    let path = sandbox.pause_and_settle().join("manifest.json");
+    let path = sandbox.pause_and_settle().dir.join("manifest.json");
     let text = fs::read_to_string(&path).unwrap();
-    let hardware = &serde_json::from_str::<Value>(&text).unwrap()["vmm"]["hardware"];
+    let hardware = &serde_json::from_str::<Value>(&text).unwrap()["vm"]["vmm"]["hardware"];
     let [machine, cpu] = ["machine", "cpu"].map(|key| hardware[key].as_str().unwrap());
     assert!(
         machine.starts_with("pc-i440fx-") && cpu.starts_with("base,vendor=") && cpu.contains("+sse4.2"),

@@ -1,4 +1,4 @@
-//! A VM directory as one stream, for another host.
+//! A checkpoint as one stream, for another host.
 //!
 //! ```text
 //! "torpor archive 1\n"
@@ -8,31 +8,35 @@
 //! ```
 //!
 //! Numbers are big-endian. Runs start on blocks of 4 KiB, and ascend. What no run covers is as the
-//! *parent* VM directory has it, or else zeros. Nothing in an archive names a file, and nothing in it is trusted.
+//! *parent* checkpoint has it, or else zeros. Nothing in an archive names a file, and nothing in it is trusted.
 
 use std::{
     collections::BTreeMap,
     io::{self, Read, Write},
-    os::unix::fs::{FileExt, MetadataExt},
-    path::PathBuf,
+    os::unix::fs::FileExt,
 };
 
 use anyhow::{Context, ensure};
 use fs_err as fs;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use torpor_common::{files, in_memory};
-use torpor_system::{error::Code, fault, ranges::Ranges, size::Size, sparse};
-use torpor_vmm::{Blueprint, CONFIG_FILE, Release, STATE_FILE};
+use torpor_system::{error::Code, fault, ranges::Ranges, size::Size};
+use torpor_vmm::{Blueprint, Paths, Release};
 
-use super::{Facts, Part, VmDir, manifest::Manifest, merge, migrate};
+use super::{
+    Checkpoint, Depth, Image, Part, VmDir,
+    checkpoint::{Disk, Plain},
+    name::{Draft, Kind},
+    page::{self, PAGE},
+    ram::{Origin, Rebase},
+    sum,
+};
 
 const MAGIC: &[u8] = b"torpor archive ";
 const VERSION: &[u8] = b"1\n";
-const BLOCK: usize = 4096;
 const LONGEST_RUN: usize = 1 << 20;
 const LARGEST_HEADER: usize = 16 << 20;
 
-/// What a header says of the VM directory.
+/// What a header says of the checkpoint.
 #[derive(Serialize, Deserialize)]
 pub struct Contents {
     pub vmm: Release,
@@ -49,53 +53,45 @@ pub struct Contents {
     shared: Vec<Part>,
 }
 
-impl Part {
-    fn open(self, vm_dir: Option<&VmDir>) -> io::Result<Option<fs::File>> {
-        vm_dir.map(|vm_dir| self.of(vm_dir)).filter(|path| path.exists()).map(fs::File::open).transpose()
-    }
+/// Where an archive's configuration has the VM's files.
+fn paths(has: impl Fn(Part) -> bool) -> Paths {
+    let path = |part, name: &str| has(part).then(|| name.into());
+    let (root, disk) = (path(Part::Root, "../root.img"), path(Part::Disk, "../snapshot/disk.img"));
+    Paths { memory: "../snapshot/base.mem".into(), root, disk, is_layered: false }
 }
 
-/// Whether both have the one file there, or neither has any.
-pub fn is_shared(file: fn(&VmDir) -> PathBuf, one: &VmDir, other: &VmDir) -> bool {
-    let inode = |vm_dir| fs::metadata(file(vm_dir)).ok().map(|found| found.ino());
-    inode(one) == inode(other)
+/// What a part's runs are laid over.
+fn inherited(parent: Option<&Checkpoint>, part: Part) -> anyhow::Result<Option<Image>> {
+    parent.filter(|_| part <= Part::Disk).map_or(Ok(None), |parent| parent.image(part))
 }
 
-/// Where either file has data.
-fn extent(own: &fs::File, parent: Option<&fs::File>) -> io::Result<Ranges> {
-    let theirs = parent.map(sparse::data_ranges).transpose()?.unwrap_or_default();
-    let (length, block) = (own.metadata()?.len(), BLOCK as u64);
-    let chunks = Vec::from_iter(sparse::data_ranges(own)?.union(&theirs).chunks());
-    let aligned =
-        chunks.into_iter().map(|run| run.start / block * block..run.end.next_multiple_of(block).min(length));
-    Ok(aligned.filter(|run| !run.is_empty()).collect())
+/// Where either has data.
+fn extent(own: &Image, theirs: Option<&Image>) -> Ranges {
+    page::aligned(&own.extent().union(&theirs.map(Image::extent).unwrap_or_default()), own.length)
 }
 
 impl Contents {
-    /// Merges the VM directory's layers, so it must be a copy that is made for this.
-    pub fn of(vm_dir: &VmDir, parent: Option<&VmDir>) -> anyhow::Result<Self> {
-        [vm_dir].into_iter().chain(parent).try_for_each(super::verify_in_full)?;
-        let (mut manifest, stack) = migrate::open(vm_dir)?;
-        merge::merge_sealed(vm_dir, &mut manifest, &stack)?;
+    pub fn of(checkpoint: &Checkpoint, parent: Option<&Checkpoint>) -> anyhow::Result<Self> {
+        [checkpoint].into_iter().chain(parent).try_for_each(|checkpoint| checkpoint.verify(Depth::Full))?;
         let (mut files, mut shared, mut data_bytes) = (BTreeMap::new(), Vec::new(), 0);
-        for part in Part::ALL {
-            let Some(file) = part.open(Some(vm_dir))? else { continue };
-            if part > Part::Disk && parent.is_some_and(|parent| is_shared(part.file(), vm_dir, parent)) {
+        for part in [Part::Memory, Part::Disk, Part::Root, Part::Boot] {
+            let Some(image) = checkpoint.image(part)? else { continue };
+            if part > Part::Disk && parent.is_some_and(|parent| checkpoint.shares(parent, part)) {
                 shared.push(part);
             } else {
-                let theirs = part.open(parent.filter(|_| part <= Part::Disk))?;
-                data_bytes += extent(&file, theirs.as_ref())?.bytes();
-                files.insert(part, file.metadata()?.len());
+                data_bytes += extent(&image, inherited(parent, part)?.as_ref()).bytes();
+                files.insert(part, image.length);
             }
         }
-        let [config, state] = [CONFIG_FILE, STATE_FILE].map(|name| fs::read_to_string(vm_dir.file(name)));
+        let vm = checkpoint.vm()?;
+        let config = paths(|part| checkpoint.file(part).is_some()).put_in(vm.config.as_bytes(), &vm.vmm)?;
         Ok(Self {
-            vmm: manifest.vmm,
+            vmm: vm.vmm.clone(),
             data_bytes,
-            nonces: manifest.nonces,
-            is_flushed: manifest.is_flushed,
-            config: config?,
-            state: state?,
+            nonces: vm.nonces.clone(),
+            is_flushed: checkpoint.is_flushed,
+            config: String::from_utf8(config)?,
+            state: fs::read_to_string(checkpoint.path(vm.state.name))?,
             files,
             shared,
         })
@@ -105,8 +101,8 @@ impl Contents {
     pub fn write(
         &self,
         header: &impl Serialize,
-        vm_dir: &VmDir,
-        parent: Option<&VmDir>,
+        checkpoint: &Checkpoint,
+        parent: Option<&Checkpoint>,
         mut to: impl Write,
     ) -> anyhow::Result<()> {
         to.write_all(&[MAGIC, VERSION].concat())?;
@@ -115,15 +111,12 @@ impl Contents {
         to.write_all(&u32::try_from(header.len())?.to_be_bytes())?;
         to.write_all(&header)?;
         for part in self.files.keys() {
-            let (own, theirs) =
-                (fs::File::open(part.of(vm_dir))?, part.open(parent.filter(|_| *part <= Part::Disk))?);
-            sparse::read(&own, &extent(&own, theirs.as_ref())?, |bytes, offset| {
+            let (mut own, mut theirs) =
+                (checkpoint.image(*part)?.context("it lacks a file")?, inherited(parent, *part)?);
+            own.read(&extent(&own, theirs.as_ref()), |bytes, offset| {
                 let mut old = vec![0; bytes.len()];
-                if let Some(theirs) = &theirs {
-                    let held = in_memory(theirs.metadata()?.len().saturating_sub(offset)).min(old.len());
-                    theirs.file().read_exact_at(&mut old[..held], offset)?;
-                }
-                let blocks = bytes.chunks(BLOCK).zip(old.chunks(BLOCK)).zip((offset..).step_by(BLOCK));
+                theirs.iter_mut().try_for_each(|theirs| theirs.read_at(offset, &mut old))?;
+                let blocks = bytes.chunks(PAGE).zip(old.chunks(PAGE)).zip((offset..).step_by(PAGE));
                 blocks
                     .filter(|((new, old), _)| new != old)
                     .try_for_each(|((new, _), at)| put_run(&mut to, at, new))
@@ -134,63 +127,75 @@ impl Contents {
     }
 
     /// Refuses what torpor would not have written for a VM of this shape.
-    pub fn check(&mut self, shape: Blueprint, parent: Option<&VmDir>) -> anyhow::Result<()> {
+    pub fn check(&mut self, shape: Blueprint, parent: Option<&Checkpoint>) -> anyhow::Result<()> {
         let mut lengths = self.files.clone();
         for part in &self.shared {
-            let file = part.open(parent.filter(|_| *part > Part::Disk))?.context("it lacks a file")?;
-            ensure!(lengths.insert(*part, file.metadata()?.len()).is_none(), "it lists a file twice");
+            let file = parent
+                .filter(|_| *part > Part::Disk)
+                .and_then(|parent| parent.file(*part))
+                .context("it lacks a file")?;
+            ensure!(lengths.insert(*part, fs::metadata(file)?.len()).is_none(), "it lists a file twice");
         }
         let most = |part| if part == Part::Boot { Size::gib(1) } else { Size::gib(8192) };
         ensure!(lengths.iter().all(|(part, length)| *length <= most(*part).0), "a file in it is too large");
         ensure!(self.data_bytes <= lengths.values().sum(), "it has more data than its files can hold");
         ensure!(lengths.get(&Part::Memory) == Some(&shape.memory.0), "its memory is not as stated");
-        let inside = |part: Part| lengths.contains_key(&part).then(|| part.of(&VmDir::from_inside()));
-        let expected = Blueprint {
-            memory_file: VmDir::from_inside().base(),
-            root: inside(Part::Root),
-            mapped_root: lengths.get(&Part::Root).copied().map(Size),
-            disk: inside(Part::Disk),
-            ..shape
-        };
+        let theirs = parent.and_then(|parent| parent.ram.as_ref());
+        ensure!(
+            theirs.is_none_or(|ram| ram.base.bytes == shape.memory.0),
+            "its memory is not its template's size"
+        );
+        let Paths { memory, root, disk, .. } = paths(|part| lengths.contains_key(&part));
+        let mapped_root = lengths.get(&Part::Root).copied().map(Size);
+        let expected = Blueprint { memory_file: memory, root, mapped_root, disk, ..shape };
         let config = torpor_vmm::vet(self.config.as_bytes(), &self.vmm, &expected)
             .context("its VM's configuration is not torpor's")?;
         self.config = String::from_utf8(config)?;
         Ok(())
     }
 
-    /// Makes `vm_dir` of the rest of an archive whose contents have been checked. Nothing is synced.
-    pub fn unpack(self, mut from: impl Read, vm_dir: &VmDir, parent: Option<&VmDir>) -> anyhow::Result<()> {
-        vm_dir.create_dirs()?;
-        let (mut layers, mut left) = (Vec::new(), self.data_bytes);
-        for (part, length) in &self.files {
-            let file = match parent.map(|parent| part.of(parent)).filter(|path| path.exists()) {
-                Some(base) if *part == Part::Memory => {
-                    ensure!(
-                        fs::metadata(&base)?.len() == *length,
-                        refusal("its memory is not its template's size")
-                    );
-                    fs::hard_link(base, vm_dir.base())?;
-                    sparse::blank(&vm_dir.diff(), *length)?
+    /// Makes a checkpoint in `dir` of the rest of an archive whose contents have been checked. It is not stored yet.
+    /// `threshold` is the setting `merge_threshold`.
+    pub fn unpack(
+        self,
+        mut from: impl Read,
+        dir: &VmDir,
+        parent: Option<&Checkpoint>,
+        threshold: Size,
+    ) -> anyhow::Result<Checkpoint> {
+        dir.create()?;
+        let mut made = parent
+            .map_or(Ok(Checkpoint { dir: dir.clone(), ..Checkpoint::default() }), |parent| {
+                parent.link_into(dir)
+            })?;
+        made.root.take_if(|_| !self.shared.contains(&Part::Root));
+        made.boot.take_if(|_| !self.shared.contains(&Part::Boot));
+        made.disk.take_if(|_| !self.files.contains_key(&Part::Disk));
+        let mut left = self.data_bytes;
+        for (part, length) in self.files {
+            let draft = Draft::under(dir.dir());
+            let file = draft.create()?;
+            file.set_len(if part == Part::Disk { length.next_multiple_of(PAGE as u64) } else { length })?;
+            let written = page::aligned(&take_runs(&mut from, &file, length, &mut left)?, u64::MAX);
+            let plain = |kind| Plain::link(&draft.0, dir.dir(), kind, sum::of(&draft.0)?).map(Some);
+            match (part, &mut made.disk) {
+                (Part::Memory, _) if parent.is_some() => {
+                    made.add_pages(&made.ram()?.1, &Origin::File(file), &written, Rebase::ForAll(threshold))?;
                 }
-                Some(disk) if *part == Part::Disk => sparse::clone(&disk, &vm_dir.disk())?,
-                _ => sparse::blank(&part.of(vm_dir), *length)?,
-            };
-            file.set_len(*length)?;
-            let written = take_runs(&mut from, &file, *length, &mut left)?;
-            if *part == Part::Memory && parent.is_some() {
-                layers = migrate::into_layer(vm_dir, &written)?;
+                (Part::Memory, _) => made.set_ram(draft)?,
+                (Part::Disk, Some(disk)) => {
+                    disk.bytes = length;
+                    made.add_blocks(&draft.0, &written)?;
+                }
+                (Part::Disk, None) => made.disk = Some(Disk::of_raw(draft, length)?),
+                (Part::Root, _) => made.root = plain(Kind::Root)?,
+                (Part::Boot, _) => made.boot = plain(Kind::Boot)?,
             }
             fault::step("import.written")?;
         }
         ensure!(matches!(from.read(&mut [0]).map_err(unreadable)?, 0), refusal("it goes on past its end"));
-        for (part, parent) in self.shared.iter().zip(parent.into_iter().cycle()) {
-            fs::hard_link(part.of(parent), part.of(vm_dir))?;
-        }
-        fs::write(vm_dir.file(CONFIG_FILE), self.config)?;
-        fs::write(vm_dir.file(STATE_FILE), self.state)?;
-        files::remove(&vm_dir.diff())?;
-        let facts = Facts { nonces: self.nonces, is_flushed: self.is_flushed, ..Facts::default() };
-        Ok(Manifest::seal(vm_dir, self.vmm, Ranges::default(), &layers, facts).map(drop)?)
+        made.set_vm(self.vmm, self.nonces, self.config.into(), self.state.as_bytes())?;
+        Ok(Checkpoint { is_flushed: self.is_flushed, ..made })
     }
 }
 
@@ -206,7 +211,7 @@ fn take_runs(from: &mut impl Read, file: &fs::File, length: u64, left: &mut u64)
         if count == 0 {
             return Ok(written);
         }
-        let (end, block) = (offset.saturating_add(count.into()), BLOCK as u64);
+        let (end, block) = (offset.saturating_add(count.into()), PAGE as u64);
         let is_aligned = offset.is_multiple_of(block) && (end.is_multiple_of(block) || end == length);
         ensure!(
             is_aligned && offset >= next && end <= length && count as usize <= LONGEST_RUN,

@@ -1,170 +1,219 @@
-//! Saving a frozen VM.
+//! Making a checkpoint of a frozen VM. Templates, pauses, snapshots and forks all come this way.
 
-use std::{io, path::PathBuf};
+use std::io::Write;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use fs_err as fs;
-use torpor_common::in_full;
-use torpor_system::{blocking, durable, fault, ranges::Ranges, size::Size, version::Version};
-use torpor_vmm::{CONFIG_FILE, GuestMemory, Ram, Release, STATE_FILE, Vmm};
+use torpor_common::{files, in_full};
+use torpor_system::{
+    blocking, durable,
+    error::{Code, HostFault},
+    fault,
+    size::Size,
+    sparse,
+};
+use torpor_vmm::{Blueprint, GuestMemory, Ram, Release, Saved, Site, Vmm, jail::Cell};
 
 use super::{
-    Copy, Facts, Method, ProvenVmm, Sums, VmDir,
-    changes::{self, Changes},
-    layer,
-    manifest::Manifest,
-    merge,
+    Checkpoint, Method, ProvenVmm, Vm, VmDir,
+    checkpoint::{Disk, Plain},
+    disk::Live,
+    name::{Draft, Kind, Name},
+    ram::{Origin, Rebase},
     stack::Stack,
+    sum,
 };
 
-/// A snapshot whose files are written. The VM may run again before it is sealed. Its new layer is
-/// deleted when this is dropped, unless it is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The VM was booted with its RAM in a file. Its VMM is ended.
+    Template,
+    /// The VMM will be ended if the checkpoint is committed, so its live disk may become a layer as it is.
+    Pause,
+    /// The guest runs on.
+    Copy,
+}
+
+/// What a capture cannot find out by itself.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub nonces: Vec<String>,
+    pub is_flushed: bool,
+    /// The setting `merge_threshold`.
+    pub threshold: Size,
+}
+
+/// A checkpoint whose files are written. They are garbage unless it is stored.
 #[must_use]
 pub struct Captured {
-    pub(super) vm_dir: VmDir,
-    pub(super) vmm: Release,
-    pub(super) diff: Ranges,
-    pub(super) changes: Changes,
-    pub(super) facts: Facts,
-}
-
-/// Which of a snapshot's files may not be durable yet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unsynced {
-    All,
-    /// The VM was restored from this VM directory when that was durable, and has not been captured since.
-    New,
-}
-
-impl Captured {
+    pub checkpoint: Checkpoint,
     /// Bytes of guest RAM that were written.
-    pub fn written(&self) -> u64 {
-        self.changes.written
+    pub written: u64,
+}
+
+/// Why a guest can be paused, but not copied while it runs on.
+#[derive(Debug, thiserror::Error)]
+#[error("the VMM may hold some of its guest's writes back until it ends")]
+pub struct Unsettled;
+
+impl Checkpoint {
+    /// For the root, the kernel and the raw disk that a build has put in `dir`, of which any may be missing.
+    pub fn before_boot(dir: &VmDir) -> std::io::Result<Self> {
+        let take = |path: std::path::PathBuf, kind| {
+            path.exists().then(|| Plain::link(&path, dir.dir(), kind, sum::of(&path)?)).transpose()
+        };
+        let disk =
+            fs::metadata(dir.raw_disk()).ok().map(|found| Disk { bytes: found.len(), layers: Vec::new() });
+        let (root, boot) = (take(dir.new_root(), Kind::Root)?, take(dir.new_boot(), Kind::Boot)?);
+        Ok(Self { dir: dir.clone(), root, boot, disk, ..Self::default() })
     }
 
-    /// Of the files as the capture has left them.
-    pub fn sums(&self) -> Sums {
-        self.facts.sums.clone()
+    /// Gives the same in `dir`, with this one's root and kernel, and a copy of all that its guest has on its disk.
+    pub fn copy_for_boot(&self, dir: &VmDir) -> anyhow::Result<Self> {
+        let disk = self.disk.as_ref().map(|disk| Disk { bytes: disk.bytes, layers: Vec::new() });
+        let copy = Self { disk, ..self.without_memory() }.link_into(dir)?;
+        self.write_disk(&dir.raw_disk()).map(|()| copy)
     }
 
-    fn layers(&self) -> Vec<PathBuf> {
-        self.changes.layers.iter().map(|layer| layer.path.clone()).collect()
+    /// Makes an empty file for RAM, and gives `blueprint` that and the disks. Gives the site for a VMM to boot it.
+    pub fn prepare_boot<'a>(&self, cell: &'a Cell, blueprint: &mut Blueprint) -> std::io::Result<Site<'a>> {
+        let inside = VmDir::from_inside();
+        sparse::blank(&self.dir.new_ram(), blueprint.memory.0)?;
+        blueprint.memory_file = inside.new_ram();
+        blueprint.root = self.root.as_ref().map(|root| root.name.under(inside.dir()));
+        blueprint.disk = self.disk.as_ref().map(|_| inside.raw_disk());
+        let mut site = self.dir.site(cell);
+        site.writable.push(self.dir.new_ram());
+        Ok(site)
     }
 
-    /// Adds the manifest, and makes the snapshot directory durable.
-    pub fn seal(&mut self, unsynced: Unsynced) -> io::Result<()> {
-        let vm_dir = &self.vm_dir;
-        self.facts.sums = Manifest::seal(
-            vm_dir,
-            self.vmm.clone(),
-            self.diff.clone(),
-            &self.changes.layers,
-            self.facts.clone(),
-        )?;
-        fault::step("capture.sealed")?;
-        if unsynced == Unsynced::All {
-            vm_dir.sync_snapshot()?;
-        } else {
-            let ram = match &self.changes.new {
-                Some(_) => self.layers().pop(),
-                None if self.diff.is_empty() => (!vm_dir.base_is_shared()?).then(|| vm_dir.base()),
-                None => Some(vm_dir.diff()),
-            };
-            let disk = fs::exists(vm_dir.disk())?.then(|| vm_dir.disk());
-            let small =
-                [vm_dir.file(CONFIG_FILE), vm_dir.file(STATE_FILE), vm_dir.manifest(), vm_dir.snapshot_dir()];
-            durable::sync_all(&Vec::from_iter(ram.into_iter().chain(disk).chain(small)))?;
-        }
-        if layer::list(&vm_dir.snapshot_dir())? != self.layers() {
-            // It has taken in those that go now.
-            self.changes.new.take().into_iter().for_each(|new| new.keep());
-        }
-        vm_dir.keep_only(&self.layers())
-    }
-
-    pub fn keep(self) {
-        self.changes.new.into_iter().for_each(|new| new.keep());
-    }
-
-    /// The disk space that a merge before [`Self::share_memory`] may take, if one is due.
-    pub fn merge_cost(
-        &self,
-        source: &VmDir,
-        proven: &ProvenVmm,
-        threshold: Size,
-    ) -> anyhow::Result<Option<u64>> {
-        Ok(merge::cost(source, &Stack::open(self.layers())?.ranges(), proven, threshold)?)
-    }
-
-    /// Finishes a capture into a copy. The copy and `source`, whose VM runs on, then share all of their memory.
-    pub fn share_memory(&mut self, source: &VmDir, merges: bool) -> anyhow::Result<()> {
-        self.changes.new.take().into_iter().for_each(|new| new.keep());
-        if merges {
-            merge::merge_running(
-                source,
-                &Stack::of(std::mem::take(&mut self.changes.layers)),
-                &self.facts.sums,
-            )?;
-        }
-        source.keep_only(&self.layers())?;
-        // Once it is shared, its time is left as it is.
-        Version::settle(&source.base())?;
-        source.share_memory(&self.vm_dir, &self.layers())?;
-        self.changes
-            .layers
-            .iter_mut()
-            .for_each(|layer| layer.path = self.vm_dir.file(&layer::name_of(&layer.path)));
+    pub(super) fn set_vm(
+        &mut self,
+        vmm: Release,
+        nonces: Vec<String>,
+        config: Vec<u8>,
+        state: &[u8],
+    ) -> anyhow::Result<()> {
+        let draft = Draft::under(self.dir.dir());
+        let mut file = draft.create()?;
+        file.write_all(state)?;
+        durable::start_writeback(&file);
+        let name = Name::new(Kind::State, sum::of(&draft.0)?);
+        let state = Plain::at(self.dir.dir(), draft.keep_as(name)?)?;
+        self.vm = Some(Vm { vmm, nonces, config: String::from_utf8(config)?, state });
         Ok(())
     }
+
+    /// Its layers of RAM and the VMM's memory, if only the changes need to be saved.
+    fn reach(&self, pid: i32) -> anyhow::Result<Option<(Stack, GuestMemory)>> {
+        let reached = || {
+            let (ram, stack) = self.ram()?;
+            ensure!(
+                Plain::at(self.dir.dir(), ram.base.name)?.bytes == ram.base.bytes,
+                "its base has been cut"
+            );
+            Ok((stack, ram.base.bytes))
+        };
+        let found = match reached() {
+            Err(error) if HostFault::of(error.as_ref()).is_some() => return Err(error),
+            stored => stored.and_then(|(stack, bytes)| Ok((stack, GuestMemory::open(pid, bytes)?))),
+        };
+        Ok(found.map_err(|error| tracing::warn!("taking a full snapshot: {}", in_full(error))).ok())
+    }
+
+    /// Gives the bytes that it wrote.
+    fn take_all_ram(&mut self, saved: &mut Saved, purpose: Purpose, bytes: u64) -> anyhow::Result<u64> {
+        let (whole, compact) = (Draft::under(self.dir.dir()), Draft::under(self.dir.dir()));
+        match saved.memory.take() {
+            Some(memory) => memory.move_to(&whole.0, bytes)?,
+            None => fs::rename(self.dir.new_ram(), &whole.0).context("the VMM saved no memory")?,
+        }
+        if purpose == Purpose::Template {
+            sparse::compact(&whole.0, &compact.0)?;
+        }
+        self.set_ram(if purpose == Purpose::Template { compact } else { whole })?;
+        Ok(bytes)
+    }
 }
 
-/// Saves the frozen VM that runs from `vm_dir`: into `copy`, or else into `vm_dir` itself. Changed pages
-/// always go into `vm_dir`, so that its next pause need not write them again.
+/// Saves the frozen VM that has run since `last`, which is its start or its latest capture, and has `memory` of RAM.
 ///
-/// Whether it succeeds or fails, the VM is unharmed and can be resumed or captured again.
+/// Whether it succeeds or fails, the VM can be resumed or captured again, unless it is for a template or would be
+/// [`Unsettled`].
 pub async fn capture(
     vmm: &Vmm,
     proven: &ProvenVmm,
-    vm_dir: &VmDir,
-    mut copy: Option<Copy>,
-    mut facts: Facts,
+    mut last: Checkpoint,
+    memory: Size,
+    purpose: Purpose,
+    facts: Facts,
 ) -> anyhow::Result<Captured> {
-    let memory = blocking({
-        let (pid, vm_dir, method) = (vmm.process().pid(), vm_dir.clone(), proven.method);
-        move || {
-            vm_dir.expire()?;
-            let (mapped, warn) = (vm_dir.mapped_base()?, |error| {
-                tracing::warn!("taking a full snapshot: cannot read RAM: {}", in_full(error))
-            });
-            Ok::<_, io::Error>(
-                (method == Method::Diff)
-                    .then(|| GuestMemory::open(pid, &mapped).map_err(warn).ok())
-                    .flatten(),
-            )
-        }
-    })
-    .await?;
-    let saved = vmm.save(if memory.is_some() { Ram::Skip } else { Ram::All }).await?;
-    fault::step("capture.state")?;
+    let (pid, is_flushed) = (vmm.process().pid(), facts.is_flushed);
+    let takes_diff = proven.method == Method::Diff && purpose != Purpose::Template;
+    let opened = blocking(move || {
+        last.make_room()?;
+        let reached = if takes_diff { last.reach(pid)? } else { None };
+        let live = Live::open(&last, is_flushed)?;
+        anyhow::Ok((last, reached, live))
+    });
+    let (mut checkpoint, reached, live) = opened.await?;
+    let is_settled = live.as_ref().is_none_or(|live| live.is_complete() || proven.vmm.flushes_at_a_pause());
+    ensure!(is_settled || purpose != Purpose::Copy, Unsettled);
 
-    let source = vm_dir.clone();
-    blocking(move || {
-        if let Some(copy) = &mut copy {
-            copy.catch_up(&source)?;
-        }
-        let vm_dir = copy.map_or(source.clone(), |copy| copy.vm_dir);
-        vm_dir.write_state(&saved)?;
-        facts.sums = facts.sums.but_the_disk().current(&source);
-        let (diff, changes) = match memory {
-            Some(memory) => (Ranges::default(), changes::save(&memory, &source, &mut facts.sums)?),
-            None => {
-                let written = fs::metadata(source.base())?.len();
-                saved.memory.context("the VMM saved no memory")?.move_to(&vm_dir.diff(), written)?;
-                (Ranges::whole(written), Changes { written, ..Changes::default() })
-            }
+    let rebase = match purpose {
+        Purpose::Copy if !proven.overlays() => Rebase::Always,
+        // Clones share a base, and would each hold a private copy of the layers.
+        Purpose::Copy => Rebase::ForAll(facts.threshold),
+        // Less than this costs a resume nothing, and can be merged in the background.
+        _ => Rebase::ForNew(facts.threshold.max(Size::mib(1))),
+    };
+    let last = checkpoint.clone();
+    let ram = async {
+        let how = match purpose {
+            Purpose::Template => Ram::AsBooted,
+            _ if reached.is_some() => Ram::Skip,
+            _ => Ram::All,
         };
-        fault::step("capture.memory")?;
-        Ok(Captured { vm_dir, vmm: saved.release, diff, changes, facts })
-    })
-    .await
+        let mut saved = vmm.save(how).await?;
+        fault::step("capture.state")?;
+        if purpose == Purpose::Template {
+            vmm.stop().await;
+        }
+        blocking(move || {
+            checkpoint.set_vm(
+                saved.release.clone(),
+                facts.nonces,
+                std::mem::take(&mut saved.config),
+                &saved.state,
+            )?;
+            let written = match reached {
+                Some((stack, memory)) => {
+                    let own = memory.changed().context("cannot list the guest's changed pages")?;
+                    checkpoint.add_pages(&stack, &Origin::Vmm(memory), &own, rebase)?
+                }
+                None => checkpoint.take_all_ram(&mut saved, purpose, memory.0)?,
+            };
+            fault::step("capture.memory")?;
+            anyhow::Ok((checkpoint, written))
+        })
+        .await
+    };
+    let save = move |live: Option<Live>| live.map(|live| live.save(purpose != Purpose::Copy)).transpose();
+    let (ram, disk) = if is_settled {
+        tokio::join!(ram, blocking(move || save(live)))
+    } else {
+        let ram = ram.await?;
+        vmm.close().await?;
+        let disk = blocking(move || {
+            // Nothing reports a write that fails as the VM is closed.
+            ensure!(
+                files::free_space(last.dir.dir())? >= Size::mib(1).0,
+                Code::NoDiskSpace.with("the host's disk is full")
+            );
+            save(Live::open(&last, is_flushed)?)
+        });
+        (Ok(ram), disk.await)
+    };
+    let (checkpoint, written) = ram?;
+    Ok(Captured { checkpoint: Checkpoint { disk: disk?, is_flushed, record: None, ..checkpoint }, written })
 }

@@ -33,10 +33,3 @@ fn map(file: &File, flags: FiemapFlags) -> io::Result<Option<Vec<Range<u64>>>> {
     }
     Ok(Some(shared))
 }
-
-/// The disk space that a copy of a file takes, if there is such a file.
-pub fn copy_cost(path: &std::path::Path) -> u64 {
-    use std::os::unix::fs::MetadataExt;
-    let cost = |file: File| Ok(if can_be_shared(&file)? { 0 } else { file.metadata()?.blocks() * 512 });
-    File::open(path).and_then(cost).unwrap_or_default()
-}

@@ -1,22 +1,22 @@
 //! What a check of the store can find, and checking a VM directory. Nothing here changes a file.
 
 use std::{
-    collections::BTreeMap,
     io,
     path::{Path, PathBuf},
 };
 
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use torpor_system::{
-    durable::{self, LoadError, Plausible, Stored},
+    durable::{self, LoadError},
     entry::Entry,
     process::Process,
-    sparse,
 };
-use torpor_vmm::{CONFIG_FILE, STATE_FILE};
 
-use super::{Sums, VmDir, layer, manifest::Manifest};
+use super::{
+    Depth, VmDir, migrate,
+    name::{Draft, Name},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -108,91 +108,37 @@ impl Findings {
     }
 }
 
-/// Checks a VM directory that no VM runs from: a template's, or a paused sandbox's.
-pub fn at_rest(vm_dir: &VmDir, findings: &mut Findings) {
-    let path = vm_dir.manifest();
-    if let Some(manifest) = findings.loaded(&path, durable::load::<Manifest>(&path)) {
-        manifest.all_flaws(vm_dir).into_iter().for_each(|(path, flaw)| findings.damaged(&path, flaw));
-        let (listed, found) =
-            (manifest.layer_paths(vm_dir), layer::list(&vm_dir.snapshot_dir()).unwrap_or_default());
-        found.iter().filter(|path| !listed.contains(path)).for_each(|path| findings.unfinished(path));
-    }
-    vm_dir.working_files().iter().for_each(|path| findings.unfinished(path));
-}
+/// Checks a VM directory, which may also hold its owner's files `others`. If it `is_at_rest`, it is a template's or a
+/// paused sandbox's.
+pub fn check(dir: &VmDir, is_at_rest: bool, others: &[PathBuf], findings: &mut Findings) {
+    let Some(loaded) = findings.loaded(&dir.manifest(), dir.load()) else { return };
+    let old = dir.dir().join(migrate::MANIFEST);
+    let flaws = match &loaded {
+        Some(checkpoint) => checkpoint.flaws(Depth::Full),
+        None if is_at_rest => {
+            let manifest = findings.loaded(&old, durable::load::<migrate::Manifest>(&old));
+            manifest.map(|manifest| manifest.flaws(dir.dir())).unwrap_or_default()
+        }
+        None => Vec::new(),
+    };
+    flaws.into_iter().for_each(|(path, flaw)| findings.damaged(&path, flaw));
 
-/// Checks a VM directory that has no snapshot, by the checksums that its machine has kept.
-pub fn by_sums(vm_dir: &VmDir, sums: Sums, findings: &mut Findings) {
-    sums.current(vm_dir).flaws(vm_dir).for_each(|(path, flaw)| findings.damaged(&path, flaw));
-}
-
-/// The same, while a VM runs from it. Its next pause needs the base.
-pub fn in_use(vm_dir: &VmDir, sums: Sums, findings: &mut Findings) {
-    if let Err(error) = fs::metadata(vm_dir.base()) {
-        findings.damaged(&vm_dir.base(), error);
-    }
-    by_sums(vm_dir, sums, findings);
-}
-
-/// Looks for files that are neither the VM directory's own nor among `guests`.
-pub fn survey(vm_dir: &VmDir, guests: &[PathBuf], findings: &mut Findings) {
-    let draft = durable::draft_of(&vm_dir.manifest());
-    findings.unfinished(&draft);
-    let outer =
-        [&[vm_dir.root(), vm_dir.boot(), vm_dir.snapshot_dir()][..], &vm_dir.working_files()].concat();
-    findings.survey(vm_dir.dir(), |path| outer.contains(path) || guests.contains(path));
-    let [config, state] = [CONFIG_FILE, STATE_FILE].map(|name| vm_dir.file(name));
-    let inner = [config, state, vm_dir.base(), vm_dir.diff(), vm_dir.disk(), vm_dir.manifest(), draft];
-    findings
-        .survey(&vm_dir.snapshot_dir(), |path| inner.contains(path) || layer::is_name(&layer::name_of(path)));
-}
-
-/// Hashes of a built template's large files, which tell it from any other.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Digests {
-    /// By path from the VM directory.
-    files: BTreeMap<PathBuf, String>,
-}
-
-impl Stored for Digests {
-    const FORMAT: u32 = 1;
-    const HAS_CHECKSUM: bool = true;
-}
-
-impl Plausible for Digests {
-    fn check(&self) -> anyhow::Result<()> {
-        let stranger = self.files.keys().find(|name| !Manifest::stamped().contains(name));
-        stranger.map_or(Ok(()), |name| Err(anyhow::anyhow!("it has a wrong entry for {name:?}")))
-    }
-}
-
-impl Digests {
-    pub fn take(vm_dir: &VmDir) -> io::Result<Self> {
-        let present = Manifest::stamped().into_iter().filter(|name| vm_dir.dir().join(name).exists());
-        let files =
-            present.map(|name| sparse::digest(&vm_dir.dir().join(&name)).map(|digest| (name, digest)));
-        Ok(Self { files: files.collect::<io::Result<_>>()? })
-    }
-
-    /// The same for two VM directories that hold the same.
-    pub fn key(&self) -> String {
-        Vec::from_iter(self.files.values().map(String::as_str)).join("-")
-    }
-
-    pub fn verify(&self, vm_dir: &VmDir, findings: &mut Findings) {
-        for (name, expected) in &self.files {
-            let path = vm_dir.dir().join(name);
-            if findings.0.iter().any(|finding| finding.path == path) {
-                continue;
-            }
-            match sparse::digest(&path) {
-                Ok(found) if found == *expected => {}
-                Ok(_) => {
-                    let detail =
-                        "it is not as it was built, and nor is any sandbox's or snapshot's link to it";
-                    findings.add(Kind::Damaged, &path, detail);
-                }
-                Err(error) => findings.damaged(&path, error),
-            }
+    let mut orphans = Vec::from_iter(
+        dir.list().into_iter().flatten().filter(|path| Draft::is_one(path) && !others.contains(path)),
+    );
+    // While a manifest has its first name, the files of the one before it are what a daemon would fall back on.
+    match (loaded, dir.interrupted()) {
+        (_, Ok(Some(_)) | Err(_)) => {}
+        (loaded, Ok(None)) => {
+            orphans.extend(
+                loaded.and_then(|checkpoint| dir.garbage_beside(&checkpoint).ok()).unwrap_or_default(),
+            );
+            orphans.extend(dir.live_files().into_iter().filter(|_| is_at_rest).chain([dir.next_manifest()]));
         }
     }
+    orphans.iter().for_each(|path| findings.unfinished(path));
+    let known = [dir.manifest(), dir.next_manifest(), dir.new_root(), dir.new_boot(), dir.rescued_disk()];
+    let known = [&known[..], &dir.live_files(), &orphans, others].concat();
+    findings
+        .survey(dir.dir(), |path| known.contains(path) || Name::of(path).is_some() || migrate::is_old(path));
 }

@@ -1,51 +1,45 @@
-//! The memory method: clones that share pages, and pauses that write only what changed.
+//! Checkpoints: a guest's RAM, devices and disk at one instant.
 //!
-//! Guest RAM is a private mapping of a file, the *base*. Pages that the guest writes become
-//! anonymous, so the kernel's page tables already list them. A capture writes those of them that
-//! differ from what is stored
+//! A [`Checkpoint`] is a manifest that names files. RAM is a *base* under *layers* of changed pages, and the disk is
+//! layers of changed blocks. A VMM maps the base privately and writes to a private overlay of the disk, so it changes
+//! none of those files. A [`capture`] adds one layer of each, and a [`Job`] later tidies the layers up.
 //!
-//! - straight into the base, if nothing else uses it, or else
-//! - into a new *layer*. The layers are laid over the base at the next restore.
-//!
-//! Layers that have grown large beside their base are merged into one of the sandbox's own. Those of a
-//! sandbox that stays paused are packed.
-//!
-//! Sharing is counted by the file system. Every user of a base or a layer holds a hard link to it for as
-//! long as it needs it, and only a link's holder makes more, so a count of one cannot race.
+//! Each file's name has its checksum. Checkpoints share a file by hard links, so the file system frees it when its
+//! last user has gone. Only `in_place` ever changes such a file.
 
 pub mod archive;
-mod base;
 mod capture;
-mod changes;
-mod copy;
+mod check;
+mod checkpoint;
+mod compact;
+mod disk;
 pub mod extents;
 pub mod fsck;
+mod image;
+mod in_place;
 mod layer;
-mod manifest;
-mod merge;
 mod migrate;
-mod pack;
-mod prepare;
+mod name;
+mod page;
+mod ram;
+mod restore;
 mod sizes;
 mod stack;
 mod sum;
 mod vm_dir;
 
-pub use base::capture_base;
-pub use capture::{Captured, Unsynced, capture};
-pub use copy::Copy;
-pub use manifest::Facts;
-pub use merge::{merge, merge_cost};
-pub use pack::{pack, pack_cost, trim};
-pub use prepare::{
-    Prepared, complete_sums, prepare, saved_by, stored_facts, verify, verify_disk, verify_in_full,
-};
+pub use capture::{Captured, Facts, Purpose, Unsettled, capture};
+pub use check::Depth;
+pub use checkpoint::{Checkpoint, Part, Vm};
+pub use compact::{Job, Policy, Rewrite};
+pub use disk::LARGE as LARGE_DISK_CHANGE;
+pub use image::Image;
+pub use restore::Restore;
 use serde::{Deserialize, Serialize};
 pub use sizes::Sizes;
-pub use sum::Sums;
 use torpor_vmm::Release;
 use utoipa::ToSchema;
-pub use vm_dir::{Part, VmDir};
+pub use vm_dir::VmDir;
 
 /// How a VMM's memory is saved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -1,12 +1,14 @@
-//! What a snapshot costs on disk.
+//! What a checkpoint costs on disk.
 
-use std::{collections::HashMap, io, os::unix::fs::MetadataExt, path::Path};
+use std::{io, os::unix::fs::MetadataExt};
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// The sizes of a snapshot directory. A file is inherited if it is also named elsewhere, as a
+use super::{Checkpoint, name::Kind};
+
+/// The sizes of the files that hold a saved guest. A file is inherited if it is also named elsewhere, as a
 /// template's memory is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Sizes {
@@ -25,24 +27,20 @@ pub struct Sizes {
     pub exclusive_bytes: Option<u64>,
 }
 
-impl Sizes {
-    pub(super) fn measure(dir: &Path) -> io::Result<Self> {
-        let mut inodes = HashMap::new();
-        for entry in fs::read_dir(dir)? {
-            let entry = entry?;
-            let found = entry.metadata()?;
-            inodes.entry(found.ino()).or_insert((found, 0)).1 += 1;
-        }
-        let mut sizes = Self { generations: 1, ..Self::default() };
-        for (found, names) in inodes.into_values() {
-            let allocated = found.blocks() * 512;
-            sizes.files += names;
-            sizes.logical_bytes += found.len() * names;
-            sizes.cumulative_bytes += allocated;
-            if found.nlink() > names {
-                sizes.inherited_bytes += found.len() * names;
+impl Checkpoint {
+    /// Of its manifest and its files, but for the root and the kernel.
+    pub fn sizes(&self) -> io::Result<Sizes> {
+        let names = self.names().into_iter().filter(|name| ![Kind::Root, Kind::Boot].contains(&name.kind));
+        let mut sizes = Sizes { generations: 1, ..Sizes::default() };
+        for path in names.map(|name| self.path(name)).chain([self.dir.manifest()]) {
+            let found = fs::metadata(path)?;
+            sizes.files += 1;
+            sizes.logical_bytes += found.len();
+            sizes.cumulative_bytes += found.blocks() * 512;
+            if found.nlink() > 1 {
+                sizes.inherited_bytes += found.len();
             } else {
-                sizes.disk_bytes += allocated;
+                sizes.disk_bytes += found.blocks() * 512;
             }
         }
         Ok(sizes)

@@ -1,21 +1,14 @@
-//! The files of one VM, whether it is a template, a named snapshot or a sandbox.
+//! The directory of one VM, whether it is a template, a named snapshot or a sandbox.
 //!
 //! ```text
-//! root.img           the read-only root file system, if any; a link shared by all clones
-//! boot.tar           what it was booted with, if it has an agent; a link too
-//! snapshot/
-//!   config.json      the VMM's own two files
-//!   state.json
-//!   base.mem         guest RAM, mapped privately; often a shared link
-//!   pages-N-X        layers of the pages that differ from it; links shared with forks and snapshots
-//!   memory-ranges    in their place, a full snapshot until it is merged, or the diff of format 1
-//!   disk.img         the writable disk, if any; never shared
-//!   manifest.json    what all of the above should hold
-//! mapped.mem         the base that the VMM has mapped, if that has been replaced since
+//! manifest.json      its checkpoint
+//! SUM-TAG.KIND       the files that this names
+//! manifest.next      the next checkpoint, while that is being committed
+//! latest.json        its running guest's last snapshot or fork
+//! disk.qcow2         the live disk: what its guest has written since the checkpoint
+//! disk.raw           in place of that, the whole disk, for a boot or a VMM that takes no overlay
 //! run/               the VMM's working directory, while there is a VMM
 //! ```
-//!
-//! Only the disk and an unshared base are ever rewritten. The rest are replaced, so they can be linked.
 
 use std::{
     io,
@@ -24,42 +17,21 @@ use std::{
 };
 
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
 use torpor_common::files;
-use torpor_system::{durable, entry, fault, size::Size, sparse, version::Version};
-use torpor_vmm::{
-    Blueprint, CONFIG_FILE, MEMORY_FILE, OUTBOX_DIR, STATE_FILE, Saved, Site, Source, jail::Cell,
+use torpor_system::{
+    durable::{self, LoadError},
+    error::{Code, HostFault},
+};
+use torpor_vmm::{OUTBOX_DIR, Release, Site, jail::Cell};
+
+use super::{
+    Checkpoint, Depth,
+    check::REFUSAL,
+    migrate,
+    name::{Draft, Name},
 };
 
-use super::{ProvenVmm, Sizes, layer};
-
-const BASE: &str = "base.mem";
-
-/// One of a VM directory's large files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Part {
-    Memory,
-    Disk,
-    Root,
-    Boot,
-}
-
-impl Part {
-    pub const ALL: [Self; 4] = [Self::Memory, Self::Disk, Self::Root, Self::Boot];
-    /// Those that are never written once their template is built.
-    pub const FIXED: [Self; 2] = [Self::Root, Self::Boot];
-
-    pub(super) fn file(self) -> fn(&VmDir) -> PathBuf {
-        [VmDir::base, VmDir::disk, VmDir::root, VmDir::boot][self as usize]
-    }
-
-    pub(super) fn of(self, vm_dir: &VmDir) -> PathBuf {
-        self.file()(vm_dir)
-    }
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct VmDir {
     dir: PathBuf,
 }
@@ -82,233 +54,173 @@ impl VmDir {
         self.dir.join("run")
     }
 
-    pub fn snapshot_dir(&self) -> PathBuf {
-        self.dir.join("snapshot")
-    }
-
-    pub fn root(&self) -> PathBuf {
+    /// Where a build puts the root file system, for [`Checkpoint::before_boot`].
+    pub fn new_root(&self) -> PathBuf {
         self.dir.join("root.img")
     }
 
-    pub fn boot(&self) -> PathBuf {
+    /// The same, for the kernel.
+    pub fn new_boot(&self) -> PathBuf {
         self.dir.join("boot.tar")
     }
 
-    pub fn disk(&self) -> PathBuf {
-        self.file("disk.img")
+    /// The RAM of a guest that is booting.
+    pub fn new_ram(&self) -> PathBuf {
+        self.dir.join("boot.mem")
     }
 
-    pub fn base(&self) -> PathBuf {
-        self.file(BASE)
+    pub fn raw_disk(&self) -> PathBuf {
+        self.dir.join("disk.raw")
     }
 
-    pub(super) fn diff(&self) -> PathBuf {
-        self.file(MEMORY_FILE)
+    /// A copy of the disk for an operator, where its guest cannot be booted.
+    pub fn rescued_disk(&self) -> PathBuf {
+        self.dir.join("rescued.img")
     }
 
-    pub(super) fn manifest(&self) -> PathBuf {
-        self.file("manifest.json")
+    pub(super) fn overlay(&self) -> PathBuf {
+        self.dir.join("disk.qcow2")
     }
 
-    pub(super) fn file(&self, name: &str) -> PathBuf {
-        self.snapshot_dir().join(name)
+    pub fn manifest(&self) -> PathBuf {
+        self.dir.join("manifest.json")
     }
 
-    /// The files that a restore uses up.
-    pub(super) fn per_pause_files(&self) -> [PathBuf; 4] {
-        [self.manifest(), self.diff(), self.file(CONFIG_FILE), self.file(STATE_FILE)]
+    pub(super) fn next_manifest(&self) -> PathBuf {
+        self.dir.join("manifest.next")
     }
 
-    /// Where a VMM runs from this VM directory. Of its files, it writes only to the disk.
+    pub(super) fn latest(&self) -> PathBuf {
+        self.dir.join("latest.json")
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.dir)
+    }
+
+    /// Where a VMM runs from this directory. Of its files, it writes only to the live disk.
     pub fn site<'a>(&self, cell: &'a Cell) -> Site<'a> {
-        let writable = Some(self.disk()).into_iter().filter(|disk| disk.exists()).collect();
-        Site { cell, dir: self.run_dir(), writable }
+        let writable = [self.overlay(), self.raw_disk()].into_iter().filter(|disk| disk.exists()).collect();
+        Site { cell, dir: self.run_dir(), writable, links: Vec::new() }
     }
 
-    /// Makes an empty base, and has `blueprint` keep the guest's RAM in it. Gives the site for a VMM to boot that.
-    pub fn prepare_boot<'a>(&self, cell: &'a Cell, blueprint: &mut Blueprint) -> io::Result<Site<'a>> {
-        sparse::blank(&self.base(), blueprint.memory.0)?;
-        blueprint.memory_file = Self::from_inside().base();
-        let mut site = self.site(cell);
-        site.writable.push(self.base());
-        Ok(site)
+    /// The space that the live disk takes.
+    pub fn live_disk_cost(&self) -> u64 {
+        let found = [self.overlay(), self.raw_disk()].into_iter().filter_map(|path| fs::metadata(path).ok());
+        found.map(|found| found.blocks() * 512).sum()
     }
 
-    pub fn source(&self, proven: &ProvenVmm) -> Source {
-        Source {
-            dir: self.snapshot_dir(),
-            from_inside: Self::from_inside().snapshot_dir(),
-            base: BASE,
-            takes_overlay: proven.overlays(),
+    fn read(&self, manifest: &Path) -> Result<Checkpoint, LoadError> {
+        Ok(Checkpoint { dir: self.clone(), ..durable::load(manifest)? })
+    }
+
+    /// Reads a manifest that may be missing or half written.
+    fn read_if_whole(&self, manifest: &Path) -> Result<Option<Checkpoint>, LoadError> {
+        self.read(manifest).map(Some).or_else(|error| if error.is_damage() { Ok(None) } else { Err(error) })
+    }
+
+    /// The checkpoint that was being committed at a crash, if all of it was written.
+    pub(super) fn interrupted(&self) -> Result<Option<Checkpoint>, LoadError> {
+        let Some(next) = self.read_if_whole(&self.next_manifest())? else { return Ok(None) };
+        match (Checkpoint { root: None, boot: None, ..next.clone() }).verify(Depth::Full) {
+            Err(error) if HostFault::of(error.as_ref()).is_some() => {
+                Err(LoadError::Unread(self.next_manifest(), io::Error::other(error)))
+            }
+            verdict => Ok(verdict.ok().map(|()| next)),
         }
     }
 
-    pub(super) fn write_state(&self, saved: &Saved) -> io::Result<()> {
-        fs::write(self.file(CONFIG_FILE), &saved.config)?;
-        fs::write(self.file(STATE_FILE), &saved.state)
-    }
-
-    /// A snapshot that cannot be read needs none, and its restore says what is wrong.
-    pub fn needs_tap(&self) -> bool {
-        fs::read(self.file(CONFIG_FILE)).is_ok_and(|config| torpor_vmm::needs_tap(&config))
-    }
-
-    pub fn create_dirs(&self) -> io::Result<()> {
-        fs::create_dir(&self.dir)?;
-        fs::create_dir(self.snapshot_dir())
-    }
-
-    pub(super) fn share_memory(&self, copy: &Self, layers: &[PathBuf]) -> io::Result<()> {
-        fs::hard_link(self.base(), copy.base())?;
-        layers.iter().try_for_each(|path| fs::hard_link(path, copy.file(&layer::name_of(path))))
-    }
-
-    /// The disk space that a clone takes.
-    pub fn copy_cost(&self) -> u64 {
-        super::extents::copy_cost(&self.disk())
-    }
-
-    /// Gives `copy` this VM directory's root and disk.
-    pub fn share_disks(&self, copy: &Self) -> io::Result<()> {
-        copy.create_dirs()?;
-        for file in [Self::root, Self::boot].into_iter().filter(|file| file(self).exists()) {
-            fs::hard_link(file(self), file(copy))?;
+    /// Its checkpoint, whatever a crash has left, or nothing if it still has an earlier format. This changes nothing.
+    pub fn load(&self) -> Result<Option<Checkpoint>, LoadError> {
+        match self.interrupted()? {
+            None if migrate::is_due(self) => Ok(None),
+            None => self.read(&self.manifest()).map(Some),
+            next => Ok(next),
         }
-        if self.disk().exists() {
-            sparse::clone(&self.disk(), &copy.disk())?;
+    }
+
+    /// Finishes or undoes a commit that a crash cut short, and removes what else it left. Only a VMM may be at work here.
+    pub fn recover(&self) -> anyhow::Result<()> {
+        let next = self.next_manifest();
+        if let Some(whole) = self.interrupted()? {
+            let files = whole.names().into_iter().map(|name| whole.path(name));
+            durable::sync_all(&Vec::from_iter(files.chain([next.clone(), self.dir.clone()])))?;
+            fs::rename(&next, self.manifest())?;
         }
-        Ok(())
+        files::remove(&next)?;
+        let found = self.list()?.into_iter();
+        let is_spare =
+            |path: &PathBuf| Draft::is_one(path) || Name::of(path).is_some() && migrate::is_due(self);
+        Ok(found.filter(is_spare).try_for_each(|path| files::remove(&path))?)
     }
 
-    /// The size of the disk as its guest sees it, or zero if it has none.
-    pub fn disk_size(&self) -> Size {
-        Size(fs::metadata(self.disk()).map_or(0, |found| found.len()))
+    /// Its checkpoint, once it has [recovered](Self::recover). An earlier format is migrated first.
+    pub fn open(&self) -> anyhow::Result<Checkpoint> {
+        migrate::whole(self)?;
+        self.read(&self.manifest()).map_err(refusal)
     }
 
-    /// Gives a disk back the holes that a copy of the store has filled in. Nothing may be using the VM directory.
-    pub fn restore_holes(&self) -> io::Result<()> {
-        /// No guest's disk is smaller.
-        const SMALLEST: Size = Size::mib(16);
-        let (disk, draft) = (self.disk(), self.merge_draft());
-        let is_full = |found: &std::fs::Metadata| (SMALLEST.0..=found.blocks() * 512).contains(&found.len());
-        let Some(found) = fs::metadata(&disk).ok().filter(is_full) else { return Ok(()) };
-        let replaced = || {
-            files::remove(&draft)?;
-            // A guest's file system scatters single blocks of this size.
-            let copy = sparse::compact(&disk, &draft, 4096)?;
-            copy.file().set_modified(found.modified()?)?;
-            copy.sync_all()?;
-            fs::rename(&draft, &disk).and_then(|()| durable::sync_parent(&disk))
+    /// The same for a guest that is running, or that stopped without a pause.
+    pub fn open_live(&self) -> anyhow::Result<Checkpoint> {
+        migrate::live(self)?;
+        self.read(&self.manifest()).map_err(refusal)
+    }
+
+    /// The VMM that saved its guest, if one has. This changes nothing.
+    pub fn saved_by(&self) -> Result<Option<Release>, LoadError> {
+        Ok(match self.load()? {
+            Some(checkpoint) => checkpoint.vm.map(|vm| vm.vmm),
+            None => Some(durable::load::<migrate::Manifest>(&self.dir.join(migrate::MANIFEST))?.vmm),
+        })
+    }
+
+    /// What a running guest's next capture adds to.
+    pub fn last_capture(&self) -> anyhow::Result<Checkpoint> {
+        self.read_if_whole(&self.latest())?.map_or_else(|| self.open_live(), Ok)
+    }
+
+    pub(super) fn list(&self) -> io::Result<Vec<PathBuf>> {
+        fs::read_dir(&self.dir)?.map(|entry| Ok(entry?.path())).collect()
+    }
+
+    /// The files that no checkpoint here needs. No capture may be under way, but they may be deleted at any later time.
+    pub fn garbage(&self) -> anyhow::Result<Vec<PathBuf>> {
+        self.garbage_beside(&self.read(&self.manifest())?)
+    }
+
+    pub(super) fn garbage_beside(&self, checkpoint: &Checkpoint) -> anyhow::Result<Vec<PathBuf>> {
+        let needed =
+            [checkpoint.names(), self.read_if_whole(&self.latest())?.unwrap_or_default().names()].concat();
+        let sources = [self.new_root(), self.new_boot(), self.new_ram()];
+        let is_spare = |path: &PathBuf| match Name::of(path) {
+            Some(name) => !needed.contains(&name),
+            None => sources.contains(path) || migrate::is_old(path),
         };
-        replaced().inspect_err(|_| drop(files::remove(&draft)))
+        Ok(self.list()?.into_iter().filter(is_spare).collect())
     }
 
-    /// Puts the file that `make` writes in the base's place, once it is durable.
-    pub(super) fn replace_base(
-        &self,
-        version: Version,
-        make: impl FnOnce(&std::path::Path) -> anyhow::Result<fs::File>,
-    ) -> anyhow::Result<()> {
-        let draft = self.merge_draft();
-        let replaced = || {
-            files::remove(&draft)?;
-            let base = make(&draft)?;
-            version.put_on(&base)?;
-            base.sync_all()?;
-            fault::step("merge.drafted")?;
-            fs::rename(&draft, self.base())?;
-            durable::sync_parent(&self.base())?;
-            Ok(fault::step("merge.renamed")?)
-        };
-        let replaced = replaced();
-        files::remove(&draft)?;
-        replaced
+    /// Deletes the garbage, and what the VMM wrote for a capture.
+    pub fn sweep(&self) -> anyhow::Result<()> {
+        files::remove(&self.run_dir().join(OUTBOX_DIR))?;
+        Ok(self.garbage()?.iter().try_for_each(|path| files::remove(path))?)
     }
 
-    /// Makes the snapshot unusable, which is quick. [`Self::expire`] frees its space.
-    pub fn invalidate(&self) -> io::Result<()> {
-        files::remove(&self.manifest())
+    /// What belongs to one run of the guest.
+    pub(super) fn live_files(&self) -> [PathBuf; 4] {
+        [self.latest(), self.overlay(), self.raw_disk(), self.run_dir()]
     }
 
-    /// Drops a snapshot that no longer matches the disk, because the guest has run since.
-    pub fn expire(&self) -> io::Result<()> {
-        self.per_pause_files().iter().try_for_each(|path| files::remove(path))
+    /// Deletes those, and so all that the guest has written since its checkpoint.
+    pub fn forget_run(&self) -> io::Result<()> {
+        self.live_files().iter().try_for_each(|path| files::remove(path))
     }
+}
 
-    /// Removes what only a VMM or a merge uses. Neither may be at work.
-    pub fn sweep(&self) -> io::Result<()> {
-        let leftovers = [durable::draft_of(&self.manifest())];
-        self.working_files().iter().chain(&leftovers).try_for_each(|path| files::remove(path))
-    }
-
-    /// Removes the files that a capture or a merge left half written. A VMM may be running.
-    pub fn sweep_drafts(&self) -> io::Result<()> {
-        [self.merge_draft(), self.layer_draft()].iter().try_for_each(|path| files::remove(path))
-    }
-
-    pub(super) fn working_files(&self) -> [PathBuf; 4] {
-        [self.run_dir(), self.replaced_base(), self.merge_draft(), self.layer_draft()]
-    }
-
-    /// Removes the layers that are not among `kept`.
-    pub(super) fn keep_only(&self, kept: &[PathBuf]) -> io::Result<()> {
-        layer::list(&self.snapshot_dir())?
-            .iter()
-            .filter(|path| !kept.contains(path))
-            .try_for_each(fs::remove_file)
-    }
-
-    pub(super) fn replaced_base(&self) -> PathBuf {
-        self.dir.join("mapped.mem")
-    }
-
-    /// The file that a running VMM has mapped.
-    pub(super) fn mapped_base(&self) -> io::Result<PathBuf> {
-        Ok(if fs::exists(self.replaced_base())? { self.replaced_base() } else { self.base() })
-    }
-
-    pub(super) fn layer_draft(&self) -> PathBuf {
-        self.dir.join("pages.draft")
-    }
-
-    pub(super) fn merge_draft(&self) -> PathBuf {
-        self.dir.join("merge.draft")
-    }
-
-    /// Removes what the VMM wrote for a capture.
-    pub fn empty_outbox(&self) -> io::Result<()> {
-        files::remove(&self.run_dir().join(OUTBOX_DIR))
-    }
-
-    pub(super) fn base_is_shared(&self) -> io::Result<bool> {
-        Ok(fs::metadata(self.base())?.nlink() > 1)
-    }
-
-    /// Makes the snapshot directory's contents durable.
-    pub fn sync_snapshot(&self) -> io::Result<()> {
-        let files = fs::read_dir(self.snapshot_dir())?.map(|entry| Ok(entry?.path()));
-        durable::sync_all(&files.chain([Ok(self.snapshot_dir())]).collect::<io::Result<Vec<_>>>()?)
-    }
-
-    /// Makes the rest durable, with the entry that holds the VM directory. That is needed once in a VM directory's
-    /// life.
-    pub fn sync_root_and_entry(&self) -> io::Result<()> {
-        let paths: Vec<_> =
-            [self.root(), self.boot(), self.dir.clone()].into_iter().filter(|path| path.exists()).collect();
-        durable::sync_all(&paths)?;
-        entry::sync(self.dir.parent().unwrap_or(&self.dir))
-    }
-
-    /// Makes all that a reboot needs durable, with `record`. It has one file open at a time.
-    pub fn sync_disks(&self, record: &Path) -> io::Result<()> {
-        let entry = self.dir.parent().unwrap_or(&self.dir);
-        let own =
-            [self.disk(), record.into(), self.root(), self.boot(), self.snapshot_dir(), self.dir.clone()];
-        own.iter().filter(|path| path.exists()).try_for_each(|path| fs::File::open(path)?.sync_all())?;
-        entry::sync(entry)
-    }
-
-    pub fn sizes(&self) -> io::Result<Sizes> {
-        Sizes::measure(&self.snapshot_dir())
-    }
+pub(super) fn refusal(error: LoadError) -> anyhow::Error {
+    let code = match &error {
+        LoadError::Unread(..) => return error.into(),
+        LoadError::Newer { .. } => Code::SnapshotIncompatible,
+        LoadError::Missing(..) | LoadError::Damaged(..) => Code::SnapshotDamaged,
+    };
+    anyhow::Error::from(error).context(code.with(REFUSAL))
 }

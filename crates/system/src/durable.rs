@@ -13,8 +13,6 @@ use serde::{
 };
 use torpor_common::files::remove;
 
-use super::version::Version;
-
 /// Only the manifest of a large, scattered diff is longer than this.
 const USUAL_LENGTH: u64 = 1 << 20;
 
@@ -108,14 +106,17 @@ fn checksum_of(json: &[u8]) -> serde_json::Result<String> {
     let mut value: serde_json::Value = serde_json::from_slice(json)?;
     value.as_object_mut().map(|fields| fields.remove("checksum"));
     value.sort_all_objects();
-    Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(value.to_string().as_bytes())))
+    Ok(format!("{:016x}", twox_hash::XxHash3_64::oneshot(value.to_string().as_bytes())))
 }
 
 /// Writes a file that does not exist yet. It is not durable until it and its directory are synced.
 pub fn create<T: Stored>(path: &Path, value: &T) -> io::Result<fs::File> {
     let mut file = fs::File::create_new(path)?;
     file.write_all(&encode(value)?)?;
-    Version::random().put_on(&file)?;
+    // rsync takes a file to be unchanged if its length and the second of its time are, and this may be replaced many
+    // times in a second. So it gets a random time, from the years 2000 to 2016.
+    let seconds = 946_684_800 + u32::from_ne_bytes(torpor_common::random()) % (1 << 29);
+    file.file().set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds.into()))?;
     Ok(file)
 }
 

@@ -32,14 +32,3 @@ pub fn step(name: &str) -> io::Result<()> {
         Err(_) => Ok(()),
     }
 }
-
-/// Has a step reached when `token` is cancelled.
-pub fn note_when(name: &'static str, token: &tokio_util::sync::CancellationToken) {
-    if cfg!(debug_assertions) {
-        let token = token.clone();
-        tokio::spawn(async move {
-            token.cancelled().await;
-            step(name)
-        });
-    }
-}

@@ -13,7 +13,6 @@ pub mod process;
 pub mod ranges;
 pub mod size;
 pub mod sparse;
-pub mod version;
 
 pub use jobs::{blocking, detached};
 
@@ -40,6 +39,11 @@ pub fn allow_many_files() -> nix::Result<()> {
 pub fn file_limit() -> u64 {
     use nix::sys::resource::{Resource, getrlimit};
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(now, _)| now)
+}
+
+/// Keeps systemd from ending a start that has much stored data to migrate. Each call allows ten more minutes.
+pub fn ask_for_time() {
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::ExtendTimeoutUsec(600_000_000)]);
 }
 
 /// No timeout may be longer, so adding one to an instant cannot overflow.

@@ -31,6 +31,24 @@ impl Ranges {
         all.into_iter().map(|(start, end)| start..end).collect()
     }
 
+    /// What is in these and not in `other`.
+    pub fn minus(&self, other: &Self) -> Self {
+        let mut left = Self::default();
+        for &(mut start, end) in &self.0 {
+            let holes = other.0[other.0.partition_point(|(_, end)| *end <= start)..].iter();
+            for &(from, to) in holes.take_while(|(from, _)| *from < end) {
+                left.push(start..from);
+                start = to;
+            }
+            left.push(start..end);
+        }
+        left
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Range<u64>> {
+        self.0.iter().map(|&(start, end)| start..end)
+    }
+
     pub fn overlaps(&self, range: &Range<u64>) -> bool {
         self.0
             .get(self.0.partition_point(|(_, end)| *end <= range.start))
@@ -89,6 +107,12 @@ mod tests {
             prop_assert_eq!(ranges.bytes(), (pages.len() as u64) << 12);
             prop_assert!(ranges.chunks().all(|chunk| chunk.start / CHUNK == (chunk.end - 1) / CHUNK));
             prop_assert_eq!(ranges.chunks().collect::<Ranges>(), ranges);
+        }
+
+        #[test]
+        fn minus_leaves_what_only_the_first_has(sets in prop::array::uniform2(prop::collection::btree_set(0..80u64, 0..70))) {
+            let ranges = |set: &BTreeSet<u64>| set.iter().map(|at| *at..at + 1).collect::<Ranges>();
+            prop_assert_eq!(ranges(&sets[0]).minus(&ranges(&sets[1])), ranges(&(&sets[0] - &sets[1])));
         }
     }
 }

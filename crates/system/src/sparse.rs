@@ -1,6 +1,6 @@
 //! Reading and copying sparse files.
 
-use std::{io, os::fd::AsRawFd, path::Path};
+use std::{hash::Hasher, io, os::fd::AsRawFd, path::Path};
 
 use fs_err::{self as fs, os::unix::fs::FileExt};
 use nix::{
@@ -8,7 +8,7 @@ use nix::{
     unistd::{Whence, lseek},
 };
 use torpor_common::in_memory;
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::XxHash3_64;
 
 use super::{
     durable,
@@ -16,7 +16,7 @@ use super::{
 };
 
 /// Zeros are dropped in blocks of this size. Smaller ones would shatter a file of RAM into extents.
-pub const ZERO_BLOCK: usize = 64 << 10;
+const ZERO_BLOCK: usize = 64 << 10;
 
 /// Makes a file that is one hole.
 pub fn blank(path: &Path, len: u64) -> io::Result<fs::File> {
@@ -52,23 +52,28 @@ pub fn read(
     })
 }
 
-/// Hashes a file without reading its holes. Zeros count the same whether or not they are one.
+/// Hashes a file. Zeros count the same whether or not they are a hole.
 pub fn digest(path: &Path) -> io::Result<String> {
+    let file = fs::File::open(path)?;
+    digest_of(|visit| read(&file, &Ranges::whole(file.metadata()?.len()), visit))
+}
+
+/// The same for what `read` hands over, in order, in whole blocks of 4 KiB, and with their offsets.
+pub fn digest_of(
+    read: impl FnOnce(&mut dyn FnMut(&[u8], u64) -> io::Result<()>) -> io::Result<()>,
+) -> io::Result<String> {
     const BLOCK: usize = 4096;
-    let (file, mut hasher) = (fs::File::open(path)?, Xxh3::new());
-    let (len, block) = (file.metadata()?.len(), BLOCK as u64);
-    let data = data_ranges(&file)?;
-    let blocks = data.chunks().map(|run| run.start / block * block..run.end.next_multiple_of(block).min(len));
-    read(&file, &blocks.collect(), |bytes, offset| {
-        for (bytes, at) in bytes.chunks(BLOCK).zip((offset..).step_by(BLOCK)) {
-            if *bytes != [0; BLOCK][..bytes.len()] {
-                hasher.update(&at.to_le_bytes());
-                hasher.update(bytes);
-            }
+    let mut hasher = XxHash3_64::new();
+    read(&mut |bytes, offset| {
+        for (bytes, at) in
+            bytes.chunks(BLOCK).zip((offset..).step_by(BLOCK)).filter(|(bytes, _)| !is_zeros(bytes))
+        {
+            hasher.write(&at.to_le_bytes());
+            hasher.write(bytes);
         }
         Ok(())
     })?;
-    Ok(format!("{:016x}", hasher.digest()))
+    Ok(format!("{:016x}", hasher.finish()))
 }
 
 /// Copies `ranges` to the same offsets. `copy_file_range` would leave small folios in the page
@@ -89,30 +94,27 @@ pub fn reflink(from: &fs::File, to: &fs::File) -> nix::Result<()> {
     Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONE, from.as_raw_fd()) }).map(drop)
 }
 
-/// Copies a file and its modification time: as a reflink where that works, else with holes for its zeros.
-pub fn clone(from: &Path, to: &Path) -> io::Result<fs::File> {
-    let source = fs::File::open(from)?;
-    let found = source.metadata()?;
-    let copy = fs::File::create_new(to)?;
+/// Copies a file: as a reflink where that works, else with holes for its zeros and for the ranges that are `spared`.
+pub fn clone(from: &Path, to: &Path, spared: &Ranges) -> io::Result<fs::File> {
+    let (source, copy) = (fs::File::open(from)?, fs::File::create_new(to)?);
     if reflink(&source, &copy).is_err() {
-        copy.set_len(found.len())?;
-        copy_data(&source, &copy, ZERO_BLOCK)?;
+        copy.set_len(source.metadata()?.len())?;
+        copy_data(&source, &copy, &data_ranges(&source)?.minus(spared))?;
     }
-    copy.file().set_modified(found.modified()?)?;
     Ok(copy)
 }
 
-/// Copies a file, leaving a hole for each block of this size that is all zeros.
-pub fn compact(from: &Path, to: &Path, block: usize) -> io::Result<fs::File> {
+/// Copies a file, leaving holes for its zeros.
+pub fn compact(from: &Path, to: &Path) -> io::Result<fs::File> {
     let source = fs::File::open(from)?;
     let copy = blank(to, source.metadata()?.len())?;
-    copy_data(&source, &copy, block).map(|()| copy)
+    copy_data(&source, &copy, &data_ranges(&source)?).map(|()| copy)
 }
 
 /// Copies all but the runs of zeros into a file that is one hole.
-fn copy_data(source: &fs::File, copy: &fs::File, block: usize) -> io::Result<()> {
-    read(source, &data_ranges(source)?, |bytes, offset| {
-        let blocks = bytes.chunks(block).zip((0..).step_by(block));
+fn copy_data(source: &fs::File, copy: &fs::File, ranges: &Ranges) -> io::Result<()> {
+    read(source, ranges, |bytes, offset| {
+        let blocks = bytes.chunks(ZERO_BLOCK).zip((0..).step_by(ZERO_BLOCK));
         let used = blocks.filter(|(block, _)| !is_zeros(block));
         let used: Ranges = used.map(|(block, at)| at..at + block.len() as u64).collect();
         used.chunks().try_for_each(|run| {
@@ -127,23 +129,6 @@ fn copy_data(source: &fs::File, copy: &fs::File, block: usize) -> io::Result<()>
 
 fn is_zeros(block: &[u8]) -> bool {
     *block == [0; ZERO_BLOCK][..block.len()]
-}
-
-/// Makes `copy` hold what `source` does again, and writes only what differs.
-pub fn refresh(source: &fs::File, copy: &fs::File) -> io::Result<()> {
-    if reflink(source, copy).is_ok() {
-        return Ok(());
-    }
-    copy.set_len(source.metadata()?.len())?;
-    let mut old = vec![0; in_memory(CHUNK)];
-    read(source, &data_ranges(source)?.union(&data_ranges(copy)?), |bytes, offset| {
-        copy.read_exact_at(&mut old[..bytes.len()], offset)?;
-        let blocks = bytes.chunks(ZERO_BLOCK).zip(old.chunks(ZERO_BLOCK)).zip((offset..).step_by(ZERO_BLOCK));
-        blocks.filter(|((new, old), _)| **new != old[..new.len()]).try_for_each(|((new, _), at)| {
-            let is_hole = is_zeros(new) && punch(copy, at..at + new.len() as u64).is_ok();
-            if is_hole { Ok(()) } else { copy.write_all_at(new, at) }
-        })
-    })
 }
 
 pub fn punch(file: &fs::File, range: std::ops::Range<u64>) -> nix::Result<()> {

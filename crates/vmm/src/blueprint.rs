@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use bytes::Bytes;
 use torpor_system::size::Size;
 
-use crate::jail::CoreScheduling;
+use crate::{Dialect, Release, cloud, jail::CoreScheduling, qemu};
 
 /// Where a booting VMM finds these, in its working directory.
 pub(super) const KERNEL: &str = "kernel";
@@ -35,15 +35,35 @@ pub struct Blueprint {
     pub core_scheduling: CoreScheduling,
 }
 
-/// A snapshot's directory.
+/// Where a saved VM's files are to be found.
+#[derive(Clone, Debug)]
+pub struct Paths {
+    pub memory: PathBuf,
+    pub root: Option<PathBuf>,
+    pub disk: Option<PathBuf>,
+    /// Whether the disk is a qcow2 overlay, and not a raw image.
+    pub is_layered: bool,
+}
+
+impl Paths {
+    /// Gives a configuration that `saved_by` saved, with these in place of the paths that it had.
+    pub fn put_in(&self, config: &[u8], saved_by: &Release) -> anyhow::Result<Vec<u8>> {
+        match saved_by.dialect {
+            Dialect::Qemu => qemu::with_paths(config, self),
+            _ => Ok(cloud::with_paths(config, self)?),
+        }
+    }
+}
+
+/// A saved VM.
 #[derive(Clone, Debug)]
 pub struct Source {
-    pub dir: PathBuf,
-    /// The same, from the VMM's working directory.
-    pub from_inside: PathBuf,
-    /// The file in it that holds guest RAM, but for any [`Overlay`].
-    pub base: &'static str,
-    /// Whether this VMM has been proved to map the base and to leave it at that. Only then is there an overlay.
+    pub config: Vec<u8>,
+    pub state: Bytes,
+    /// The file that holds guest RAM, but for any [`Overlay`], and its length.
+    pub memory: PathBuf,
+    pub memory_bytes: u64,
+    /// Whether this VMM has been proved to map that file and to leave it at that. Only then is there an overlay.
     pub takes_overlay: bool,
 }
 

@@ -17,7 +17,6 @@ use torpor_system::{
 use super::{
     Blueprint, Error, Overlay, Release, Source,
     blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
-    error::Reason,
     instance::Instance,
     outbox::{MemoryFile, Outbox},
 };
@@ -87,6 +86,9 @@ pub(super) trait Driver: Debug + Send + Sync {
     async fn state(&self) -> Result<Option<VmState>, Error>;
     async fn pause(&self) -> Result<(), Error>;
     async fn resume(&self) -> Result<(), Error>;
+    async fn close(&self) -> Result<(), Error> {
+        Ok(())
+    }
     async fn plug_network(&self) -> Result<(), Error>;
     async fn counters(&self) -> Result<DeviceCounters, Error>;
     async fn save(&self, ram: Ram, outbox: Outbox) -> anyhow::Result<Saved>;
@@ -161,6 +163,11 @@ impl Vmm {
         self.driver.resume().await
     }
 
+    /// Has the VMM write out all that it holds back of a paused VM's disk. The VM may never run again.
+    pub async fn close(&self) -> Result<(), Error> {
+        self.driver.close().await
+    }
+
     /// Completes if the VMM has stopped the VM because the host refused a write. [`Self::resume`] tries that again.
     ///
     /// Only QEMU can. Cloud Hypervisor passes the error on to its guest, and its process is then ended.
@@ -222,7 +229,7 @@ impl Vmm {
 
     /// Ends the process and waits until it is gone, and its disk locks with it.
     ///
-    /// The VMM buffers no guest data, so an orderly shutdown would save nothing, and could hang.
+    /// The VMM holds back nothing that its guest has flushed, and an orderly shutdown could hang.
     pub async fn stop(&self) {
         self.process().kill();
         self.instance.exited().await;
@@ -230,11 +237,10 @@ impl Vmm {
 
     /// A VMM may say that the disk is full and tidy up, or leave it full and not say.
     fn blame_disk(&self, error: anyhow::Error) -> anyhow::Error {
-        match error.downcast_ref() {
-            Some(Error::Refused { reason: Reason::DiskFull, .. }) => {
-                error.context(Code::NoDiskSpace.with("the host's disk is full"))
-            }
-            _ => blame_full_disk(error, self.instance.dir()),
+        if error.downcast_ref().is_some_and(Error::is_for_a_full_disk) {
+            error.context(Code::NoDiskSpace.with("the host's disk is full"))
+        } else {
+            blame_full_disk(error, self.instance.dir())
         }
     }
 

@@ -19,6 +19,12 @@ pub enum Error {
     Overwrote,
 }
 
+impl Error {
+    pub fn is_for_a_full_disk(&self) -> bool {
+        matches!(self, Self::Refused { reason: Reason::DiskFull, .. })
+    }
+}
+
 /// The refusals that torpor acts on. Each API's client reads them from the VMM's reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {

@@ -19,7 +19,7 @@ mod qemu;
 mod release;
 mod start;
 
-pub use blueprint::{Blueprint, Overlay, Source};
+pub use blueprint::{Blueprint, Overlay, Paths, Source};
 pub use cloud::{Client, Info, Overrides, SnapshotType};
 pub use driver::{Channel, DeviceCounters, Ram, Saved, VmState, Vmm};
 pub use error::Error;
@@ -32,7 +32,7 @@ pub use qemu::{Qmp, Settings as QemuSettings};
 pub use release::{Accelerator, Dialect, Release};
 pub use start::{Site, Starter, run_confined, running_under};
 
-/// The files of a snapshot, as Cloud Hypervisor names them. QEMU's have the same names.
+/// The files of a snapshot, as Cloud Hypervisor names them.
 pub const CONFIG_FILE: &str = "config.json";
 pub const STATE_FILE: &str = "state.json";
 pub const MEMORY_FILE: &str = "memory-ranges";

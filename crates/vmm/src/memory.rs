@@ -3,8 +3,7 @@
 use std::{
     io::{self, IoSlice, IoSliceMut},
     ops::Range,
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
-    path::Path,
+    os::fd::AsRawFd,
 };
 
 use fs_err::{self as fs, os::unix::fs::FileExt};
@@ -32,24 +31,20 @@ pub struct GuestMemory {
     mappings: Vec<Mapping>,
 }
 
-/// A library on another file system may have the base's inode number. The device does not tell them apart, since
-/// btrfs and overlayfs report another one here than to `stat`.
+/// The file may have been given another name or deleted since, so only the ending of its name tells it.
 fn is_a_base(mapped: &MMapPath) -> bool {
     let MMapPath::Path(path) = mapped else { return false };
     path.to_string_lossy().trim_end_matches(" (deleted)").ends_with(".mem")
 }
 
 impl GuestMemory {
-    /// Succeeds only if the process maps all of `base` privately, and can be read.
-    pub fn open(pid: i32, base: &Path) -> io::Result<Self> {
-        let base = fs::metadata(base)?;
+    /// Succeeds only if the process maps all of a base of this many bytes privately, and can be read.
+    pub fn open(pid: i32, bytes: u64) -> io::Result<Self> {
         let maps = Process::new(pid).and_then(|process| process.maps()).map_err(io::Error::other)?;
         let mut mappings: Vec<_> = maps
             .into_iter()
             .filter(|map| {
-                map.inode == base.ino()
-                    && is_a_base(&map.pathname)
-                    && map.perms.contains(MMPermissions::PRIVATE | MMPermissions::WRITE)
+                is_a_base(&map.pathname) && map.perms.contains(MMPermissions::PRIVATE | MMPermissions::WRITE)
             })
             .map(|map| Mapping {
                 address: map.address.0,
@@ -59,7 +54,7 @@ impl GuestMemory {
         mappings.sort_by_key(|mapping| mapping.offsets.start);
         let end =
             mappings.iter().try_fold(0, |at, next| (next.offsets.start == at).then_some(next.offsets.end));
-        if end != Some(base.len()) {
+        if end != Some(bytes) {
             return Err(io::Error::other("the VMM does not map its base privately from end to end"));
         }
         let pagemap = fs::File::open(format!("/proc/{pid}/pagemap"))?;
@@ -198,7 +193,7 @@ mod tests {
         written.iter().for_each(|index| ram[index * page] = 0);
         assert!(ram.iter().step_by(page).all(|byte| *byte == 0));
 
-        let memory = GuestMemory::open(std::process::id().cast_signed(), &path).unwrap();
+        let memory = GuestMemory::open(std::process::id().cast_signed(), 20_000 * page as u64).unwrap();
         let expected: Ranges =
             written.iter().map(|index| (index * page) as u64..((index + 1) * page) as u64).collect();
         assert_eq!(memory.changed().unwrap(), expected);
@@ -206,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn a_library_with_the_bases_inode_number_is_not_taken_for_it() {
+    fn a_library_of_the_same_length_is_not_taken_for_it() {
         let dir = tempfile::tempdir().unwrap();
         let [base, library] = ["base.mem", "library.so"].map(|name| dir.path().join(name));
         sparse::blank(&base, page_size() as u64).unwrap();
@@ -218,7 +213,10 @@ mod tests {
         ram[0] = 7;
 
         let mut found = [0];
-        GuestMemory::open(std::process::id().cast_signed(), &base).unwrap().read(0, &mut found).unwrap();
+        GuestMemory::open(std::process::id().cast_signed(), page_size() as u64)
+            .unwrap()
+            .read(0, &mut found)
+            .unwrap();
         assert_eq!(found, [7]);
     }
 }

@@ -129,6 +129,16 @@ impl Release {
         self.dialect != Dialect::CubeHypervisor
     }
 
+    /// Whether it reads a disk through a chain of qcow2 images.
+    pub fn takes_layered_disks(&self) -> bool {
+        self.dialect != Dialect::CubeHypervisor
+    }
+
+    /// Whether a pause has it write out the tables of a qcow2 image. If not, only its guest's flush does, or a close.
+    pub fn flushes_at_a_pause(&self) -> bool {
+        self.dialect == Dialect::Qemu || self.name == super::STAND_IN
+    }
+
     /// Whether a root on persistent memory is known to come through its snapshots.
     pub fn maps_roots(&self) -> bool {
         self.dialect != Dialect::CubeHypervisor

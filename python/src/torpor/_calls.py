@@ -24,6 +24,7 @@ from .models import (
     ExecResult,
     Exit,
     File,
+    FileChange,
     Logs,
     Metrics,
     Output,
@@ -171,9 +172,20 @@ class Calls:
         return _one(Template, "POST", _route(id, "snapshots"), {"name": name, "replace": replace or None})
 
     @call
-    def rollback(self, id: str, snapshot: str) -> Call[Sandbox]:
-        """Restore a sandbox's memory and disk from a snapshot, given by name or id."""
+    def rollback(self, id: str, snapshot: str | None = None) -> Call[Sandbox]:
+        """Restore a sandbox's memory and disk from a snapshot, given by name or id.
+
+        With no `snapshot`, the sandbox goes back to its last pause.
+        """
         return _one(Sandbox, "POST", _route(id, "rollback"), {"snapshot": snapshot})
+
+    @call
+    def diff(self, id: str, other: str | None = None) -> Call[builtins.list[FileChange]]:
+        """List the files that a sandbox has added, changed and removed, sorted by path.
+
+        `other` is a template, a snapshot or another sandbox. The default is the sandbox's own template.
+        """
+        return _many(FileChange, "GET", _route(id, "diff", other=other))
 
     @call
     def fork(self, id: str, count: int = 1, *, metadata: Env | None = None) -> Call[builtins.list[Sandbox]]:

@@ -146,6 +146,15 @@ class File:
 
 
 @dataclass(frozen=True)
+class FileChange:
+    """A file or a directory that differs. A byte of `path` that is not UTF-8 is written as an escape."""
+
+    path: str
+    change: Literal["added", "changed", "removed"]
+    is_dir: bool
+
+
+@dataclass(frozen=True)
 class Metrics:
     """A sandbox's total CPU time and device counters, and the current memory use of its VMM."""
 

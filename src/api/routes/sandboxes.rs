@@ -32,6 +32,7 @@ pub fn routes() -> Router {
         .routes(routes!(reboot))
         .routes(routes!(logs))
         .routes(routes!(fork))
+        .routes(routes!(diff))
         .routes(routes!(sizes))
         .routes(routes!(metrics))
 }
@@ -143,16 +144,19 @@ async fn snapshot(
 
 /// Replace a sandbox's memory and disk, and its commands' user, directory and variables, with a snapshot's.
 ///
+/// With no snapshot, the sandbox goes back to its last pause, or to its start if it has never been paused.
+///
 /// A paused sandbox stays paused; a running or failed one is resumed. If the snapshot is refused, nothing changes.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/rollback", params(("id" = String, Path)),
-    request_body = RollbackRequest, responses((status = 200, description = "The sandbox", body = SandboxInfo)))]
+    request_body = Option<RollbackRequest>, responses((status = 200, description = "The sandbox", body = SandboxInfo)))]
 async fn rollback(
     State(service): Service,
     Sandbox(sandbox): Sandbox,
     Body(request): Body<RollbackRequest>,
 ) -> Reply<Json<SandboxInfo>> {
     sandbox.info().backend.check_saves("rollback")?;
-    Ok(Json(sandbox.rollback(service.templates.store.get(&request.snapshot)?).await?))
+    let snapshot = request.snapshot.map(|name| service.templates.store.get(&name)).transpose()?;
+    Ok(Json(sandbox.rollback(snapshot).await?))
 }
 
 /// Boot a sandbox afresh on its own disk. Its files are kept, and its memory and processes are lost.
@@ -198,7 +202,21 @@ async fn fork(
     ))
 }
 
-/// Give the sizes that were recorded at the last pause, and again after any merge or packing.
+/// List the files that a sandbox has added, changed and removed, sorted by path.
+///
+/// The daemon reads both disks itself, so nothing that runs in a guest has a say in the answer. A paused sandbox stays
+/// paused.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/diff", params(("id" = String, Path), wire::DiffQuery),
+    responses((status = 200, description = "The differences", body = [torpor_diff::Change])))]
+async fn diff(
+    State(service): Service,
+    Sandbox(sandbox): Sandbox,
+    Query(query): Query<wire::DiffQuery>,
+) -> Reply<Response> {
+    Ok(json_array(service.diff(sandbox, query.other).await?.into_iter()))
+}
+
+/// Give the sizes of the checkpoint of the last pause. They are measured again after any merge or packing.
 ///
 /// `exclusive_bytes` is measured now.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/snapshot-sizes", params(("id" = String, Path)),

@@ -140,8 +140,17 @@ pub struct SnapshotRequest {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RollbackRequest {
-    /// A name or an id.
-    pub snapshot: String,
+    /// A name or an id. Without it, the sandbox goes back to its last pause.
+    pub snapshot: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, utoipa::IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct DiffQuery {
+    /// What to compare with: another sandbox's id, or a template's or a snapshot's name or id. The default is the template
+    /// that the sandbox was made from.
+    pub other: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

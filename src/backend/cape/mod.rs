@@ -318,10 +318,7 @@ impl Machine for Cape {
     }
 
     /// The request outlives a power cut here, so the record of whose it is must too.
-    async fn tidy(
-        &mut self,
-        _stop: tokio_util::sync::CancellationToken,
-    ) -> Option<(&'static str, anyhow::Result<()>)> {
+    async fn tidy(&mut self) -> Option<super::Tidied> {
         if !self.durable && self.state == State::Running {
             let entry = self.request.entry.clone();
             let synced = blocking(move || entry.sync()).await;

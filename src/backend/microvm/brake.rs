@@ -93,6 +93,7 @@ impl MicroVm {
         self.take_control().await;
         let run = self.run.as_ref().filter(|_| self.agent)?;
         let flushed = async {
+            torpor_system::fault::step("flush.asked")?;
             if self.stall.reason().is_some() {
                 run.vmm.resume().await?;
             }

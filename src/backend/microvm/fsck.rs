@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::ensure;
 use torpor_snapshot::{
-    Part, VmDir,
+    VmDir,
     fsck::{self, Findings, Kind},
 };
 use torpor_system::{
@@ -19,10 +19,11 @@ use super::record::{MachineRecord, StoredState};
 use crate::metrics::Meter;
 
 impl Plausible for MachineRecord {
-    /// Both counts are added to, and must have room for that.
+    /// The counts are added to, and must have room for that.
     fn check(&self) -> anyhow::Result<()> {
         const MOST: u64 = 1 << 48;
         ensure!(self.sizes.as_ref().is_none_or(|sizes| sizes.pause_seq < MOST), "pause_seq is too large");
+        ensure!(self.serial < MOST, "its serial number is too large");
         ensure!(
             Meter::new(self.totals.clone()).cpu() < Duration::from_secs(MOST),
             "its CPU time is too large"
@@ -35,23 +36,22 @@ impl Plausible for MachineRecord {
 /// the VMM that it claims.
 pub fn check(dir: &Path, findings: &mut Findings) -> (Vec<PathBuf>, Option<Identity>) {
     let vm_dir = VmDir::at(dir.join("vm"));
-    let (path, spare) = (vm_dir.dir().join("machine.json"), vm_dir.dir().with_extension("next"));
-    let mut vmm = None;
-    match findings.loaded(&path, MachineRecord::load(&vm_dir)).map(|record| (record.state, record.sums)) {
-        Some((StoredState::Paused, _)) => fsck::at_rest(&vm_dir, findings),
-        Some((StoredState::Running(run), sums)) => {
-            fsck::in_use(&vm_dir, sums, findings);
-            vmm = Some(run.vmm);
-        }
-        // A reboot needs these. The rest is kept for whoever asks why it failed.
-        Some((StoredState::Failed(_), sums)) => fsck::by_sums(&vm_dir, sums.only(&Part::FIXED), findings),
-        None => {}
-    }
+    let (path, next, spare) = (
+        MachineRecord::path(&vm_dir),
+        MachineRecord::next_path(&vm_dir),
+        vm_dir.dir().with_extension("next"),
+    );
+    // A damaged manifest is reported with the checkpoint.
+    let state = findings
+        .loaded(&path, durable::load::<MachineRecord>(&path))
+        .and_then(|_| MachineRecord::load(&vm_dir).ok());
+    let state = state.map(|record| record.state);
     if !findings.has(Kind::Newer) {
-        let draft = durable::draft_of(&path);
-        [&draft, &spare].into_iter().for_each(|path| findings.unfinished(path));
-        fsck::survey(&vm_dir, &[path, draft], findings);
+        let is_paused = matches!(state, Some(StoredState::Paused));
+        fsck::check(&vm_dir, is_paused, &[path, next.clone()], findings);
+        is_paused.then_some(&next).into_iter().chain([&spare]).for_each(|path| findings.unfinished(path));
     }
+    let vmm = if let Some(StoredState::Running(run)) = state { Some(run.vmm) } else { None };
     let logs = dir.join(crate::backend::journal::FILE);
     if logs.exists() {
         findings.loaded(&logs, durable::load::<crate::backend::Logs>(&logs));

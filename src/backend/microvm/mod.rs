@@ -1,22 +1,21 @@
 //! A sandbox as a VM that has a process only while it runs.
 
 mod brake;
+mod compaction;
 pub mod fsck;
 mod record;
 mod replace;
 mod save;
 mod start;
-mod upkeep;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::OptionFuture;
 use tokio::{sync::watch, task::JoinHandle};
-use tokio_util::sync::CancellationToken;
 use torpor_common::{files, in_full};
 use torpor_protocol::Abilities;
-use torpor_snapshot::{ProvenVmm, Sums, Unsynced, VmDir};
+use torpor_snapshot::{Checkpoint, ProvenVmm, VmDir};
 use torpor_system::{
     blocking,
     durable::{self, LoadError},
@@ -26,10 +25,13 @@ use torpor_system::{
     process::Process,
     size::Size,
 };
-use torpor_vmm::{Release, Vmm, jail::Cell, net::Network};
+use torpor_vmm::{Release, Starter, Vmm, jail::Cell, net::Network};
 
-use self::record::{MachineRecord, RunRecord, StoredState};
-use super::{Guest, Journal, Machine, SnapshotSizes, Stall, State, Status};
+use self::{
+    compaction::Compaction,
+    record::{MachineRecord, RunRecord, StoredState},
+};
+use super::{Guest, Journal, Machine, SnapshotSizes, Stall, State, Status, Tidied};
 use crate::{
     binaries::Binaries,
     guest::Endpoint,
@@ -48,7 +50,8 @@ pub struct Host {
     pub merge_threshold: Size,
     /// Unset, nothing is packed.
     pub pack_after: Option<Duration>,
-    pub packing: tokio::sync::Mutex<()>,
+    /// A permit for each job of compaction that may run at once. No request needs one.
+    pub compactions: tokio::sync::Semaphore,
 }
 
 pub struct MicroVm {
@@ -65,16 +68,18 @@ pub struct MicroVm {
     state: State,
     run: Option<Run>,
     sizes: Option<SnapshotSizes>,
-    /// These three are as in its record.
+    /// These two are as in its last record.
     profile: Option<Arc<VmProfile>>,
-    sums: Sums,
-    is_flushed: bool,
+    serial: u64,
+    /// These two are of the checkpoint that its guest was restored from.
+    disk_bytes: u64,
+    has_tap: bool,
     /// Whether this daemon has greeted this guest, and so may have clients that wait for its commands.
     has_greeted: bool,
     stall: Stall,
     meter: Arc<Meter>,
     journal: Arc<Journal>,
-    chore: Option<Chore>,
+    compaction: Compaction,
 }
 
 /// One VMM's life.
@@ -84,7 +89,6 @@ struct Run {
     ended: watch::Sender<Option<String>>,
     /// From its last greeting.
     abilities: Abilities,
-    unsynced: Unsynced,
     /// Reads its console.
     listener: Option<JoinHandle<()>>,
     share: Share,
@@ -96,12 +100,6 @@ impl Run {
     fn tell_commands(&self, why: &str) {
         self.ended.send_modify(|reason| _ = reason.get_or_insert_with(|| why.into()));
     }
-}
-
-/// Work that no reply waits for.
-enum Chore {
-    ExpireSnapshot,
-    Merge(ProvenVmm),
 }
 
 impl MicroVm {
@@ -129,13 +127,14 @@ impl MicroVm {
             run: None,
             sizes: None,
             profile: None,
-            sums: Sums::default(),
-            is_flushed: false,
+            serial: 0,
+            disk_bytes: 0,
+            has_tap: false,
             has_greeted: false,
             stall: Stall::default(),
             meter,
             journal: Journal::in_dir(&entry.dir),
-            chore: None,
+            compaction: Compaction::default(),
         }
     }
 
@@ -161,9 +160,9 @@ impl MicroVm {
     }
 
     fn take_up(&mut self, record: MachineRecord, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<State> {
-        self.take_facts(&record);
-        let MachineRecord { state, sizes, totals, .. } = record;
-        (self.sizes, self.meter) = (sizes, Arc::new(Meter::new(totals)));
+        let MachineRecord { serial, state, sizes, totals, profile } = record;
+        (self.serial, self.sizes, self.meter) = (serial, sizes, Arc::new(Meter::new(totals)));
+        self.set_profile(profile);
         let record = match state {
             StoredState::Paused => return Ok(State::Paused),
             StoredState::Failed(reason) => return Ok(State::Failed(reason)),
@@ -177,42 +176,99 @@ impl MicroVm {
         {
             let vmm =
                 self.host.binaries.starter.adopt(process, &self.vm_dir.run_dir(), &record.proven.vmm)?;
+            let old_disk = || {
+                fs_err::metadata(self.vm_dir.dir().join("snapshot/disk.img")).map_or(0, |found| found.len())
+            };
+            self.disk_bytes = self.vm_dir.load()?.map_or_else(old_disk, |checkpoint| checkpoint.disk_bytes());
             self.begin_run(vmm, record);
         }
         Ok(State::Unconfirmed)
     }
 
-    fn take_facts(&mut self, record: &MachineRecord) {
-        (self.sums, self.is_flushed) = (record.sums.clone(), record.is_flushed);
-        self.profile.clone_from(&record.profile);
-        self.profile.iter().for_each(|profile| self.cpu_features = profile.cpu_features.clone());
+    fn set_profile(&mut self, profile: Option<Arc<VmProfile>>) {
+        profile.iter().for_each(|profile| self.cpu_features = profile.cpu_features.clone());
+        self.profile = profile;
     }
 
-    /// Removes what a crash left beside the VM directory. No VMM but its own may be running there.
-    pub fn sweep(&self) -> std::io::Result<()> {
+    /// Settles what a crash has left, and migrates an earlier format. No VMM but its own may be running there.
+    pub fn recover(&mut self) -> anyhow::Result<()> {
+        // Its records could not be read, so nothing is known to be spare.
+        if self.serial == 0
+            && matches!(self.state, State::Failed(_))
+            && MachineRecord::load(&self.vm_dir).is_err()
+        {
+            return Ok(());
+        }
         files::remove(self.spare_dir().dir())?;
         files::remove(&durable::draft_of(&self.vm_dir.dir().with_file_name(super::journal::FILE)))?;
-        files::remove(&durable::draft_of(&MachineRecord::path(&self.vm_dir)))?;
-        if self.state != State::Paused {
-            return self.vm_dir.sweep_drafts();
-        }
-        self.vm_dir.sweep().and_then(|()| self.vm_dir.restore_holes())
+        self.vm_dir.recover()?;
+        let checkpoint = if self.state == State::Paused {
+            files::remove(&MachineRecord::next_path(&self.vm_dir))?;
+            self.vm_dir.forget_run()?;
+            self.vm_dir
+                .open()
+                .inspect(|checkpoint| warn(checkpoint.restore_holes(), "cannot make a disk sparse again"))?
+        } else {
+            self.vm_dir.open_live()?
+        };
+        self.vm_dir.sweep()?;
+        self.sizes
+            .iter_mut()
+            .try_for_each(|recorded| checkpoint.sizes().map(|sizes| recorded.sizes = sizes))?;
+        Ok(())
     }
 
-    /// Where a rollback or a reboot prepares the new VM directory, and leaves the old.
+    /// Where a reboot boots its copy of the disk.
     fn spare_dir(&self) -> VmDir {
         VmDir::at(self.vm_dir.dir().with_extension("next"))
     }
 
-    fn record(&self, state: StoredState) -> MachineRecord {
+    /// Its own checkpoint, in whatever state it is.
+    async fn open_own(&self) -> anyhow::Result<Checkpoint> {
+        let (vm_dir, is_paused) = (self.vm_dir.clone(), self.state == State::Paused);
+        blocking(move || if is_paused { vm_dir.open() } else { vm_dir.open_live() }).await
+    }
+
+    /// The checkpoint in a directory, and the VMM that restores it.
+    async fn open(&self, vm_dir: VmDir) -> anyhow::Result<(Checkpoint, Starter, ProvenVmm)> {
+        let checkpoint = blocking(move || vm_dir.open()).await?;
+        let (starter, proven) = self.host.binaries.for_release(&checkpoint.vm()?.vmm).await?;
+        checkpoint.check_vmm(&proven).map(|()| (checkpoint, starter, proven))
+    }
+
+    /// Its next record.
+    fn record(&mut self, state: StoredState) -> MachineRecord {
+        self.serial += 1;
         MachineRecord {
+            serial: self.serial,
             state,
             sizes: self.sizes.clone(),
             totals: self.meter.totals(),
             profile: self.profile.clone(),
-            sums: self.sums.clone(),
-            is_flushed: self.is_flushed,
         }
+    }
+
+    /// After its checkpoint's files have changed.
+    async fn measure(&mut self) {
+        let (Some(recorded), vm_dir) = (&mut self.sizes, self.vm_dir.clone()) else { return };
+        let measured = blocking(move || anyhow::Ok(vm_dir.open()?.sizes()?)).await;
+        warn(measured.map(|sizes| recorded.sizes = sizes), "cannot measure a checkpoint");
+    }
+
+    /// Ends the VMM, if there is one, of a machine whose checkpoint is now all that there is to it.
+    async fn come_to_rest(&mut self, why: &str) {
+        self.end_run(why).await;
+        self.state = State::Paused;
+        let vm_dir = self.vm_dir.clone();
+        let found = blocking(move || {
+            vm_dir.forget_run()?;
+            anyhow::Ok((vm_dir.open()?.sizes()?, vm_dir.garbage()?))
+        });
+        let tidied = found.await.map(|(sizes, garbage)| {
+            self.sizes.iter_mut().for_each(|recorded| recorded.sizes = sizes.clone());
+            self.compact(garbage);
+        });
+        warn(tidied, "cannot tidy a paused sandbox's files");
     }
 
     /// Linux lets a fifth of its RAM be files that it has yet to write out.
@@ -220,7 +276,7 @@ impl MicroVm {
         if self.agent { self.memory.0 / 4 } else { 0 }
     }
 
-    async fn store(&self, state: StoredState) -> std::io::Result<()> {
+    async fn store(&mut self, state: StoredState) -> std::io::Result<()> {
         let (record, vm_dir) = (self.record(state), self.vm_dir.clone());
         blocking(move || record.store(&vm_dir)).await
     }
@@ -229,14 +285,12 @@ impl MicroVm {
         vmm.outlive_the_daemon();
         self.meter.attach(&vmm);
         self.journal.attach(&vmm);
-        let needs =
-            Needs { pause: self.memory.0, flush: self.flush_bytes(), disk: self.vm_dir.disk_size().0 };
+        let needs = Needs { pause: self.memory.0, flush: self.flush_bytes(), disk: self.disk_bytes };
         self.run = Some(Run {
             vmm,
             record,
             ended: watch::Sender::default(),
             abilities: Abilities::default(),
-            unsynced: Unsynced::All,
             listener: None,
             share: self.host.scheduler.reserve().enter(needs),
             brake: None,
@@ -264,7 +318,7 @@ pub fn release_in(dir: &std::path::Path) -> Result<Option<Release>, LoadError> {
     let vm_dir = VmDir::at(dir.join("vm"));
     match MachineRecord::load(&vm_dir)?.state {
         StoredState::Running(run) => Ok(Some(run.proven.vmm)),
-        StoredState::Paused => torpor_snapshot::saved_by(&vm_dir).map(Some),
+        StoredState::Paused => vm_dir.saved_by(),
         StoredState::Failed(_) => Ok(None),
     }
 }
@@ -272,6 +326,9 @@ pub fn release_in(dir: &std::path::Path) -> Result<Option<Release>, LoadError> {
 /// Gives an error from the VMM or the guest its code, unless it has one.
 pub fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
     let code = match Coded::from(&error).code {
+        Code::Internal if error.downcast_ref().is_some_and(torpor_vmm::Error::is_for_a_full_disk) => {
+            Code::NoDiskSpace
+        }
         Code::Internal if error.is::<torpor_vmm::Error>() => Code::VmmFailed,
         Code::Internal if error.is::<crate::guest::Error>() => Code::GuestFailed,
         code => code,
@@ -282,10 +339,8 @@ pub fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
 #[async_trait]
 impl Machine for MicroVm {
     fn status(&self) -> Status {
-        let (vm, copy) = (
-            Amounts::of_vm(self.memory) + Amounts::of(Resource::Disk, self.flush_bytes()),
-            self.template.as_ref().map_or(0, |template| template.vm_dir().copy_cost()),
-        );
+        let vm = Amounts::of_vm(self.memory) + Amounts::of(Resource::Disk, self.flush_bytes());
+        let is_compacting = self.compaction.is_at_work();
         Status {
             state: self.state.clone(),
             holds: if self.run.is_some() {
@@ -293,11 +348,11 @@ impl Machine for MicroVm {
             } else {
                 Amounts::of(Resource::Descriptors, self.cell.is_wired().into())
             },
-            needs: vm + Amounts::of(Resource::Disk, copy),
+            needs: vm,
             vmm_pid: self.run.as_ref().map(|run| run.vmm.process().pid()),
-            snapshot_dir: (self.state == State::Paused).then(|| self.vm_dir.snapshot_dir()),
+            snapshot_dir: (self.state == State::Paused).then(|| self.vm_dir.dir().into()),
             console_socket: self.run.as_ref().and_then(|run| run.vmm.console_socket()),
-            sizes: self.sizes.clone(),
+            sizes: self.sizes.clone().map(|sizes| SnapshotSizes { is_compacting, ..sizes }),
             meter: self.meter.clone(),
             journal: self.journal.clone(),
             stall: self.stall.clone(),
@@ -350,43 +405,18 @@ impl Machine for MicroVm {
             warn(blocking(move || journal.store()).await, "cannot keep a failed sandbox's logs");
         }
         self.cell.vacate();
-        (self.state, self.chore) = (State::Failed(reason), None);
+        self.state = State::Failed(reason);
     }
 
     async fn destroy(&mut self) -> anyhow::Result<()> {
         self.end_run("was killed").await;
         self.cell.vacate();
-        (self.state, self.chore) = (State::Gone, None);
+        self.state = State::Gone;
+        self.stop_compaction().await;
         Ok(())
     }
 
-    async fn tidy(&mut self, stop: CancellationToken) -> Option<(&'static str, anyhow::Result<()>)> {
-        let vm_dir = self.vm_dir.clone();
-        match self.chore.take()? {
-            Chore::ExpireSnapshot => {
-                warn(blocking(move || vm_dir.expire()).await, "cannot remove a snapshot that is used up");
-                None
-            }
-            Chore::Merge(proven) => {
-                let swept = vm_dir.clone();
-                if let Err(error) = blocking(move || swept.sweep()).await {
-                    return Some(("merge", Err(error.into())));
-                }
-                // A kill drops this call, and waits for its jobs.
-                let _guard = stop.clone().drop_guard();
-                if let Err(error) = self.complete_sums(&stop).await {
-                    return Some(("checksum", Err(error)));
-                }
-                let (event, done) = match self.settle(&vm_dir, proven).await {
-                    Ok(false) => ("trim", blocking(move || torpor_snapshot::trim(&vm_dir, &stop)).await),
-                    merged => ("merge", merged),
-                };
-                match done {
-                    Ok(false) => None,
-                    Ok(true) => Some((event, self.measure_again().await)),
-                    Err(error) => Some((event, Err(error))),
-                }
-            }
-        }
+    async fn tidy(&mut self) -> Option<Tidied> {
+        self.take_compaction().await
     }
 }

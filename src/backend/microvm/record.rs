@@ -1,11 +1,15 @@
-//! What a microVM keeps on disk about itself. It lives in the VM directory, so a rollback swaps both at once.
+//! What a microVM keeps on disk about itself.
+//!
+//! A record goes into `machine.json`, or into a checkpoint's manifest where both must change in one step, as at a pause.
+//! Each has a higher serial number than the last, and the highest counts.
 
 use std::{io, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use torpor_snapshot::{ProvenVmm, Sums, VmDir};
+use torpor_common::files;
+use torpor_snapshot::{ProvenVmm, VmDir};
 use torpor_system::{
-    durable::{self, LoadError, Stored},
+    durable::{self, LoadError, Plausible, Stored},
     process::Identity,
 };
 
@@ -13,6 +17,8 @@ use crate::{backend::SnapshotSizes, metrics::Totals, template::VmProfile};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MachineRecord {
+    #[serde(default)]
+    pub serial: u64,
     #[serde(rename = "claim")]
     pub state: StoredState,
     pub sizes: Option<SnapshotSizes>,
@@ -21,19 +27,14 @@ pub struct MachineRecord {
     /// In place of the one in the sandbox's record, since a rollback or a reboot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub profile: Option<Arc<VmProfile>>,
-    /// These two are from its last manifest, which is gone while it runs.
-    #[serde(default)]
-    pub sums: Sums,
-    #[serde(default)]
-    pub is_flushed: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StoredState {
-    /// Durable before the vCPUs start. From then on the disk may be newer than the snapshot.
+    /// Durable before the vCPUs start. From then on the live disk may have writes that the checkpoint lacks.
     Running(RunRecord),
-    /// Written only once the snapshot is durable.
+    /// The checkpoint is all that there is to the guest.
     Paused,
     Failed(String),
 }
@@ -51,7 +52,8 @@ pub struct RunRecord {
 }
 
 impl Stored for MachineRecord {
-    const FORMAT: u32 = 1;
+    /// Format 1 had no serial number.
+    const FORMAT: u32 = 2;
     const HAS_CHECKSUM: bool = true;
 }
 
@@ -60,16 +62,45 @@ impl MachineRecord {
         vm_dir.dir().join("machine.json")
     }
 
+    /// Where a resume makes its record durable while the VMM starts. It is renamed, with no sync, once the VMM has all of
+    /// the guest's RAM. So the guest has not run if this file is still there, unless the host has restarted since.
+    pub fn next_path(vm_dir: &VmDir) -> PathBuf {
+        vm_dir.dir().join("machine.next")
+    }
+
     pub fn load(vm_dir: &VmDir) -> Result<Self, LoadError> {
-        durable::load(&Self::path(vm_dir))
+        let mut found = vec![durable::load::<Self>(&Self::path(vm_dir))?];
+        match durable::load::<Self>(&Self::next_path(vm_dir)) {
+            Ok(next) => {
+                let has_not_run = if let StoredState::Running(run) = &next.state {
+                    run.vmm.is_from_this_boot()
+                } else {
+                    Ok(true)
+                };
+                let has_not_run =
+                    has_not_run.map_err(|error| LoadError::Unread(Self::next_path(vm_dir), error))?;
+                found.extend((!has_not_run).then_some(next));
+            }
+            Err(torn) if torn.is_damage() => {}
+            Err(error) => return Err(error),
+        }
+        if let Some(record) = vm_dir.load()?.and_then(|checkpoint| checkpoint.record) {
+            let checked = serde_json::from_value::<Self>(record)
+                .and_then(|record| record.check().map(|()| record).map_err(serde::de::Error::custom));
+            found.push(checked.map_err(|error| LoadError::Damaged(vm_dir.manifest(), error))?);
+        }
+        found.sort_by_key(|record| record.serial);
+        Ok(found.swap_remove(found.len() - 1))
     }
 
     pub fn store(&self, vm_dir: &VmDir) -> io::Result<()> {
         durable::replace(&Self::path(vm_dir), self)
     }
 
-    /// For a new sandbox, which has no record to replace.
-    pub fn store_unsynced(&self, vm_dir: &VmDir) -> io::Result<()> {
-        durable::create(&Self::path(vm_dir), self).map(drop)
+    pub fn store_next(&self, vm_dir: &VmDir) -> io::Result<()> {
+        let path = Self::next_path(vm_dir);
+        files::remove(&path)?;
+        durable::create(&path, self)?.sync_data()?;
+        durable::sync_parent(&path)
     }
 }

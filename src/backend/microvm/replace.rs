@@ -1,16 +1,14 @@
-//! Putting another VM directory in a machine's place: a snapshot's, or a fresh boot of its own disk.
+//! Giving a machine another checkpoint: a snapshot's, its own last one, or that of a fresh boot of its disk.
 //!
-//! The new VM directory is made beside the old, with the machine's record in it, and the two are swapped in one step.
-//! Until then the old one is untouched, so an operation that is cut short can be repeated.
+//! Until the new one is committed the machine is untouched, so an operation that is cut short can be repeated.
 
 use std::sync::Arc;
 
 use anyhow::Context;
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use torpor_common::files;
-use torpor_snapshot::{Facts, Part};
+use torpor_snapshot::{Checkpoint, Depth, Part};
 use torpor_system::{
-    blocking, durable,
+    blocking,
     error::{Code, warn},
     fault,
 };
@@ -34,45 +32,51 @@ pub struct Boot {
 }
 
 impl MicroVm {
-    /// Takes a running, paused or failed machine to paused, as `snapshot` was. A failure changes nothing.
-    pub async fn roll_back(&mut self, snapshot: Arc<Template>, profile: VmProfile) -> anyhow::Result<()> {
-        let (_, proven) = self.host.binaries.for_snapshot(&snapshot.vm_dir()).await?;
-        let (spare, threshold, scheduler) =
-            (self.spare_dir(), self.host.merge_threshold, &self.host.scheduler);
+    /// Takes a running, paused or failed machine to paused, as `snapshot` was, or else as it was at its last pause.
+    /// A failure changes nothing.
+    pub async fn roll_back(
+        &mut self,
+        snapshot: Option<Arc<Template>>,
+        profile: VmProfile,
+    ) -> anyhow::Result<()> {
+        self.interrupt_compaction().await;
+        let source = snapshot.as_ref().map_or(self.vm_dir.clone(), |snapshot| snapshot.vm_dir());
+        let (checkpoint, ..) = self.open(source).await?;
         self.meter.update().await;
-        let _held = (scheduler.hold_disk(snapshot.vm_dir().copy_cost())?, scheduler.slot().await);
-        let copied = blocking(move || {
-            files::remove(spare.dir())?;
-            snapshot.vm_dir().clone_to(&spare)?;
-            torpor_snapshot::verify(&spare)?;
-            torpor_snapshot::prepare(&spare, &proven, threshold)?;
-            Ok(profile)
+        let (vm_dir, _slot) = (self.vm_dir.clone(), self.host.scheduler.slot().await);
+        let linked = blocking(move || {
+            checkpoint.verify(Depth::Copy)?;
+            if snapshot.is_some() { checkpoint.link_into(&vm_dir) } else { Ok(checkpoint) }
         });
-        self.swap_dirs(copied.await, "was rolled back").await
+        self.switch_to(linked.await, profile, "was rolled back").await
     }
 
     /// Checks the files that a reboot needs. With `force` it accepts damaged ones.
-    pub async fn prepare_reboot(&self, force: bool) -> anyhow::Result<Boot> {
-        if !self.vm_dir.boot().exists() {
-            return Err(Code::NotSupported.error(format!(
-                "its template kept no kernel; what it wrote is under upper/ in the ext4 image {}, which you can \
-                 copy, mend with e2fsck and mount",
-                self.vm_dir.disk().display()
-            )));
+    pub async fn prepare_reboot(&mut self, force: bool) -> anyhow::Result<Boot> {
+        self.interrupt_compaction().await;
+        let mut opened = self.open_own().await;
+        let vm_dir = self.vm_dir.clone();
+        // An earlier release's saved memory is damaged, and so cannot be migrated. Its disk still can.
+        if force && opened.is_err() && blocking(move || matches!(vm_dir.load(), Ok(None))).await {
+            let reason = "its saved memory was given up for a reboot";
+            self.store(StoredState::Failed(reason.into())).await?;
+            self.fail(reason.into()).await;
+            opened = self.open_own().await;
         }
-        let _space = self.host.scheduler.hold_disk(self.vm_dir.copy_cost())?;
-        let (vm_dir, agent) = (self.vm_dir.clone(), self.host.guest_agent.clone());
-        let is_paused = self.state == State::Paused;
-        let recorded = Facts { sums: self.sums.clone(), is_flushed: self.is_flushed, ..Facts::default() };
+        let advice = "put the file back, or reboot with --force to boot its disk as it is";
+        let (checkpoint, agent, is_paused) =
+            (opened.context(advice)?, self.host.guest_agent.clone(), self.state == State::Paused);
+        let _space = self.host.scheduler.hold_disk(checkpoint.disk_cost())?;
         blocking(move || {
-            let stored = torpor_snapshot::stored_facts(&vm_dir).ok().filter(|_| is_paused);
-            let Facts { sums, is_flushed, .. } = stored.unwrap_or(recorded);
+            let Some(kernel) = checkpoint.file(Part::Boot) else { return Err(rescue(&checkpoint)) };
             if !force {
-                let checked = sums.verify(&vm_dir, &[Part::Disk, Part::Root, Part::Boot]);
-                checked.context("put the file back, or reboot with --force to boot its disk as it is")?;
+                checkpoint.without_memory().verify(Depth::Full).context(advice)?;
             }
-            let payload = Payload { sums: sums.only(&Part::FIXED), ..Payload::kept_in(&vm_dir, &agent)? };
-            Ok(Boot { payload, has_unsaved_writes: is_paused && !is_flushed, _space })
+            Ok(Boot {
+                payload: Payload::kept_in(&kernel, &agent)?,
+                has_unsaved_writes: is_paused && !checkpoint.is_flushed,
+                _space,
+            })
         })
         .await
     }
@@ -92,58 +96,92 @@ impl MicroVm {
     /// Boots a machine that has no VMM on its own disk, and leaves it paused. It must have been granted room to run.
     /// A failure leaves its disk as it was.
     pub async fn boot(&mut self, boot: Boot, profile: VmProfile) -> anyhow::Result<()> {
-        let booted = self.boot_copy(boot.payload, profile).await;
-        self.swap_dirs(booted, "was rebooted").await
+        let booted = match self.boot_copy(boot.payload, profile).await {
+            Ok((checkpoint, profile)) => {
+                let vm_dir = self.vm_dir.clone();
+                self.switch_to(blocking(move || checkpoint.link_into(&vm_dir)).await, profile, "was rebooted")
+                    .await
+            }
+            Err(error) => Err(error),
+        };
+        let spare = self.spare_dir();
+        warn(
+            blocking(move || files::remove(spare.dir())).await,
+            "cannot remove a reboot's files until the next start",
+        );
+        self.measure().await;
+        booted
     }
 
-    /// Makes the spare VM directory as a template is made, and gives the profile of the guest in it.
-    async fn boot_copy(&mut self, payload: Payload, profile: VmProfile) -> anyhow::Result<VmProfile> {
+    /// Boots a copy of the disk in the spare VM directory, as a template is made. Gives the guest, and its profile.
+    async fn boot_copy(
+        &mut self,
+        payload: Payload,
+        profile: VmProfile,
+    ) -> anyhow::Result<(Checkpoint, VmProfile)> {
         let (binaries, scheduler, patience) =
             (&self.host.binaries, &self.host.scheduler, self.host.boot_patience);
-        let (vm_dir, spare, slot) = (self.vm_dir.clone(), self.spare_dir(), scheduler.slot().await);
-        blocking(move || files::remove(spare.dir()).and_then(|()| vm_dir.share_disks(&spare))).await?;
+        let (own, spare, slot) = (self.open_own().await?, self.spare_dir(), scheduler.slot().await);
+        let disks =
+            blocking(move || files::remove(spare.dir()).map(|()| own.copy_for_boot(&spare))).await??;
         drop(slot);
         fault::step("reboot.copied")?;
-        let spare = self.spare_dir();
-        let _share = scheduler.reserve().enter(Needs { disk: spare.disk_size().0, ..Needs::default() });
+        let _share = scheduler.reserve().enter(Needs { disk: disks.disk_bytes(), ..Needs::default() });
         // The stand-in's disk is no file system.
         if binaries.caveat().is_none() {
-            template::repair(&self.cell, &spare, patience).await?;
+            template::repair(&self.cell, &disks.dir, patience).await?;
         }
         let quiet: Progress = Arc::new(|_| {});
         let payload = Payload { network: self.network, ..payload };
-        let booted = template::boot(binaries, &spare, profile.shape, payload, patience, &quiet).await?;
-        Ok(booted.describe(profile))
+        let (checkpoint, booted) =
+            template::boot(binaries, disks, profile.shape, payload, patience, &quiet).await?;
+        Ok((checkpoint, booted.describe(profile)))
     }
 
-    /// Swaps the spare VM directory in if it has been `made`, and removes whichever is then left over.
-    async fn swap_dirs(&mut self, made: anyhow::Result<VmProfile>, why: &str) -> anyhow::Result<()> {
-        let (vm_dir, spare, record) =
-            (self.vm_dir.clone(), self.spare_dir(), self.record(StoredState::Paused));
-        let swapped = blocking(move || {
-            let profile = Some(Arc::new(made?));
-            let Facts { sums, is_flushed, .. } = torpor_snapshot::stored_facts(&spare)?;
-            let record = MachineRecord { profile, sums: sums.but_the_disk(), is_flushed, ..record };
-            record.store(&spare)?;
-            spare.sync_snapshot()?;
-            spare.sync_root_and_entry()?;
-            fault::step("rollback.prepared")?;
-            fs_err::create_dir_all(vm_dir.dir())?;
-            renameat2(AT_FDCWD, spare.dir(), AT_FDCWD, vm_dir.dir(), RenameFlags::RENAME_EXCHANGE)
-                .map_err(std::io::Error::from)?;
-            let synced = fault::step("rollback.swapped").and_then(|()| durable::sync_parent(vm_dir.dir()));
-            warn(synced, "a power cut may undo this rollback or reboot");
-            anyhow::Ok(record)
+    /// Commits a checkpoint whose files are `linked` into the machine's directory, and leaves the machine paused at it.
+    async fn switch_to(
+        &mut self,
+        linked: anyhow::Result<Checkpoint>,
+        profile: VmProfile,
+        why: &str,
+    ) -> anyhow::Result<()> {
+        let (vm_dir, profile) = (self.vm_dir.clone(), Some(Arc::new(profile)));
+        let record = MachineRecord { profile: profile.clone(), ..self.record(StoredState::Paused) };
+        blocking(move || {
+            let committed = linked.and_then(|checkpoint| {
+                fault::step("rollback.prepared")?;
+                Ok(checkpoint.with_record(&record)?.commit()?)
+            });
+            committed.inspect_err(|_| drop(vm_dir.sweep()))?;
+            let _ = fault::step("rollback.committed");
+            // The one that is there may be damaged, and a bare kernel's directory may never have been synced.
+            let stored =
+                record.store(&vm_dir).and_then(|()| files::remove(&MachineRecord::next_path(&vm_dir)));
+            warn(
+                stored.and_then(|()| super::save::sync_new(&vm_dir)),
+                "cannot replace a sandbox's machine.json",
+            );
+            anyhow::Ok(())
         })
-        .await;
-        if let Ok(record) = &swapped {
-            self.end_run(why).await;
-            self.take_facts(record);
-            (self.state, self.chore, self.has_greeted) = (State::Paused, None, false);
-        }
-        let spare = self.spare_dir();
-        let removed = blocking(move || files::remove(spare.dir())).await;
-        warn(removed, "cannot remove a spare image until the next start");
-        swapped.map(drop)
+        .await?;
+        self.set_profile(profile);
+        self.has_greeted = false;
+        self.come_to_rest(why).await;
+        Ok(())
+    }
+}
+
+/// Gives the files of a guest that cannot be booted in a form that an operator can read, and says where.
+fn rescue(checkpoint: &Checkpoint) -> anyhow::Error {
+    let (path, cause) = (checkpoint.dir.rescued_disk(), "its template kept no kernel");
+    if checkpoint.disk_bytes() == 0 {
+        return Code::NotSupported.error(cause);
+    }
+    match files::remove(&path).map_err(Into::into).and_then(|()| checkpoint.write_disk(&path)) {
+        Ok(()) => Code::NotSupported.error(format!(
+            "{cause}; what it wrote is under upper/ in the ext4 image {}, which you can mend with e2fsck and mount",
+            path.display()
+        )),
+        Err(error) => error.context(format!("{cause}, and its disk cannot be copied")),
     }
 }

@@ -1,17 +1,13 @@
 //! Saving a machine: to pause it, and to copy it.
 
-use tokio_util::sync::CancellationToken;
-use torpor_snapshot::{Facts, Unsynced};
-use torpor_system::{blocking, error::warn, fault};
+use torpor_snapshot::{Captured, Depth, Facts, LARGE_DISK_CHANGE, Purpose, Unsettled, VmDir};
+use torpor_system::{blocking, durable, entry, error::warn, fault};
 
 use super::{
-    Chore, MicroVm, classify,
+    MicroVm, classify,
     record::{MachineRecord, StoredState},
 };
-use crate::{
-    backend::{SnapshotSizes, State},
-    template::Draft,
-};
+use crate::backend::{SnapshotSizes, State};
 
 impl MicroVm {
     /// Takes a running machine to paused. A failure leaves it running.
@@ -19,94 +15,66 @@ impl MicroVm {
         self.pause_to_disk().await.map_err(|error| classify(error, "pause the sandbox"))
     }
 
-    /// Saves a running or paused machine into `draft`, durably, and leaves it as it was.
-    pub async fn snapshot(&mut self, draft: &Draft) -> anyhow::Result<()> {
-        self.save_copy(draft).await.map_err(|error| classify(error, "snapshot the sandbox"))
+    /// Saves a running or paused machine into `copy`, durably, and leaves it as it was. If it `has_clients`, it keeps
+    /// its VMM wherever it can, since their connections would end with that.
+    pub async fn snapshot(&mut self, copy: VmDir, has_clients: bool) -> anyhow::Result<()> {
+        self.interrupt_compaction().await;
+        let saved = self.save_copy(copy, has_clients).await;
+        self.compact(Vec::new());
+        saved.map_err(|error| classify(error, "snapshot the sandbox"))
     }
 
     pub(super) async fn pause_to_disk(&mut self) -> anyhow::Result<()> {
-        let (proven, before) = (self.run()?.record.proven.clone(), self.sizes.clone());
-        if let Err(error) = self.save_in_place().await {
-            self.sizes = before;
-            self.undo_freeze().await;
+        self.interrupt_compaction().await;
+        if let Err(error) = self.commit_pause().await {
+            self.sweep_capture().await;
+            self.thaw().await;
             return Err(error);
         }
-        self.end_run("was paused").await;
-        (self.state, self.chore) = (State::Paused, Some(Chore::Merge(proven)));
+        self.come_to_rest("was paused").await;
         Ok(())
     }
 
-    async fn save_in_place(&mut self) -> anyhow::Result<()> {
+    async fn commit_pause(&mut self) -> anyhow::Result<()> {
         // A guest that did not answer after its resume would not answer this either.
         let flushed = if self.state == State::Running { self.flush().await } else { None };
-        let facts = Facts { is_urgent: true, ..self.facts(flushed.is_some())? };
-        let (unsynced, run) = (self.take_unsynced(), self.run()?);
-        let state = StoredState::Running(run.record.clone());
+        let run = self.run()?;
         run.vmm.pause().await?;
         fault::step("pause.frozen")?;
         // Not sooner, or a VMM that hangs would keep it from the others.
         let _slot = self.host.scheduler.slot().await;
         run.share.spend();
-        let mut captured =
-            torpor_snapshot::capture(&run.vmm, &run.record.proven, &self.vm_dir, None, facts).await?;
-        (self.sums, self.is_flushed) = (captured.sums(), flushed.is_some());
+        let (captured, ()) =
+            tokio::join!(self.capture(Purpose::Pause, flushed.is_some()), self.meter.update());
+        let Captured { checkpoint, written } = captured?;
 
-        let (vm_dir, written_bytes) = (self.vm_dir.clone(), captured.written());
         let pause_seq = self.sizes.as_ref().map_or(0, |sizes| sizes.pause_seq) + 1;
-        let sealed = blocking(move || {
-            captured.seal(unsynced)?;
-            if pause_seq == 1 {
-                vm_dir.sync_root_and_entry()?;
+        let sizes = Some(SnapshotSizes { pause_seq, written_bytes: written, ..SnapshotSizes::default() });
+        let record = MachineRecord { sizes: sizes.clone(), ..self.record(StoredState::Paused) };
+        let has_synced = pause_seq > 1 || self.agent;
+        blocking(move || {
+            if !has_synced {
+                sync_new(&checkpoint.dir)?;
             }
-            fault::step("pause.synced")?;
-            Ok::<_, std::io::Error>((vm_dir.sizes()?, captured))
-        });
-        let (sealed, ()) = tokio::join!(sealed, self.meter.update());
-        let (sizes, captured) = sealed?;
-        let earlier = self.sizes.replace(SnapshotSizes { sizes, pause_seq, written_bytes });
-        let recorded = self.store(StoredState::Paused).await.and_then(|()| fault::step("pause.recorded"));
-        if recorded.is_err() {
-            // The record may say either now, and the guest must not run on while it says paused.
-            let sizes = std::mem::replace(&mut self.sizes, earlier);
-            if self.may_say_paused().await && self.store(state).await.is_err() {
-                self.sizes = sizes;
-                captured.keep();
-                return Ok(());
-            }
-        }
-        Ok(recorded.map(|()| captured.keep())?)
-    }
-
-    fn facts(&self, is_flushed: bool) -> anyhow::Result<Facts> {
-        Ok(Facts {
-            nonces: self.run()?.record.nonces.clone(),
-            is_flushed,
-            sums: self.sums.clone(),
-            is_urgent: false,
+            checkpoint.with_record(&record)?.commit()
         })
+        .await?;
+        self.sizes = sizes;
+        let _ = fault::step("pause.recorded");
+        Ok(())
     }
 
-    /// A capture that fails, or that is for a copy, may leave files that it never synced.
-    fn take_unsynced(&mut self) -> Unsynced {
-        self.run.as_mut().map_or(Unsynced::All, |run| std::mem::replace(&mut run.unsynced, Unsynced::All))
+    async fn capture(&self, purpose: Purpose, is_flushed: bool) -> anyhow::Result<Captured> {
+        let (run, vm_dir) = (self.run()?, self.vm_dir.clone());
+        let facts =
+            Facts { nonces: run.record.nonces.clone(), is_flushed, threshold: self.host.merge_threshold };
+        let last = blocking(move || vm_dir.last_capture()).await?;
+        torpor_snapshot::capture(&run.vmm, &run.record.proven, last, self.memory, purpose, facts).await
     }
 
-    async fn may_say_paused(&self) -> bool {
+    async fn sweep_capture(&self) {
         let vm_dir = self.vm_dir.clone();
-        !matches!(
-            blocking(move || MachineRecord::load(&vm_dir)).await,
-            Ok(MachineRecord { state: StoredState::Running(_), .. })
-        )
-    }
-
-    /// Lets the guest run on after a pause that failed, with no partial files left.
-    async fn undo_freeze(&mut self) {
-        let vm_dir = self.vm_dir.clone();
-        warn(
-            blocking(move || vm_dir.expire().and_then(|()| vm_dir.empty_outbox())).await,
-            "cannot remove a failed snapshot",
-        );
-        self.thaw().await;
+        warn(blocking(move || vm_dir.sweep()).await, "cannot remove what a capture has left over");
     }
 
     /// Restarts the vCPUs after a freeze. If the VMM or guest does not answer, it is asked again later.
@@ -126,58 +94,68 @@ impl MicroVm {
         }
     }
 
-    async fn save_copy(&mut self, draft: &Draft) -> anyhow::Result<()> {
-        let (vm_dir, copy, scheduler) = (self.vm_dir.clone(), draft.0.vm_dir(), self.host.scheduler.clone());
-        let threshold = self.host.merge_threshold;
-        self.take_unsynced();
+    async fn save_copy(&mut self, copy: VmDir, has_clients: bool) -> anyhow::Result<()> {
         if self.run.is_none() {
-            let (_, proven) = self.host.binaries.for_snapshot(&vm_dir).await?;
-            let _held = (scheduler.hold_disk(vm_dir.copy_cost())?, scheduler.slot().await);
-            return blocking(move || {
-                torpor_snapshot::verify(&vm_dir)?;
-                torpor_snapshot::prepare(&vm_dir, &proven, threshold)?;
-                torpor_snapshot::complete_sums(&vm_dir, &CancellationToken::new())?;
-                vm_dir.clone_to(&copy)?;
-                fault::step("snapshot.copied")?;
-                Ok(copy.sync_snapshot()?)
-            })
-            .await;
+            return self.copy_paused(copy).await;
         }
-        let (vmm, proven) = self.run().map(|run| (run.vmm.clone(), run.record.proven.clone()))?;
-        let held = (scheduler.hold_disk(vm_dir.copy_cost() + self.memory.0)?, scheduler.slot().await);
-        let source = vm_dir.clone();
-        let mut copy = blocking(move || torpor_snapshot::Copy::begin(&source, copy)).await?;
+        if self.copy_running(copy.clone(), has_clients).await? {
+            return Ok(());
+        }
+        self.pause_to_disk().await?;
+        self.interrupt_compaction().await;
+        let copied = self.copy_paused(copy).await;
+        warn(self.resume().await, "a sandbox stays paused after its snapshot");
+        copied
+    }
+
+    async fn copy_paused(&mut self, copy: VmDir) -> anyhow::Result<()> {
+        let (mut checkpoint, _, proven) = self.open(self.vm_dir.clone()).await?;
+        let (threshold, _slot) = (self.host.merge_threshold, self.host.scheduler.slot().await);
+        blocking(move || {
+            checkpoint.verify(Depth::Copy)?;
+            // Clones share a base, and would each hold a private copy of the layers.
+            checkpoint.merge_now(&proven, threshold)?;
+            checkpoint.link_into(&copy)?.commit()?;
+            anyhow::Ok(fault::step("snapshot.copied")?)
+        })
+        .await
+    }
+
+    /// Copies what the guest has changed, unless it takes a pause to share that. Says whether it did.
+    ///
+    /// A VMM cannot be given another live disk. So the one that it has can become a layer, with no copy, only as it ends.
+    async fn copy_running(&mut self, copy: VmDir, has_clients: bool) -> anyhow::Result<bool> {
+        let (scheduler, vmm) = (self.host.scheduler.clone(), self.run()?.vmm.clone());
+        let can_share = self.run()?.record.proven.vmm.takes_layered_disks() && !has_clients;
         let flushed = self.flush().await;
         let captured = async {
-            let (source, is_flushed) = (vm_dir.clone(), flushed.is_some());
-            // Only its writers wait for this.
-            let copy =
-                blocking(move || if is_flushed { copy.catch_up(&source) } else { Ok(()) }.map(|()| copy));
-            let copy = copy.await?;
+            let written = self.vm_dir.live_disk_cost();
+            anyhow::ensure!(!can_share || written <= LARGE_DISK_CHANGE, Unsettled);
+            let _space = scheduler.hold_disk(written + self.memory.0)?;
             vmm.pause().await?;
             fault::step("snapshot.frozen")?;
-            torpor_snapshot::capture(&vmm, &proven, &vm_dir, Some(copy), self.facts(is_flushed)?).await
+            let _slot = scheduler.slot().await;
+            self.capture(Purpose::Copy, flushed.is_some()).await
         };
         let captured = captured.await;
         drop(flushed);
         self.thaw().await;
-        captured.iter().for_each(|captured| self.sums = captured.sums());
-        let (source, by) = (vm_dir.clone(), proven.clone());
-        let (mut captured, cost) = blocking(move || {
-            source.empty_outbox()?;
-            let captured = captured?;
-            captured.merge_cost(&source, &by, threshold).map(|cost| (captured, cost))
-        })
-        .await?;
-        // Clones share a base, and would each hold a private copy of the layers.
-        let space = cost.and_then(|cost| scheduler.hold_disk(cost).ok());
-        self.sums = blocking(move || {
-            captured.share_memory(&vm_dir, space.is_some())?;
-            captured.seal(Unsynced::All)?;
-            anyhow::Ok(captured.sums().but_the_disk())
-        })
-        .await?;
-        drop(held);
-        self.settle(&draft.0.vm_dir(), proven).await.map(drop)
+        let copied = blocking(move || {
+            let checkpoint = captured?.checkpoint;
+            checkpoint.link_into(&copy)?.commit()?;
+            fault::step("snapshot.copied")?;
+            anyhow::Ok(checkpoint.store_as_latest()?)
+        });
+        let copied = copied.await;
+        self.sweep_capture().await;
+        copied.map(|()| true).or_else(|error| if error.is::<Unsettled>() { Ok(false) } else { Err(error) })
     }
+}
+
+/// Makes a new sandbox durable, but for the files that it shares, which are already.
+pub(super) fn sync_new(vm_dir: &VmDir) -> std::io::Result<()> {
+    let own = [vm_dir.manifest(), MachineRecord::path(vm_dir), vm_dir.dir().into()];
+    // A start has only one descriptor to spare.
+    own.chunks(1).try_for_each(durable::sync_all)?;
+    entry::sync(vm_dir.dir().parent().unwrap_or(vm_dir.dir()))
 }

@@ -1,18 +1,20 @@
 //! Getting a guest to answer: from a template, from a pause, or from an earlier daemon.
 
 use anyhow::Context;
-use torpor_snapshot::ProvenVmm;
+use torpor_common::files;
+use torpor_snapshot::{Checkpoint, ProvenVmm};
 use torpor_system::{
-    blocking,
-    error::{Code, Coded, HostFault, warn},
+    blocking, durable,
+    error::{Code, Coded, warn},
     fault,
     id::Id,
 };
 use torpor_vmm::{Starter, VmState, net::Network};
 
 use super::{
-    Chore, MicroVm, classify,
+    MicroVm, classify,
     record::{MachineRecord, RunRecord, StoredState},
+    save::sync_new,
 };
 use crate::{
     backend::{Machine, State},
@@ -26,15 +28,18 @@ impl MicroVm {
     pub(super) async fn start_from_template(&mut self) -> anyhow::Result<()> {
         let (template, vm_dir) =
             (self.template.take().context("it was created before")?, self.vm_dir.clone());
-        blocking(move || template.vm_dir().clone_to(&vm_dir)).await?;
+        let cloned = blocking(move || {
+            // An error then names the template's file.
+            let checkpoint = template.checkpoint()?;
+            checkpoint.verify(torpor_snapshot::Depth::Start)?;
+            anyhow::Ok(checkpoint.link_into(&vm_dir)?.store_unsynced()?)
+        });
+        cloned.await?;
         fault::step("create.cloned")?;
         self.restore().await?;
         // What its guest syncs must outlast a power cut, and so must the way to it.
         let (vm_dir, has_disk) = (self.vm_dir.clone(), self.agent);
-        let synced =
-            blocking(
-                move || if has_disk { vm_dir.sync_disks(&MachineRecord::path(&vm_dir)) } else { Ok(()) },
-            );
+        let synced = blocking(move || if has_disk { sync_new(&vm_dir) } else { Ok(()) });
         let (synced, woken) = tokio::join!(synced, self.wake());
         woken.and(Ok(synced?))
     }
@@ -42,6 +47,7 @@ impl MicroVm {
     /// Takes a paused machine to running. A failure leaves it paused.
     pub async fn resume(&mut self) -> anyhow::Result<()> {
         let explain = |error| classify(error, "resume the sandbox");
+        self.interrupt_compaction().await;
         if let Err(error) = self.restore().await {
             self.undo_restore().await;
             return Err(explain(error));
@@ -53,12 +59,12 @@ impl MicroVm {
         woken.map_err(explain)
     }
 
-    /// Loads the snapshot into a new VMM, and records that it is used up.
+    /// Loads the checkpoint into a new VMM, and records that the guest may have run.
     async fn restore(&mut self) -> anyhow::Result<()> {
-        let (starter, proven) = self.host.binaries.for_snapshot(&self.vm_dir).await?;
+        let (checkpoint, starter, proven) = self.open(self.vm_dir.clone()).await?;
         let release = proven.vmm.clone();
         // A VMM that refuses the CPU gives only the numbers of some registers.
-        self.restore_on(&starter, proven).await.map_err(|error| match release.lacking(&self.cpu_features) {
+        self.restore_on(checkpoint, &starter, proven).await.map_err(|error| match release.lacking(&self.cpu_features) {
             Some(feature) if matches!(Coded::from(&error).code, Code::Internal | Code::VmmFailed | Code::VmmUnavailable) => {
                 let why = format!("the guest booted on a CPU with {feature:.40}, which this host lacks; reboot the sandbox, or rebuild the template");
                 error.context(Code::SnapshotIncompatible.with(why))
@@ -67,40 +73,45 @@ impl MicroVm {
         })
     }
 
-    async fn restore_on(&mut self, starter: &Starter, proven: ProvenVmm) -> anyhow::Result<()> {
-        let is_wired = self.network == Network::Outbound || self.vm_dir.needs_tap();
+    async fn restore_on(
+        &mut self,
+        mut checkpoint: Checkpoint,
+        starter: &Starter,
+        proven: ProvenVmm,
+    ) -> anyhow::Result<()> {
+        self.has_tap = checkpoint.needs_tap();
+        let is_wired = self.network == Network::Outbound || self.has_tap;
         if is_wired {
             self.cell.wire(self.network).await?;
         }
-        // Starting a VMM gives the disk another owner, which would look like a change to it.
-        let vm_dir = self.vm_dir.clone();
-        blocking(move || torpor_snapshot::verify_disk(&vm_dir)).await?;
-        let prepared = blocking({
-            let (vm_dir, proven, threshold) =
-                (self.vm_dir.clone(), proven.clone(), self.host.merge_threshold);
-            move || torpor_snapshot::prepare(&vm_dir, &proven, threshold)
-        });
-        let (site, source) = (self.vm_dir.site(&self.cell), self.vm_dir.source(&proven));
-        let (vmm, prepared) = starter.to_restore(&site, &proven.vmm, &source, prepared).await?;
-        let record =
-            RunRecord { vmm: vmm.process().identity().clone(), proven, nonces: Vec::new(), is_wired };
-        self.begin_run(vmm.clone(), record);
-        let torpor_snapshot::Prepared { mut nonces, overlay, sums } = prepared.await?;
-        self.sums = sums.but_the_disk();
-        fault::step("start.spawned")?;
+        let (nonces, by) =
+            ([checkpoint.vm()?.nonces.clone(), vec![Id::random().to_string()]].concat(), proven.clone());
+        let (restore, checkpoint) =
+            blocking(move || checkpoint.begin_restore(&by).map(|restore| (restore, checkpoint))).await?;
+        self.disk_bytes = checkpoint.disk_bytes();
+        let (site, checked) = (restore.site(&self.cell), blocking(move || checkpoint.overlay()));
+        let (vmm, checked) = starter.to_restore(&site, &proven.vmm, &restore.source, checked).await?;
+        let run = RunRecord { vmm: vmm.process().identity().clone(), proven, nonces, is_wired };
+        self.begin_run(vmm.clone(), run.clone());
 
-        nonces.push(Id::random().to_string());
-        self.run.iter_mut().for_each(|run| run.record.nonces = nonces.clone());
-        let run = self.run()?;
-        let (record, vm_dir) = (self.record(StoredState::Running(run.record.clone())), self.vm_dir.clone());
-        let is_new = self.state == State::Creating;
-        let record = move || {
-            if is_new { record.store_unsynced(&vm_dir) } else { record.store(&vm_dir) }?;
-            fault::step("start.recorded")
+        let (record, vm_dir, is_new) =
+            (self.record(StoredState::Running(run)), self.vm_dir.clone(), self.state == State::Creating);
+        let (next, path) = (MachineRecord::next_path(&vm_dir), MachineRecord::path(&vm_dir));
+        let written = next.clone();
+        let written = blocking(move || {
+            if is_new { durable::create(&written, &record).map(drop) } else { record.store_next(&vm_dir) }
+        });
+        let (report, is_written) = tokio::sync::oneshot::channel();
+        let recorded = async {
+            is_written.await.map_err(std::io::Error::other)??;
+            blocking(move || fault::step("start.recorded").and_then(|()| fs_err::rename(next, path))).await
         };
-        vmm.restore(&source, overlay, async { blocking(record).await }).await?;
-        self.run.iter_mut().filter(|_| !is_new).for_each(|run| run.unsynced = torpor_snapshot::Unsynced::New);
-        Ok(())
+        let restored = async {
+            let overlay = checked.await?;
+            fault::step("start.spawned")?;
+            vmm.restore(&restore.source, overlay, recorded).await
+        };
+        tokio::join!(restored, async { report.send(written.await) }).0
     }
 
     /// Starts the vCPUs, and makes sure that the guest is the one that was saved.
@@ -111,8 +122,7 @@ impl MicroVm {
         }
         self.run_and_greet(true).await?;
         fault::step("start.greeted")?;
-        self.invalidate().await?;
-        (self.state, self.chore) = (State::Running, Some(Chore::ExpireSnapshot));
+        self.state = State::Running;
         Ok(())
     }
 
@@ -126,7 +136,7 @@ impl MicroVm {
             vmm.resume().await?;
             if is_starting {
                 fault::step("start.resumed")?;
-                if self.network == Network::Outbound && !self.vm_dir.needs_tap() {
+                if self.network == Network::Outbound && !self.has_tap {
                     vmm.plug_network().await?;
                     fault::step("start.plugged")?;
                 }
@@ -140,11 +150,6 @@ impl MicroVm {
         };
         self.watch_room();
         greeted
-    }
-
-    async fn invalidate(&self) -> std::io::Result<()> {
-        let vm_dir = self.vm_dir.clone();
-        blocking(move || vm_dir.invalidate()).await
     }
 
     /// Reseeds the guest and sets its clock. One that has lost its memory fails the sandbox.
@@ -168,76 +173,51 @@ impl MicroVm {
         Err(Code::SandboxFailed.error(AMNESIA))
     }
 
-    /// The guest has not run, so the snapshot is as good as it was.
+    /// Goes back to the checkpoint, to which the guest has added nothing.
     async fn undo_restore(&mut self) {
-        // If this is lost, the next daemon finds no VMM and a whole snapshot, and says the same.
+        // If this is lost, the next daemon may take the sandbox for failed, and a rollback mends that.
         warn(self.store(StoredState::Paused).await, "cannot record that the sandbox is paused again");
-        self.end_run("did not resume").await;
-        let vm_dir = self.vm_dir.clone();
-        let _ = blocking(move || vm_dir.sweep()).await;
+        let next = MachineRecord::next_path(&self.vm_dir);
+        let _ = blocking(move || files::remove(&next)).await;
+        self.come_to_rest("did not resume").await;
     }
 
-    /// If the guest has written to its disk, it takes a new snapshot to be paused again.
+    /// If the guest has written to its disk, it takes a new checkpoint to be paused again.
     async fn undo_wake(&mut self) {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else { return };
         let vm_dir = self.vm_dir.clone();
         self.take_control().await;
         let frozen = vmm.pause().await;
-        let undone = if blocking(move || torpor_snapshot::verify(&vm_dir)).await.is_ok() {
-            self.fall_back("its VMM stopped answering during a resume").await
-        } else {
-            // The VMM has the only copy of the guest's memory now. If it cannot be saved, it is asked again later.
-            self.state = State::Unconfirmed;
-            async {
-                frozen.inspect_err(|_| self.watch_room())?;
-                self.pause_to_disk().await
-            }
+        if blocking(move || anyhow::Ok(vm_dir.open()?.has_live_writes()?))
             .await
+            .is_ok_and(|has_written| !has_written)
+        {
+            return self.undo_restore().await;
+        }
+        // If it cannot be saved, it is asked again later.
+        self.state = State::Unconfirmed;
+        let undone = async {
+            frozen.inspect_err(|_| self.watch_room())?;
+            self.pause_to_disk().await
         };
-        warn(undone, "cannot pause the sandbox again after a failed resume");
+        warn(undone.await, "cannot pause the sandbox again after a failed resume");
     }
 
     pub(super) async fn adopt(&mut self) -> anyhow::Result<()> {
         let Some(vmm) = self.run.as_ref().map(|run| run.vmm.clone()) else {
-            return self.fall_back("the VMM ended while the daemon was not running").await;
+            self.fail("the VMM ended while the daemon was not running".into()).await;
+            return Ok(());
         };
-        match vmm.state().await? {
-            // The last daemon may have been anywhere in a pause, a snapshot or a resume.
-            Some(VmState::Running | VmState::Paused) => {
-                self.invalidate().await?;
-                if self.run()?.record.is_wired
-                    && let Err(error) = self.cell.rewire(self.network, vmm.process().pid()).await
-                {
-                    tracing::warn!(
-                        "the sandbox's network keeps its old rules until its next pause: {error:#}"
-                    );
-                }
-                self.wake().await
-            }
-            _ => self.fall_back("the VMM no longer holds its VM").await,
+        // The last daemon may have been anywhere in a pause, a snapshot or a resume.
+        if !matches!(vmm.state().await?, Some(VmState::Running | VmState::Paused)) {
+            self.fail("the VMM no longer holds its VM".into()).await;
+            return Ok(());
         }
-    }
-
-    /// Settles a machine that has no VM any more. A snapshot is invalidated before any command
-    /// runs, and notices a changed disk, so one that is still whole has missed nothing.
-    async fn fall_back(&mut self, reason: &str) -> anyhow::Result<()> {
-        self.end_run(&format!("failed ({reason})")).await;
-        let (vm_dir, record) = (self.vm_dir.clone(), self.record(StoredState::Paused));
-        let paused = blocking(move || {
-            torpor_snapshot::verify(&vm_dir)?;
-            vm_dir.sweep()?;
-            vm_dir.sync_snapshot()?;
-            vm_dir.sync_root_and_entry()?;
-            anyhow::Ok(record.store(&vm_dir)?)
-        });
-        match paused.await {
-            Ok(()) => self.state = State::Paused,
-            Err(error) if HostFault::of(error.as_ref()).is_some() => {
-                self.state = State::Unconfirmed;
-                return Err(error);
-            }
-            Err(_) => self.fail(reason.into()).await,
+        if self.run()?.record.is_wired
+            && let Err(error) = self.cell.rewire(self.network, vmm.process().pid()).await
+        {
+            tracing::warn!("the sandbox's network keeps its old rules until its next pause: {error:#}");
         }
-        Ok(())
+        self.wake().await
     }
 }

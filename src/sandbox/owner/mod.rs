@@ -4,16 +4,13 @@ mod duties;
 mod operations;
 mod replace;
 
-use std::{
-    pin::pin,
-    sync::{Arc, atomic::Ordering},
-};
+use std::sync::{Arc, atomic::Ordering};
 
+use futures_util::future::OptionFuture;
 use tokio::{
     sync::{mpsc, watch},
     time::Instant,
 };
-use tokio_util::sync::CancellationToken;
 use torpor_common::lock;
 use torpor_system::{
     blocking,
@@ -30,7 +27,7 @@ use super::{
     record::SandboxRecord,
 };
 use crate::{
-    backend::{AnyMachine, State},
+    backend::{AnyMachine, State, Tidied},
     scheduler::{Amounts, Grant, InUse},
 };
 
@@ -40,8 +37,6 @@ pub struct Owner {
     entry: Entry,
     machine: AnyMachine,
     commands: mpsc::Receiver<Box<(Command, Arc<InUse>)>>,
-    /// The request that came while it was tidying.
-    next: Option<Box<(Command, Arc<InUse>)>>,
     /// What the machine has of the host's.
     holding: Option<Grant>,
     not_before: Instant,
@@ -91,7 +86,6 @@ impl Owner {
             entry,
             machine,
             commands,
-            next: None,
             holding: None,
             not_before: Instant::now(),
             pack_at: None,
@@ -148,12 +142,11 @@ impl Owner {
                 tokio::time::sleep_until(pack_at?).await;
                 Some(())
             };
-            let command = async {
-                match self.next.take() {
-                    None => self.commands.recv().await,
-                    command => command,
-                }
-            };
+            let compacted = OptionFuture::from(if let AnyMachine::MicroVm(vm) = &self.machine {
+                vm.compacted()
+            } else {
+                None
+            });
             let left = tokio::select! {
                 biased;
                 () = self.registry.stopping.cancelled() => Some(Box::pin(self.leave()).await),
@@ -164,15 +157,23 @@ impl Owner {
                         None
                     }
                 },
-                Some(command) = command => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
+                Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
                 () = self.handle.activity.changed.notified() => continue,
                 Some(duty) = duty => Box::pin(self.attend(duty)).await,
-                Some(()) = packing => Box::pin(self.pack()).await,
+                Some(()) = packing => {
+                    self.machine.microvm("packing").into_iter().for_each(|vm| vm.pack());
+                    self.publish();
+                    None
+                }
+                Some(()) = compacted => {
+                    Box::pin(self.tidy()).await;
+                    self.publish();
+                    None
+                }
             };
             if let Some(left) = left {
                 return left;
             }
-            Box::pin(self.tidy()).await;
         }
     }
 
@@ -185,63 +186,23 @@ impl Owner {
                 lock(&self.registry.not_paused).push(self.entry.id.clone());
             }
             warn(paused, "a sandbox's processes will be lost with the host");
-            // Nobody waits for this pause's checksums, and no later daemon would take them soon.
-            self.commands.close();
-            self.tidy().await;
+        }
+        if let AnyMachine::MicroVm(vm) = &mut self.machine {
+            vm.stop_compaction().await;
         }
         self.store_last_use().await;
         Leave::Stopping
     }
 
-    /// Is cut short by a request that would wake the sandbox. Any other waits, so a second pause sees it done.
     async fn tidy(&mut self) {
-        let (start, stop) = (Instant::now(), CancellationToken::new());
-        let done = {
-            let mut tidying = self.machine.tidy(stop.clone());
-            tokio::select! {
-                biased;
-                done = &mut tidying => done,
-                Some(command) = self.commands.recv(), if self.next.is_none() => {
-                    if matches!(self.next.insert(command).0, Command::Resume(..) | Command::Connect(..)) {
-                        stop.cancel();
-                        let _ = fault::step("tidy.stopped");
-                    }
-                    tidying.await
-                }
-            }
-        };
-        if let Some((event, outcome)) = done {
+        if let Some(Tidied { event, start, outcome }) = self.machine.tidy().await {
             let _ = self.report(event, None, start, outcome);
         }
-    }
-
-    /// Gives way to the first request that comes, and obeys it.
-    async fn pack(&mut self) -> Option<Leave> {
-        let (start, stop) = (Instant::now(), self.registry.stopping.child_token());
-        let (packed, command) = {
-            let mut packing = pin!(self.machine.microvm("packing").ok()?.pack(stop.clone()));
-            tokio::select! {
-                packed = &mut packing => (packed, None),
-                command = self.commands.recv() => {
-                    stop.cancel();
-                    (packing.await, command)
-                }
-            }
-        };
-        if !matches!(packed, Ok(false)) {
-            let _ = self.report("pack", None, start, packed);
-        }
-        let Some(command) = command else {
-            self.pack_at = None;
-            return None;
-        };
-        self.obey(command.0).await.err().map(Leave::NotCreated)
     }
 
     /// What cannot be removed stays listed, and is marked as rubbish for the next start.
     async fn die(&mut self) -> anyhow::Result<()> {
         let (start, entry) = (Instant::now(), self.entry.clone());
-        self.next = None;
         while self.commands.try_recv().is_ok() {}
         warn(blocking(move || entry.condemn()).await, "cannot mark a sandbox as killed");
         let _ = fault::step("kill.condemned");
@@ -278,7 +239,7 @@ impl Owner {
         let holds = status.holds;
         self.pack_at = match &self.machine {
             AnyMachine::MicroVm(vm) if status.state == State::Paused => {
-                vm.packs_after().map(|after| Instant::now() + after)
+                vm.packs_after().map(|after| self.pack_at.unwrap_or(Instant::now() + after))
             }
             _ => None,
         };

@@ -56,7 +56,7 @@ impl Owner {
                 Verdict::Deny(reason) => {
                     let remedy = match state {
                         State::Failed(_) if self.handle.record().backend.saves() => {
-                            "; kill it, or roll it back to a snapshot, or keep its files with `torpor reboot`"
+                            "; kill it, or go back to its last pause with `torpor rollback`, or keep its latest files with `torpor reboot`"
                         }
                         State::Failed(_) => "; kill it",
                         _ => "",
@@ -143,7 +143,6 @@ impl Owner {
         // Those who were waiting for its room came before this request.
         if self.handle.activity.is_asked_to_leave() {
             self.attend(MAKE_ROOM).await;
-            self.tidy().await;
         }
         if self.permits(Request::Resume).await? {
             match self.settle_in(room) {
@@ -166,8 +165,9 @@ impl Owner {
         self.permits(Request::Snapshot).await?;
         let original =
             Original { record: self.handle.record(), is_paused: self.handle.state() == State::Paused };
-        let start = Instant::now();
-        let saved = self.machine.microvm("snapshot")?.snapshot(&draft).await;
+        // This request is one of its users.
+        let (start, has_clients) = (Instant::now(), self.handle.activity.users() > 1);
+        let saved = self.machine.microvm("snapshot")?.snapshot(draft.0.vm_dir(), has_clients).await;
         self.report("snapshot", None, start, saved).map(|()| original)
     }
 

@@ -16,7 +16,7 @@ use crate::{
 impl Owner {
     pub(super) async fn rollback(
         &mut self,
-        snapshot: Arc<Template>,
+        snapshot: Option<Arc<Template>>,
         room: Option<Grant>,
     ) -> anyhow::Result<Woken<SandboxInfo>> {
         self.permits(Request::Rollback).await?;
@@ -24,11 +24,17 @@ impl Owner {
         if will_run && let Some(needs_room) = self.keep_or_settle_in(room) {
             return Ok(needs_room);
         }
-        let (start, name) = (Instant::now(), snapshot.record.name.clone());
-        let profile = self.handle.record().profile.rolled_back_to(&snapshot.record);
+        let (start, name, own) = (
+            Instant::now(),
+            snapshot.as_ref().map(|snapshot| snapshot.record.name.clone()),
+            self.handle.record(),
+        );
+        let profile = snapshot
+            .as_ref()
+            .map_or(own.profile.clone(), |snapshot| own.profile.rolled_back_to(&snapshot.record));
         let swapped = self.machine.microvm("rollback")?.roll_back(snapshot, profile).await;
         let swapped = swapped.map_err(|error| classify(error, "roll the sandbox back"));
-        self.go_on("rollback", Some(&name), start, swapped, will_run).await
+        self.go_on("rollback", name.as_deref(), start, swapped, will_run).await
     }
 
     pub(super) async fn reboot(

@@ -110,9 +110,9 @@ impl Maker<'_> {
         let modules = self.modules.map(Modules::identity).transpose()?;
         made.key =
             identity.map(|identity| hex::encode(Sha256::digest(format!("{METHOD} {identity} {modules:?}"))));
-        if let Some(other) = made.key.as_ref().and_then(|key| self.store.with_root(key)) {
-            (self.progress)(&format!("sharing the root of {}", other.record.name));
-            return Ok(fs::hard_link(other.vm_dir().root(), self.vm_dir.root())?);
+        if let Some((name, other)) = made.key.as_ref().and_then(|key| self.store.with_root(key)) {
+            (self.progress)(&format!("sharing the root of {name}"));
+            return Ok(fs::hard_link(other, self.vm_dir.new_root())?);
         }
         (self.progress)("unpacking the root");
         let mut tree = Tree::create(self.scratch("tree"))?;
@@ -127,9 +127,9 @@ impl Maker<'_> {
         let numbered = Numbered::stamp(tree)?;
         self.pack(&dir, false)?;
         fs::create_dir(self.scratch("attributes"))?;
-        let (inodes, notes) = numbered.apply(&self.vm_dir.root(), &self.scratch("attributes"))?;
+        let (inodes, notes) = numbered.apply(&self.vm_dir.new_root(), &self.scratch("attributes"))?;
         made.notes.extend(notes);
-        shards.join(&self.vm_dir.root(), &self.scratch(""), &inodes)?;
+        shards.join(&self.vm_dir.new_root(), &self.scratch(""), &inodes)?;
         self.add_modules(&dir)
     }
 
@@ -141,7 +141,7 @@ impl Maker<'_> {
             ));
         }
         (self.progress)("packing the root");
-        ext4::make_root(&self.vm_dir.root(), tree, self.modules.map(|modules| &*modules.dir), is_as_given)
+        ext4::make_root(&self.vm_dir.new_root(), tree, self.modules.map(|modules| &*modules.dir), is_as_given)
     }
 
     fn add_modules(&self, tree: &Path) -> anyhow::Result<()> {
@@ -149,7 +149,7 @@ impl Maker<'_> {
         let mut commands =
             String::from(if tree.join("lost+found").exists() { "" } else { "rmdir lost+found\n" });
         commands.extend(self.modules.map(|modules| modules.copy_commands(&self.scratch(""))).transpose()?);
-        match ext4::edit(&self.vm_dir.root(), &self.scratch(""), &commands)?.complaints.first() {
+        match ext4::edit(&self.vm_dir.new_root(), &self.scratch(""), &commands)?.complaints.first() {
             Some(words) => {
                 Err(blame_full_disk(anyhow!("cannot add the kernel's modules: {words}"), self.vm_dir.dir()))
             }

@@ -14,8 +14,8 @@ tiers!(qemu, real: [
 
 /// Makes a paused sandbox's memory impossible to restore.
 fn lose_memory(sandbox: &Sandbox) {
-    fs::write(sandbox.pause_and_settle().join("state.json"), "{}").unwrap();
-    sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", "state.json");
+    fs::write(sandbox.pause_and_settle().state(), "{}").unwrap();
+    sandbox.post("/resume", json!({})).refused(500, "snapshot_damaged", ".state");
 }
 
 fn what_was_written_before_a_pause_or_a_snapshot_needs_no_memory(tier: Tier) {
@@ -44,13 +44,15 @@ fn a_disk_with_no_journal_is_mended_and_given_one(tier: Tier) {
     let digest = "echo 3 >/proc/sys/vm/drop_caches; cat /old* | md5sum";
     sandbox.run(&write("old"));
     let before = sandbox.run(digest);
-    sandbox.pause();
+    sandbox.pause_and_settle();
     sandbox.resume();
     sandbox.kill_vmm();
     let script = r#"PATH=$PATH:/sbin; e2fsck -fy "$0"; tune2fs -O ^has_journal "$0" &&
         for n in $(seq 20); do for block in $(debugfs -R "blocks /upper/old$n" "$0"); do echo freeb "$block"; done; done |
         debugfs -w -f - "$0""#;
-    let disk = sandbox.dir().join("vm/snapshot/disk.img");
+    // A migration leaves such a guest's disk here.
+    let disk = sandbox.dir().join("vm/disk.raw");
+    fs::rename(sandbox.flat_disk(), &disk).unwrap();
     assert!(stdout(Command::new("sh").args(["-c", script]).arg(disk).output().unwrap()).contains("freeb"));
     sandbox.reboot();
     sandbox.run(&write("new"));
@@ -63,11 +65,11 @@ fn writes_that_may_be_only_in_lost_memory_are_given_up_only_by_force() {
     let host = Host::plain();
     let sandbox = host.create();
     sandbox.run("echo kept >file");
-    let path = sandbox.pause_and_settle().join("manifest.json");
+    let path = sandbox.pause_and_settle().dir.join("manifest.json");
     host.stop(SIGTERM);
     // This is how earlier releases paused.
     let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    ["is_flushed", "checksum"].iter().for_each(|key| drop(manifest.as_object_mut().unwrap().remove(*key)));
+    (manifest["is_flushed"], manifest["checksum"]) = (false.into(), Value::Null);
     fs::write(path, manifest.to_string()).unwrap();
     host.start();
     lose_memory(&sandbox);

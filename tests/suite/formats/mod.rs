@@ -12,7 +12,7 @@ use nix::sys::signal::{SIGKILL, SIGTERM};
 use serde_json::{Value, json};
 
 use crate::{
-    fixture::{Host, Sandbox, Tier, expected_hash, refused, signal, stdout, until},
+    fixture::{Host, Sandbox, Tier, expected_hash, name_of, refused, signal, stdout, until},
     fsck::census,
 };
 
@@ -63,6 +63,12 @@ impl Host {
 
     /// One file of each kind.
     fn stored_files(&self) -> [PathBuf; 7] {
+        let manifest = |entry: &Path| {
+            ["vm/manifest.json", "vm/snapshot/manifest.json"]
+                .map(|name| entry.join(name))
+                .into_iter()
+                .find(|path| path.exists())
+        };
         let [sandbox, template] =
             ["\"role\":\"paused\"", "\"name\":\"default\""].map(|words| self.find_entry(words));
         [
@@ -70,8 +76,8 @@ impl Host {
             sandbox.join("vm/machine.json"),
             self.find_stored("cape.json"),
             template.join("record.json"),
-            sandbox.join("vm/snapshot/manifest.json"),
-            template.join("vm/snapshot/manifest.json"),
+            manifest(&sandbox).unwrap(),
+            manifest(&template).unwrap(),
             template.join("digests.json"),
         ]
     }
@@ -167,6 +173,63 @@ fn format_2_opens_whole_and_resumes() {
 }
 
 #[test]
+fn format_3_opens_whole_and_resumes() {
+    opens_whole_and_resumes(3);
+}
+
+#[test]
+fn a_crash_or_a_failure_at_any_step_of_a_migration_loses_nothing() {
+    for format in [1, 2] {
+        let host = Host::stopped(Tier::stand_in(), "");
+        host.unpack_fixture(format);
+        host.start();
+        let steps = std::collections::BTreeSet::from_iter(host.steps());
+        assert!(steps.contains("migrate.committed"));
+        host.stop(SIGTERM);
+        let is_tried = |step: &&String| step.starts_with("migrate.") || step.starts_with("commit.");
+        for (step, verb) in steps.iter().filter(is_tried).flat_map(|step| [(step, "crash"), (step, "fail")]) {
+            host.unpack_fixture(format);
+            // Each start gets one directory further, until the fault has met them all.
+            for _ in 0..if verb == "crash" { 4 } else { 0 } {
+                let order = host.inject(verb, step);
+                let mut daemon = host.serve_command().stderr(std::process::Stdio::null()).spawn().unwrap();
+                until("it has crashed or serves", || {
+                    !order.exists() || crate::fixture::request(&host.socket, "GET", "/v1/health", "").is_ok()
+                });
+                daemon.kill().and_then(|()| daemon.wait()).unwrap();
+                let _ = fs::remove_file(order);
+                assert!(host.fsck(&[]).1.iter().all(|found| found.starts_with("orphan")), "{step}");
+            }
+            (verb == "fail").then(|| host.inject(verb, step));
+            host.start();
+            assert_whole(&host.in_role("paused"));
+            assert_eq!(
+                host.create_with(json!({ "template": "warm" })).run("cat file"),
+                "saved",
+                "{verb} at {step}"
+            );
+            host.sandboxes().iter().for_each(Sandbox::kill);
+            host.stop(SIGTERM);
+        }
+    }
+}
+
+#[test]
+fn an_old_sandbox_whose_memory_is_damaged_is_left_as_it_is_until_it_is_mended() {
+    let host = Host::stopped(Tier::stand_in(), "");
+    host.unpack_fixture(2);
+    let dir = host.find_entry("\"role\":\"paused\"");
+    let (path, hidden) = (dir.join("vm/snapshot/state.json"), host.path("hidden"));
+    fs::rename(&path, &hidden).unwrap();
+    let before = census(&dir);
+    host.start();
+    host.in_role("paused").post("/resume", json!({})).refused(500, "snapshot_damaged", "state.json");
+    assert!(before.iter().all(|(path, was)| path.ends_with("machine.json") || census(&dir)[path] == *was));
+    fs::rename(hidden, path).unwrap();
+    assert_whole(&host.in_role("paused"));
+}
+
+#[test]
 fn format_1_can_be_packed_before_it_ever_resumes() {
     let host = Host::from_fixture();
     host.configure("snapshots.pack_after = '1ms'");
@@ -191,7 +254,7 @@ fn opens_whole_and_resumes(format: u32) {
             view["idle_ttl_s"],
             view["pause_seq"]
         ]),
-        json!(["paused", "warm", "données", 3600.0, format])
+        json!(["paused", "warm", "données", 3600.0, format.min(2)])
     );
     assert!(paused.get("/snapshot-sizes")["written_bytes"].as_u64().unwrap() > 0);
     assert!(paused.get("/metrics")["cpu_seconds"].as_f64().unwrap() > 0.0);
@@ -215,28 +278,36 @@ fn opens_whole_and_resumes(format: u32) {
     assert_eq!(host.fsck(&[]), (0, vec![]));
 }
 
+fn latest_format(path: &Path) -> u32 {
+    match name_of(path) {
+        "manifest.json" => 3,
+        "machine.json" => 2,
+        _ => 1,
+    }
+}
+
 #[test]
 fn every_file_that_torpor_writes_has_a_format() {
     let host = Host::plain();
     let sandbox = host.create();
     sandbox.snapshot();
     sandbox.pause_and_settle();
-    // The VMM's own files, and plain images, are described by the manifest beside them.
-    let described = ["config.json", "state.json", "base.mem", "disk.img"];
-    let files =
-        census(&host.state).into_keys().filter(|path| !described.iter().any(|name| path.ends_with(name)));
+    // The VMM's state and plain RAM are described by the manifest beside them.
+    let files = census(&host.state)
+        .into_keys()
+        .filter(|path| ![".state", ".mem"].iter().any(|end| name_of(path).ends_with(end)));
     let mut checked = 0;
     for path in files {
-        match path.file_name().unwrap().to_str().unwrap() {
-            name if name.starts_with("pages-") => {
-                assert_eq!(fs::read(&path).unwrap().rchunks(4).nth(2), Some(&[1, 0, 0, 0][..]))
+        match name_of(&path) {
+            name if name.ends_with(".pages") || name.ends_with(".disk") => {
+                assert_eq!(fs::read(&path).unwrap().rchunks(4).nth(2), Some(&[2, 0, 0, 0][..]))
             }
-            "boot.tar" => {
+            name if name.ends_with(".boot") => {
                 let mut archive = tar::Archive::new(fs::File::open(&path).unwrap());
                 let first = archive.entries().unwrap().next().unwrap().unwrap();
                 assert_eq!(serde_json::from_reader::<_, serde_json::Value>(first).unwrap()["format"], 1);
             }
-            name => assert_eq!(read(&path)["format"], if name == "manifest.json" { 2 } else { 1 }),
+            _ => assert_eq!(read(&path)["format"], latest_format(&path)),
         }
         checked += 1;
     }
@@ -246,32 +317,28 @@ fn every_file_that_torpor_writes_has_a_format() {
 #[test]
 fn a_newer_format_of_each_kind_is_refused_and_left_alone() {
     for kind in 0..7 {
-        let host = Host::from_fixture();
+        let host = Host::stopped(Tier::stand_in(), "");
+        host.unpack_fixture(3);
         let path = &host.stored_files()[kind];
         // A later release may lay its files out in any way.
-        replace(path, r#"{"format":3,"unheard_of":true}"#);
+        replace(path, r#"{"format":4,"unheard_of":true}"#);
         let orphan = host.find_entry("\"role\":\"failed\"").join("record.draft");
         fs::write(&orphan, "").unwrap();
         let before = census(&host.state);
         let found = vec![host.finding("newer", path), host.finding("orphan", &orphan)];
         assert_eq!((host.fsck(&["--remove-orphans"]), census(&host.state)), ((4, found), before.clone()));
 
-        let known = if path.ends_with("manifest.json") { 2 } else { 1 };
+        let known = latest_format(path);
         let words =
-            format!("{} has format 3, and this torpor reads up to {known}; upgrade torpor", path.display());
-        if kind < 4 {
+            format!("{} has format 4, and this torpor reads up to {known}; upgrade torpor", path.display());
+        if kind < 5 {
             refused(&host.serve_command().output().unwrap(), 1, &words);
             assert_eq!(census(&host.state), before);
             continue;
         }
         host.start();
         match kind {
-            4 => host.in_role("paused").post("/resume", json!({})).refused(
-                409,
-                "snapshot_incompatible",
-                &words,
-            ),
-            5 => host.post("/v1/sandboxes", json!({})).refused(409, "snapshot_incompatible", "has format 3"),
+            5 => host.post("/v1/sandboxes", json!({})).refused(409, "snapshot_incompatible", "has format 4"),
             // Only fsck reads digests.
             _ => drop(host.create()),
         }
@@ -282,11 +349,14 @@ fn a_newer_format_of_each_kind_is_refused_and_left_alone() {
 
 #[test]
 fn records_saved_by_a_windows_editor_are_read() {
-    let host = Host::from_fixture();
-    for path in host.stored_files() {
-        replace(&path, format!("\u{feff}{:#}\n", read(&path)).replace('\n', "\r\n"));
+    for format in [1, 3] {
+        let host = Host::stopped(Tier::stand_in(), "");
+        host.unpack_fixture(format);
+        for path in host.stored_files() {
+            replace(&path, format!("\u{feff}{:#}\n", read(&path)).replace('\n', "\r\n"));
+        }
+        assert_eq!(host.fsck(&[]), (0, vec![]));
+        host.start();
+        assert_whole(&host.in_role("paused"));
     }
-    assert_eq!(host.fsck(&[]), (0, vec![]));
-    host.start();
-    assert_whole(&host.in_role("paused"));
 }

@@ -54,8 +54,8 @@ fn is_refused(host: &Host, path: &Path, paused: &Path) -> bool {
 }
 
 /// Gives whether the file was refused.
-fn tamper(host: &Host, kind: usize, change: impl FnOnce(&Path)) -> bool {
-    host.unpack_fixture(1);
+fn tamper(host: &Host, format: u32, kind: usize, change: impl FnOnce(&Path)) -> bool {
+    host.unpack_fixture(format);
     let (path, paused) = (&host.stored_files()[kind], host.find_entry("\"role\":\"paused\""));
     let outside = host.path("outside");
     fs::create_dir_all(&outside).and_then(|()| fs::write(outside.join("file"), "mine")).unwrap();
@@ -93,10 +93,10 @@ fn files_that_parse_and_make_no_sense_are_refused() {
         (4, "/files", json!({})),
         (6, "/files", json!({ "../../../../outside/file": "0" })),
     ] {
-        assert!(tamper(&host, kind, |path| edit(path, pointer, value)), "{pointer}");
+        assert!(tamper(&host, 1, kind, |path| edit(path, pointer, value)), "{pointer}");
     }
-    assert!(tamper(&host, 4, |path| fs::File::create(path).unwrap().set_len(1 << 40).unwrap()));
-    assert!(tamper(&host, 1, |path| {
+    assert!(tamper(&host, 1, 4, |path| fs::File::create(path).unwrap().set_len(1 << 40).unwrap()));
+    assert!(tamper(&host, 1, 1, |path| {
         fs::remove_file(path).unwrap();
         nix::unistd::mkfifo(path, nix::sys::stat::Mode::S_IRWXU).unwrap();
     }));
@@ -181,9 +181,10 @@ fn a_mutated_file_is_refused_by_name_or_harmless() {
         failure_persistence: None,
         ..Default::default()
     });
-    let outcome = runner.run(&(0..7usize, Mutation::any()), |(kind, mutation)| {
-        tamper(&Host::stopped(Tier::stand_in(), ""), kind, |path| mutation.apply(path));
-        Ok(())
-    });
+    let outcome =
+        runner.run(&(select(vec![1, 3]), 0..7usize, Mutation::any()), |(format, kind, mutation)| {
+            tamper(&Host::stopped(Tier::stand_in(), ""), format, kind, |path| mutation.apply(path));
+            Ok(())
+        });
     outcome.unwrap();
 }

@@ -22,7 +22,8 @@ fn build(host: &Host, more: Value) -> Reply {
 }
 
 fn root_of(host: &Host, template: &Value) -> std::path::PathBuf {
-    host.state.join("templates").join(template["id"].as_str().unwrap()).join("vm/root.img")
+    let dir = host.state.join("templates").join(template["id"].as_str().unwrap());
+    if dir.exists() { crate::fixture::Stored::of(&dir).root() } else { dir }
 }
 
 fn debugfs(host: &Host, template: &Value, request: &str) -> String {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    Blueprint, Dialect,
+    Blueprint, Dialect, Paths,
     blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
     net,
 };
@@ -47,6 +47,34 @@ pub fn network_device() -> Value {
 
 pub fn has_network_device(config: &Value) -> bool {
     config["net"].as_array().is_some_and(|devices| !devices.is_empty())
+}
+
+pub fn with_paths(config: &[u8], paths: &Paths) -> serde_json::Result<Vec<u8>> {
+    let mut config: Value = serde_json::from_slice(config)?;
+    for (place, path) in
+        [("/memory/zones/0/file", Some(&paths.memory)), ("/pmem/0/file", paths.root.as_ref())]
+    {
+        config.pointer_mut(place).into_iter().for_each(|old| *old = json!(path));
+    }
+    for disk in config
+        .get_mut("disks")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+        .filter(|disk| disk.is_object())
+    {
+        if disk["readonly"] == true {
+            disk["path"] = json!(paths.root);
+            continue;
+        }
+        (disk["path"], disk["image_type"]) =
+            (json!(paths.disk), if paths.is_layered { "Qcow2" } else { "Raw" }.into());
+        // It writes qcow2 without io_uring in any case, and a ring would only slow each start and end.
+        (disk["backing_files"], disk["disable_io_uring"]) =
+            (paths.is_layered.into(), paths.is_layered.into());
+        disk["direct"] = false.into();
+    }
+    serde_json::to_vec(&config)
 }
 
 /// Rewrites a snapshot's `config.json` so that a restore maps each zone's file privately, and

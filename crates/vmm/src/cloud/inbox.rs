@@ -32,22 +32,19 @@ pub fn make(
     is_cube: bool,
 ) -> anyhow::Result<Option<Gate>> {
     let dir = working_dir.join(DIR);
-    let link = |name, to| {
-        fs::os::unix::fs::symlink(Path::new("..").join(&source.from_inside).join(to), dir.join(name))
-    };
     fs::create_dir(&dir)?;
-    let mut config = serde_json::from_slice(&fs::read(source.dir.join(CONFIG_FILE))?)?;
+    let mut config = serde_json::from_slice(&source.config)?;
     if !is_cube {
         super::disk::write_directly(&mut config, working_dir);
     }
     fs::write(dir.join(CONFIG_FILE), config.to_string())?;
-    fs::write(dir.join(STATE_FILE), super::clock::stop(fs::read(source.dir.join(STATE_FILE))?))?;
+    fs::write(dir.join(STATE_FILE), super::clock::stop(source.state.to_vec()))?;
     if !source.takes_overlay {
         // That is right whether the VMM maps it or reads it.
-        link(MEMORY_FILE, source.base)?;
+        fs::os::unix::fs::symlink(Path::new("..").join(&source.memory), dir.join(MEMORY_FILE))?;
         return Ok(None);
     }
-    let blank = sparse::blank(&dir.join(MEMORY_FILE), fs::metadata(source.dir.join(source.base))?.len())?;
+    let blank = sparse::blank(&dir.join(MEMORY_FILE), source.memory_bytes)?;
     is_held.then(|| Gate::close(blank).context("cannot take a lease; see fs.leases-enable")).transpose()
 }
 
@@ -69,7 +66,7 @@ impl Gate {
     pub fn hold(
         self,
         pid: i32,
-        base: &Path,
+        bytes: u64,
         overlay: Overlay,
         answered: &CancellationToken,
     ) -> anyhow::Result<()> {
@@ -79,7 +76,7 @@ impl Gate {
             std::thread::sleep((start.elapsed() / 16).max(Duration::from_micros(50)));
         }
         fault::step("start.mapped")?;
-        overlay(&GuestMemory::open(pid, base).context("cannot reach guest RAM")?)?;
+        overlay(&GuestMemory::open(pid, bytes).context("cannot reach guest RAM")?)?;
         // The kernel takes a lease away after fs.lease-break-time, and there is then none to give up.
         self.control(libc::F_SETLEASE, libc::F_UNLCK).context(Missed).map(drop)
     }

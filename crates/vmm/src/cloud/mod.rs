@@ -22,7 +22,7 @@ use torpor_system::{blocking, error::Code};
 
 pub use self::{
     client::{Client, Info},
-    config::{VSOCK_SOCKET, has_network_device},
+    config::{VSOCK_SOCKET, has_network_device, with_paths},
     disk::has_lost_a_write,
     options::{Overrides, SnapshotType},
 };
@@ -146,9 +146,9 @@ impl Driver for Cloud {
         };
         let laid = async {
             if let Some((gate, overlay)) = gate.zip(overlay) {
-                let (pid, base, answered) =
-                    (self.instance.process.pid(), source.dir.join(source.base), answered.clone());
-                blocking(move || gate.hold(pid, &base, overlay, &answered)).await?;
+                let (pid, bytes, answered) =
+                    (self.instance.process.pid(), source.memory_bytes, answered.clone());
+                blocking(move || gate.hold(pid, bytes, overlay, &answered)).await?;
             }
             anyhow::Ok(recorded.await?)
         };
@@ -168,6 +168,10 @@ impl Driver for Cloud {
 
     async fn resume(&self) -> Result<(), Error> {
         self.api.resume().await
+    }
+
+    async fn close(&self) -> Result<(), Error> {
+        self.api.delete().await
     }
 
     async fn plug_network(&self) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! A VM as QEMU is to make it. QEMU saves no configuration, so this is a snapshot's `config.json`.
+//! A VM as QEMU is to make it. QEMU saves no configuration, so torpor stores this.
 
 use std::{
     ffi::OsString,
@@ -16,7 +16,7 @@ use torpor_system::{
 
 use super::hardware;
 use crate::{
-    Accelerator, Blueprint, Release,
+    Accelerator, Blueprint, Paths, Release,
     blueprint::{CONSOLE_SOCKET, INITRAMFS, KERNEL},
     net,
     release::Hardware,
@@ -44,6 +44,8 @@ pub struct Config {
     #[serde(default)]
     pub mapped_root: Option<Size>,
     pub disk: Option<PathBuf>,
+    #[serde(default)]
+    pub is_layered: bool,
     pub agent: bool,
     pub network: bool,
 }
@@ -61,6 +63,17 @@ impl Plausible for Config {
 
 pub fn has_network_device(config: &Value) -> bool {
     config["network"] == true
+}
+
+pub fn with_paths(config: &[u8], paths: &Paths) -> anyhow::Result<Vec<u8>> {
+    let Paths { memory: memory_file, root, disk, is_layered } = paths.clone();
+    Ok(torpor_system::durable::encode(&Config {
+        memory_file,
+        root,
+        disk,
+        is_layered,
+        ..serde_json::from_slice(config)?
+    })?)
 }
 
 /// Checks a configuration that came from another host, and gives it as it was read.
@@ -144,7 +157,18 @@ impl Config {
     pub fn of(blueprint: &Blueprint, hardware: Hardware) -> Self {
         let Blueprint { vcpus, memory, memory_file, root, mapped_root, disk, agent, network, .. } =
             blueprint.clone();
-        Self { hardware, vcpus, memory, memory_file, root, mapped_root, disk, agent, network }
+        Self {
+            hardware,
+            vcpus,
+            memory,
+            memory_file,
+            root,
+            mapped_root,
+            disk,
+            is_layered: false,
+            agent,
+            network,
+        }
     }
 
     pub fn to_boot(&self, release: &Release, blueprint: &Blueprint) -> Vec<OsString> {
@@ -217,12 +241,13 @@ impl Config {
             arguments.add("-name", "debug-threads=on");
         }
         // A guest's flush reaches the host's device. A write that the host refuses stops the VM, and is kept.
-        let writable = "cache=writeback,discard=unmap,werror=stop";
+        let format = if self.is_layered { "qcow2" } else { "raw" };
+        let writable = format!("format={format},cache=writeback,discard=unmap,werror=stop");
         for (id, path, address, access) in
-            [("root", &self.root, 3, "read-only=on"), ("disk", &self.disk, 4, writable)]
+            [("root", &self.root, 3, "format=raw,read-only=on"), ("disk", &self.disk, 4, &writable)]
         {
             let Some(path) = path.as_deref().map(escaped_path) else { continue };
-            let options = "format=raw,if=none,file.locking=off,rerror=report";
+            let options = "if=none,file.locking=off,rerror=report";
             arguments
                 .add("-drive", format!("id={id},file.filename={path},{access},{options}"))
                 .add("-device", format!("virtio-blk-pci,drive={id},addr={address}"));

@@ -29,13 +29,13 @@ use torpor_system::{
 
 use self::config::{AGENT_SOCKET, API_SOCKET, Arguments, Config, FIRMWARE_LOG, LOW_MEMORY, NETWORK_ID};
 pub use self::{
-    config::{LAST_ARGUMENTS, has_network_device, vet},
+    config::{LAST_ARGUMENTS, has_network_device, vet, with_paths},
     hardware::Settings,
     qmp::Qmp,
 };
 use super::{
     Accelerator, Blueprint, CONFIG_FILE, Channel, DeviceCounters, Dialect, Error, GuestMemory, OUTBOX_DIR,
-    Overlay, Ram, Release, STATE_FILE, Saved, Source, VmState, Vmm,
+    Overlay, Ram, Release, Saved, Source, VmState, Vmm,
     blueprint::{INITRAMFS, KERNEL},
     driver::{Command, Driver},
     instance::Instance,
@@ -47,7 +47,7 @@ use crate::net;
 const TAP_FILE: &str = "tap.json";
 const OLDEST: [u32; 2] = [6, 2];
 
-/// A snapshot's `state.json`.
+/// A saved VM's state.
 #[derive(Serialize, Deserialize)]
 struct State {
     /// QEMU's migration stream, in Base64.
@@ -112,11 +112,11 @@ pub fn to_boot(release: &Release, blueprint: &Blueprint) -> anyhow::Result<Comma
 }
 
 pub fn to_restore(release: &Release, source: &Source) -> anyhow::Result<Command> {
-    let config: Config = durable::load(&source.dir.join(CONFIG_FILE))?;
+    let config: Config = serde_json::from_slice(&source.config)?;
     let opens_read_only = release.series() >= [8, 2];
     Ok(Command {
         arguments: config.to_restore(release, opens_read_only),
-        files: vec![(CONFIG_FILE, durable::encode(&config)?.into())],
+        files: vec![(CONFIG_FILE, source.config.clone().into())],
         only_reads: (!opens_read_only).then_some(config.memory_file),
     })
 }
@@ -171,14 +171,13 @@ impl Qemu {
 
     async fn load(&self, source: &Source, overlay: Option<Overlay>) -> anyhow::Result<()> {
         const ROUTE: &str = "migrate-incoming";
-        let (pid, dir) = (self.instance.process.pid(), source.dir.clone());
-        let (config, patience) = (self.config()?, self.qmp.deadlines.snapshot);
-        let base = self.instance.path(&config.memory_file);
+        let (pid, bytes, state) = (self.instance.process.pid(), source.memory_bytes, source.state.clone());
+        let patience = self.qmp.deadlines.snapshot;
         let state = blocking(move || {
             if let Some(overlay) = overlay {
-                overlay(&GuestMemory::open(pid, &base).context("cannot reach guest RAM")?)?;
+                overlay(&GuestMemory::open(pid, bytes).context("cannot reach guest RAM")?)?;
             }
-            let State { devices } = durable::load(&dir.join(STATE_FILE))?;
+            let State { devices } = serde_json::from_slice(&state)?;
             anyhow::Ok(BASE64_STANDARD.decode(devices)?)
         });
         let state = state.await?;

@@ -7,12 +7,11 @@ use std::{
     convert::Infallible,
     ffi::{CString, OsString, c_char},
     io,
-    os::{fd::AsRawFd, unix::ffi::OsStrExt},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
 use fs_err as fs;
-use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_NEWPID, CLONE_VFORK, SIGCHLD, clone_args};
 use nix::{
     errno::Errno,
     sched::{CloneFlags, setns},
@@ -25,7 +24,7 @@ use nix::{
     unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, fchdir, fchown, setsid},
 };
 
-use super::trace;
+use super::{trace, vfork};
 use crate::jail::Confinement;
 
 pub struct Launch<'a> {
@@ -51,26 +50,21 @@ impl Launch<'_> {
         let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
         let null = fs::File::options().read(true).write(true).open("/dev/null")?;
         let writable = self.writable.iter().map(fs::File::open).collect::<io::Result<Vec<_>>>()?;
-        // SAFETY: the child only makes system calls, and ends in execve or _exit.
-        match unsafe { fork(confinement.cgroup.as_ref(), confinement.first_uid.is_some()) }? {
-            0 => {
-                let Err((doing, cause)) = self.become_vmm(confinement, &null, &writable, &argv);
-                for words in ["cannot ", doing, ": ", cause.desc()] {
-                    let _ = nix::unistd::write(self.log, words.as_bytes());
-                }
-                // SAFETY: this runs none of the parent's exit handlers.
-                unsafe { libc::_exit(126) }
+        let child = || {
+            let Err((doing, cause)) = self.become_vmm(confinement, &null, &writable, &argv);
+            for words in ["cannot ", doing, ": ", cause.desc()] {
+                let _ = nix::unistd::write(self.log, words.as_bytes());
             }
-            pid => {
-                let child = Pid::from_raw(pid);
-                let traced =
-                    self.traced(confinement).map_or(Ok(()), |path| trace::open_for_reading(child, path));
-                if traced.is_err() {
-                    let _ = kill(child, SIGKILL).and_then(|()| waitpid(child, None));
-                }
-                Ok(traced.map(|()| pid)?)
-            }
+        };
+        // SAFETY: the child only makes system calls.
+        let pid =
+            unsafe { vfork::run(confinement.cgroup.as_ref(), confinement.first_uid.is_some(), &child) }?;
+        let child = Pid::from_raw(pid);
+        let traced = self.traced(confinement).map_or(Ok(()), |path| trace::open_for_reading(child, path));
+        if traced.is_err() {
+            let _ = kill(child, SIGKILL).and_then(|()| waitpid(child, None));
         }
+        Ok(traced.map(|()| pid)?)
     }
 
     /// With the daemon's user, a VMM may open whatever the daemon made.
@@ -138,33 +132,4 @@ fn become_user(first: u32, log: &fs::File, writable: &[fs::File]) -> nix::Result
         Errno::result(libc::syscall(libc::SYS_setresgid, id, id, id))?;
         Errno::result(libc::syscall(libc::SYS_setresuid, id, id, id)).map(drop)
     }
-}
-
-/// Returns in the parent once the child has executed a program or exited.
-///
-/// A confined child is the first process of a pid namespace. The kernel ends all that it forks before
-/// it frees its pid, and so its user id, for another VMM.
-///
-/// # Safety
-///
-/// As for `fork`.
-unsafe fn fork(cgroup: Option<&fs::File>, is_confined: bool) -> io::Result<i32> {
-    let flags = CLONE_VFORK | if is_confined { CLONE_NEWPID } else { 0 };
-    let outcome = match cgroup {
-        Some(cgroup) => {
-            let arguments = clone_args {
-                flags: CLONE_INTO_CGROUP | u64::from(flags),
-                exit_signal: SIGCHLD.into(),
-                cgroup: cgroup.as_raw_fd().cast_unsigned().into(),
-                // SAFETY: the rest are numbers, and zero leaves each unused.
-                ..unsafe { std::mem::zeroed() }
-            };
-            // SAFETY: the caller's promise. The child has a copy of memory, and shares none.
-            unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of::<clone_args>()) }
-        }
-        // Containers often forbid clone3.
-        // SAFETY: as above.
-        None => unsafe { libc::syscall(libc::SYS_clone, u64::from(flags | SIGCHLD), 0, 0, 0, 0) },
-    };
-    Errno::result(outcome)?.try_into().map_err(io::Error::other)
 }

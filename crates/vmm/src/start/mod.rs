@@ -6,6 +6,7 @@
 mod exec;
 mod find;
 mod trace;
+mod vfork;
 
 use std::{
     ffi::OsString,
@@ -50,6 +51,8 @@ pub struct Site<'a> {
     pub dir: PathBuf,
     /// The files outside that directory that it writes to.
     pub writable: Vec<PathBuf>,
+    /// Symbolic links to make in that directory, with where each leads.
+    pub links: Vec<(String, PathBuf)>,
 }
 
 /// A VMM that this starts is killed when dropped. No call yields once it has made a process, so a
@@ -90,7 +93,7 @@ impl Starter {
         Ok(drive(self.spawn(site, command)?, release))
     }
 
-    /// For [`Vmm::restore`]. The snapshot is not read before `checked` has succeeded, which the caller
+    /// For [`Vmm::restore`]. Its disks are not opened before `checked` has succeeded, which the caller
     /// awaits through the future that is given back. A VMM that can start meanwhile does.
     pub async fn to_restore<'a, T: Send + 'a>(
         &self,
@@ -164,7 +167,7 @@ pub async fn run_confined(
 
 fn spawn(
     program: &Program,
-    Site { cell, dir, writable }: &Site,
+    Site { cell, dir, writable, links }: &Site,
     command: Command,
     deadlines: Deadlines,
 ) -> anyhow::Result<Arc<Instance>> {
@@ -173,6 +176,7 @@ fn spawn(
         files::remove(dir)?;
         cell.create_dir(dir)?;
         command.files.iter().try_for_each(|(name, contents)| fs::write(dir.join(name), contents))?;
+        links.iter().try_for_each(|(name, to)| fs::os::unix::fs::symlink(to, dir.join(name)))?;
         let (dir, (reader, log)) = (fs::File::open(dir)?, Log::create()?);
         let arguments = [program.leading_arguments.clone(), command.arguments].concat();
         let only_reads = command.only_reads.as_deref();

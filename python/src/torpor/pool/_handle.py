@@ -47,6 +47,7 @@ class Handle:
     set_kill = _remote(Calls.set_kill, repeats=True)
     snapshot = _remote(Calls.snapshot)
     rollback = _remote(Calls.rollback, repeats=True)
+    diff = _remote(Calls.diff, repeats=True)
     snapshot_sizes = _remote(Calls.snapshot_sizes, repeats=True)
     metrics = _remote(Calls.metrics, repeats=True)
     logs = _remote(Calls.logs, repeats=True)
