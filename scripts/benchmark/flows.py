@@ -8,30 +8,13 @@ import os
 import pty
 import shutil
 import subprocess
-import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .daemon import Daemon, Sandbox, Setup
 from .wire import Api, Probe
-
-RECORDED = Path(__file__).with_name("trace.json")
-
-
-@dataclass(frozen=True)
-class Setup:
-    torpor: Path
-    vmm: str
-    cube: str | None
-    probe: Path
-    dir: Path
-    trace: Path = RECORDED
-
-    def scratch(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.dir))
 
 
 class Guest(ABC):
@@ -58,65 +41,30 @@ class Guest(ABC):
         probe.hash(range(0))
 
 
-class Daemon:
-    def __init__(self, setup: Setup, vmm: str, state: Path | None = None, under: Sequence[str] = ()) -> None:
-        self.dir = state or setup.scratch()
-        self.socket = self.dir / "torpor.sock"
-        self.kernel = setup.probe
-        # Guests here touch a sixth of their RAM, and none may be paused behind the benchmark's back.
-        (self.dir / "torpor.toml").write_text('log = "error"\nadmission.memory_budget = "1T"\n')
-        arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
-        command = [*under, str(setup.torpor), "serve", "--vmm", vmm, *arguments]
-        self.process = subprocess.Popen(command, cwd=self.dir)
-        self.api = Api(self.socket)
-        self.health = self.api.call("GET", "/v1/health")
-        if self.health["status"] != "ok":
-            self.stop()
-            raise SystemExit(f"bench: {self.health['warning']}")
-
-    def build(self, memory: int) -> str:
-        recipe = {"name": f"probe-{memory}", "kernel": str(self.kernel), "memory": memory, "replace": True}
-        return str(self.api.call("POST", "/v1/templates", recipe | {"boot_wait_s": 0.3})["name"])
-
-    def stop(self) -> None:
-        self.api.close()
-        self.process.terminate()
-        self.process.wait()
-
-    def close(self) -> None:
-        api = Api(self.socket)
-        for sandbox in api.call("GET", "/v1/sandboxes"):
-            api.call("DELETE", f"/v1/sandboxes/{sandbox['id']}")
-        api.close()
-        self.stop()
-        shutil.rmtree(self.dir)
-
-
-class TorporGuest(Guest):
+class TorporGuest(Sandbox, Guest):
     def __init__(self, daemon: Daemon, template: str, network: str = "none") -> None:
-        self.api = Api(daemon.socket)
-        view = self.api.call("POST", "/v1/sandboxes", {"template": template, "network": network})
-        self.route = f"/v1/sandboxes/{view['id']}"
-        self.dir = daemon.dir / "state" / "sandboxes" / view["id"]
-        self.attach(Probe(Path(view["console_socket"])))
+        super().__init__(daemon, template, network)
+        self.attach(Probe(Path(self.created["console_socket"])))
 
     def pause(self) -> None:
-        self.api.call("POST", self.route + "/pause")
+        super().pause()
         self.probe.close()
 
     def resume(self) -> None:
-        self.attach(Probe(Path(self.api.call("POST", self.route + "/resume")["console_socket"])))
+        self.attach(Probe(Path(self.post("resume")["console_socket"])))
+
+
+class UnpausedGuest(TorporGuest):
+    """Never pauses, so its cycle is the step alone. That is the floor for every other flow."""
+
+    def pause(self) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass
 
     def settle(self) -> None:
-        # A repeated pause queues behind the merge.
-        self.api.call("POST", self.route + "/pause")
-
-    def snapshot(self) -> str:
-        return str(self.api.call("POST", self.route + "/snapshots")["id"])
-
-    def kill(self) -> None:
-        self.api.call("DELETE", self.route)
-        self.api.close()
+        pass
 
 
 class StockGuest(Guest):
@@ -169,8 +117,11 @@ class StockGuest(Guest):
         self.stop()
 
     def resume(self) -> None:
+        self.restore(Path(str(self.generation)))
+
+    def restore(self, snapshot: Path) -> None:
         self.spawn()
-        self.put("vm.restore", {"source_url": f"file://{self.generation}", "resume": True})
+        self.put("vm.restore", {"source_url": f"file://{snapshot}", "resume": True})
         self.attach(self.console())
 
     def settle(self) -> None:
@@ -185,6 +136,16 @@ class StockGuest(Guest):
     def kill(self) -> None:
         self.stop()
         shutil.rmtree(self.dir)
+
+
+class StockFork(StockGuest):
+    """Restores the last snapshot of a paused guest."""
+
+    def __init__(self, setup: Setup, origin: StockGuest) -> None:
+        self.binary = origin.binary
+        self.dir = setup.scratch()
+        self.generation = 0
+        self.restore(origin.dir / str(origin.generation))
 
 
 class TerminalProbe(Probe):

@@ -3,13 +3,13 @@
 import argparse
 import json
 import os
-import subprocess
 import tempfile
 import zlib
 from array import array
 from pathlib import Path
 
-from .flows import Daemon, Setup
+from .daemon import Daemon, Sandbox, Setup
+from .linux import commands
 
 PAGE = 4096
 
@@ -30,7 +30,7 @@ class Ram:
     def __init__(self, pid: int) -> None:
         self.process = Path(f"/proc/{pid}")
         mapping = next(
-            line for line in (self.process / "maps").read_text().splitlines() if "base.mem" in line
+            line for line in (self.process / "maps").read_text().splitlines() if line.endswith(".mem")
         )
         self.start, self.end = (int(address, 16) for address in mapping.split()[0].split("-"))
 
@@ -48,23 +48,21 @@ class Ram:
             }
 
 
-def record(daemon: Daemon, commands: list[str]) -> dict[str, object]:
-    view = daemon.api.call("POST", "/v1/sandboxes")
-    route, steps = f"/v1/sandboxes/{view['id']}", []
-    with (daemon.dir / "state/sandboxes" / view["id"] / "vm/snapshot/base.mem").open("rb") as base:
+def record(daemon: Daemon, episode: list[str]) -> dict[str, object]:
+    sandbox, steps = Sandbox(daemon), []
+    [path] = sandbox.dir.glob("vm/*.mem")
+    with path.open("rb") as base:
         sums = dict(enumerate(map(zlib.crc32, iter(lambda: base.read(PAGE), b""))))
     in_use = {page for page, found in sums.items() if found != zlib.crc32(bytes(PAGE))}
-    for command in commands:
-        ram = Ram(daemon.api.call("POST", route + "/resume")["vmm_pid"])
+    for command in episode:
+        ram = Ram(sandbox.post("resume")["vmm_pid"])
         laid = ram.anonymous()
-        reply = daemon.api.call("POST", route + "/exec", {"command": command})
-        if reply["exit_code"]:
-            raise SystemExit(f"bench: {command}: {reply['stderr']}")
+        sandbox.run(command)
         now = ram.sums(ram.anonymous())
         changed = {page for page, found in now.items() if found != sums[page]}
         steps.append({"changed": runs(changed), "rewritten": runs(now.keys() - laid - changed)})
         sums |= now
-        daemon.api.call("POST", route + "/pause")
+        sandbox.pause()
     return {"vmm": daemon.health["vmm"], "pages": len(sums), "in_use": runs(in_use), "steps": steps}
 
 
@@ -74,13 +72,12 @@ def main() -> None:
     parser.add_argument("--vmm", default="qemu")
     parser.add_argument("episode", type=Path, help="a file with one command to a line")
     options = parser.parse_args()
-    commands = [line for line in options.episode.read_text("utf-8-sig").splitlines() if line.strip()]
+    episode = commands(options.episode)
     with tempfile.TemporaryDirectory(prefix="torpor-trace") as scratch:
         daemon = Daemon(Setup(options.torpor, options.vmm, None, Path(), Path(scratch)), options.vmm)
         try:
-            build = [options.torpor, "--socket", daemon.socket, "template", "build"]
-            subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
-            print(json.dumps(record(daemon, commands), separators=(",", ":")))
+            daemon.build_debian()
+            print(json.dumps(record(daemon, episode), separators=(",", ":")))
         finally:
             daemon.close()
 

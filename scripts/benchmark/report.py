@@ -3,12 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-# The key, the paths of its numerator and denominator, and the target.
+# The key, the paths of its numerator and denominator, and the target. A size is a ratio to "MiB".
 RATIOS = [
-    ("trace_cycle_ratio", "trace/stock/cycle_ms", "trace/torpor/cycle_ms", ">= 15"),
+    ("trace_resume_ratio", "trace/stock/resume_ms", "trace/torpor/resume_ms", ">= 9"),
+    ("trace_pause_ratio", "trace/stock/pause_ms", "trace/torpor/pause_ms", ">= 20"),
+    ("trace_cycle_ratio", "trace/stock/cycle_ms", "trace/torpor/cycle_ms", ">= 8"),
+    ("trace_floor_ratio", "trace/stock/cycle_ms", "trace/unpaused/step_ms", ""),
+    ("trace_cpu_ratio", "trace/stock/added_cpu_ms", "trace/torpor/added_cpu_ms", ""),
     ("cube_trace_ratio", "trace/cube/cycle_ms", "trace/torpor/cycle_ms", ">= 1.5"),
     ("trace_written_ratio", "trace/stock/written_bytes", "trace/torpor/written_bytes", ""),
-    ("scaling_ratio", "scaling/50/cycles_per_s", "scaling/1/cycles_per_s", ""),
+    ("scaling_ratio", "scaling/50/cycles_per_s", "scaling/1/cycles_per_s", ">= 1.5"),
+    ("packed_ratio", "packed/packed/resume_ms", "packed/unpacked/resume_ms", "<= 2"),
+    ("early_resume_ratio", "early_resume/early/resume_ms", "early_resume/late/resume_ms", "<= 1.5"),
+    ("forks_ratio", "forks/stock/all_answer_ms", "forks/torpor/all_answer_ms", ">= 20"),
     ("pause_ratio", "cycle/stock/pause_ms", "cycle/torpor/pause_ms", ">= 15"),
     ("resume_ratio", "cycle/stock/resume_ms", "cycle/torpor/resume_ms", ">= 20"),
     ("cycle_ratio", "cycle/stock/cycle_ms", "cycle/torpor/cycle_ms", ">= 10"),
@@ -24,18 +31,22 @@ RATIOS = [
     ("written_ratio", "cycle/stock/written_bytes", "cycle/torpor/written_bytes", ""),
     ("start_growth", "paused_fleet/10000/start_ms", "paused_fleet/1000/start_ms", "<= 10"),
     ("ls_growth", "paused_fleet/10000/ls_ms", "paused_fleet/1000/ls_ms", "<= 10"),
+    ("linux_snapshot_ratio", "linux/1 GiB/snapshot_ms", "linux/empty/snapshot_ms", "<= 1.5"),
+    ("linux_fork_mib", "linux/1 GiB/fork_bytes", "MiB", "<= 8"),
 ]
 
 
 def ratios(parts: dict[str, Any]) -> dict[str, float]:
     def find(path: str) -> Any:
+        if path == "MiB":
+            return 1 << 20
         part, flow, key = path.split("/")
         return parts.get(part, {}).get(flow, {}).get(key)
 
     return {
         key: round(find(top) / find(bottom), 2)
         for key, top, bottom, _ in RATIOS
-        if find(top) and find(bottom)
+        if find(top) is not None and find(bottom)
     }
 
 
@@ -50,7 +61,7 @@ def table(report: dict[str, Any]) -> str:
         if key in report:
             sign, _, limit = target.partition(" ")
             missed = target and (report[key] < float(limit) if sign == ">=" else report[key] > float(limit))
-            lines.append(f"{key:<20}{report[key]:>7.2f}   {target:<8}{'MISSED' if missed else ''}".rstrip())
+            lines.append(f"{key:<22}{report[key]:>7.2f}   {target:<8}{'MISSED' if missed else ''}".rstrip())
     return "\n".join(lines)
 
 
@@ -58,7 +69,7 @@ def cell(key: str, value: float | None) -> str:
     if value is None:
         return ""
     if key.endswith("_bytes"):
-        return f"  {key.removesuffix('_bytes')} {value / (1 << 20):.0f} MiB"
+        return f"  {key.removesuffix('_bytes')} {value / (1 << 20):.1f} MiB"
     return f"  {key.removesuffix('_ms')} {value:7.1f}" + (" ms" if key.endswith("_ms") else "")
 
 

@@ -1,10 +1,8 @@
 """What each guest does, and the check that its RAM survives."""
 
-import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 from .flows import Guest
@@ -78,19 +76,3 @@ class Workload:
         self.check()
         self.guest.pause()
         self.guest.settle()
-
-
-def evict(directory: Path) -> None:
-    """Drops a paused guest's files from the page cache."""
-    for path in directory.rglob("*"):
-        if path.is_file():
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def bytes_written(directory: Path) -> int | None:
-    """By everyone, to the block device under `directory`."""
-    device = directory.stat().st_dev
-    stat = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
-    os.sync()
-    return int(stat.read_text().split()[6]) * 512 if stat.exists() else None

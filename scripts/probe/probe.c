@@ -7,13 +7,20 @@
  *     a FIRST COUNT CHANGES add a run of pages to the trace; answers its place there
  *     r FIRST COUNT SEED    replay COUNT runs of the trace: fill each, or write what it holds if it does not change
  *
+ * CHANGES is 0 for a run that does not change, 1 for one that does, and 2 to fill it with data that compresses.
+ *
  * Arguments are hexadecimal too. Pages are 4 KiB, counted from the start of RAM. The first 4,096
  * hold the probe and the VMM's tables. The stand-in VMM knows `w` and `h`.
+ *
+ * The probe halts while it waits for input.
  */
 #include <stdint.h>
 
-enum { SERIAL_DATA = 0x3f8, SERIAL_STATUS = 0x3fd, DATA_READY = 1, WORDS_PER_PAGE = 512 };
+enum { SERIAL_DATA = 0x3f8, SERIAL_STATUS = 0x3fd, DATA_READY = 1, WORDS_PER_PAGE = 512, COMPRESSIBLY = 2 };
 static const uint64_t ODD = 0x2545f4914f6cdd1d;
+
+/* Sleeps until an interrupt comes. It is in entry.S. */
+void halt(void);
 
 static uint8_t port_read(uint16_t port) {
     uint8_t value;
@@ -31,6 +38,8 @@ static char receive(void) {
     while (!byte)
         if (port_read(SERIAL_STATUS) & DATA_READY)
             byte = port_read(SERIAL_DATA);
+        else
+            halt();
     return byte;
 }
 
@@ -70,7 +79,11 @@ static uint64_t replay(uint64_t first, uint64_t count, uint64_t seed) {
     volatile uint64_t *ram = 0;
     for (const struct run *run = trace + first; run < trace + first + count; run++) {
         uint64_t start = (uint64_t)run->first * WORDS_PER_PAGE, end = start + (uint64_t)run->count * WORDS_PER_PAGE;
-        if (run->changes)
+        if (run->changes == COMPRESSIBLY)
+            for (uint64_t word = start; word < end; word++)
+                /* Only the top byte of each word is kept. */
+                ram[word] = seed * word * word * ODD >> 56;
+        else if (run->changes)
             fill(start, end, seed);
         else
             for (uint64_t word = start; word < end; word += WORDS_PER_PAGE)
