@@ -19,12 +19,12 @@ from typing import TextIO
 
 from benchmark.wire import Api
 
-from .guests import BLANK, SEEDS, UNSYNCED, Breach, Content
+from .guests import BLANK, SEEDS, UNSYNCED, Breach, Content, run
 from .model import Fate, Host, Model, Sandbox, Snapshot
 
 WEIGHTS = {"write": 5, "read": 2, "pause": 6, "merge": 1, "resume": 2, "create": 2, "fork": 1, "kill": 1}
-WEIGHTS |= {"snapshot": 1, "rollback": 1, "forget": 1}
-"""`merge` is the wait for the merge after a pause, and `forget` removes a snapshot."""
+WEIGHTS |= {"snapshot": 1, "rollback": 1, "forget": 1, "work": 1}
+"""`merge` waits for the merge after a pause, `forget` removes a snapshot, and `work` starts a job."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,8 @@ class Worker:
             return lambda: self.snapshot(sandbox, new)
         if kind == "rollback" and snapshot:
             return lambda: self.rollback(sandbox, snapshot)
+        if kind == "work":
+            return lambda: self.start_job(sandbox)
         if kind in ("write", "read", "pause", "merge", "resume") or (
             kind == "kill" and room <= load.size // 10
         ):
@@ -239,6 +241,16 @@ class Worker:
     def read(self, sandbox: Sandbox) -> None:
         with self.asking("read", sandbox, ("running", sandbox.content)):
             self.model.read(self.api, sandbox, [sandbox.content])
+
+    def start_job(self, sandbox: Sandbox) -> None:
+        """In a crowded daemon the job may be evicted and woken, and the sandbox then sleeps."""
+        with self.asking("work", sandbox, ("running", sandbox.content)):
+            self.api.call("POST", sandbox.route + "/resume")
+            if self.model.guest.files:
+                run(self.api, sandbox.route, "sleep 1 &>/dev/null &")
+            if self.model.crowded:
+                self.api.call("PUT", sandbox.route + "/idle", {"idle_ttl_s": 2})
+            sandbox.state = "running"
 
     def pause(self, sandbox: Sandbox) -> None:
         with self.asking("pause", sandbox, ("paused", sandbox.content)):

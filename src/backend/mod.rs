@@ -3,31 +3,36 @@
 pub mod cape;
 mod journal;
 pub mod microvm;
+mod sleep;
 mod state;
 
 use std::{
     ops::{Deref, DerefMut},
     path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex},
 };
 
 use async_trait::async_trait;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
+use torpor_common::lock;
 use torpor_protocol::Abilities;
 use torpor_snapshot::Sizes;
-use torpor_system::error::Code;
+use torpor_system::error::{Code, Coded};
 use utoipa::ToSchema;
 
 pub use self::{
     journal::{Journal, Logs},
+    sleep::{Cause, Sleep},
     state::{Request, State, Verdict},
 };
-use crate::{guest::Endpoint, metrics::Meter, scheduler::Amounts, template::VmProfile};
+use crate::{
+    guest::Endpoint,
+    metrics::Meter,
+    scheduler::{Amounts, Demand, Gauge, Resource},
+    template::VmProfile,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -74,10 +79,12 @@ pub struct Tidied {
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     pub state: State,
-    /// What it has of the host's now.
+    /// Says what it has of the host's, while it has a VMM.
+    pub gauge: Option<Arc<Gauge>>,
+    /// What it has of the host's while it has none.
     pub holds: Amounts,
-    /// What it must be granted to run.
-    pub needs: Amounts,
+    /// Set while it is paused, unless a user paused it.
+    pub sleep: Option<Sleep>,
     pub vmm_pid: Option<i32>,
     pub snapshot_dir: Option<PathBuf>,
     pub console_socket: Option<PathBuf>,
@@ -92,21 +99,35 @@ pub struct Status {
     pub cape: Option<watch::Receiver<cape::Standing>>,
 }
 
-/// Whether a running guest has been stopped for want of disk space. It keeps up between operations too.
+/// Whether a running guest has been stopped for want of disk space or memory. It keeps up between operations too.
 #[derive(Clone, Debug, Default)]
-pub struct Stall(Arc<AtomicBool>);
+pub struct Stall(Arc<Mutex<Option<Resource>>>);
 
 impl Stall {
-    /// Why the guest is stopped, if it is.
-    pub fn reason(&self) -> Option<&'static str> {
-        self.0.load(Ordering::Relaxed).then_some(
-            "the host's disk is full or is failing writes, so the guest is stopped; free some space there, as by \
-             killing sandboxes or removing snapshots, and it goes on by itself",
-        )
+    pub fn resource(&self) -> Option<Resource> {
+        *lock(&self.0)
     }
 
-    fn set(&self, is_stalled: bool) {
-        self.0.store(is_stalled, Ordering::Relaxed);
+    /// Why the guest is stopped, if it is.
+    pub fn reason(&self) -> Option<Coded> {
+        self.resource().map(Self::explain)
+    }
+
+    pub fn explain(lacking: Resource) -> Coded {
+        match lacking {
+            Resource::Memory => Code::Busy.with(
+                "the host's memory budget is used up, so the guest is stopped; it goes on by itself once other \
+                 sandboxes have been paused to make room",
+            ),
+            _ => Code::NoDiskSpace.with(
+                "the host's disk is full or is failing writes, so the guest is stopped; free some space there, as by \
+                 killing sandboxes or removing snapshots, and it goes on by itself",
+            ),
+        }
+    }
+
+    fn set(&self, lacking: Option<Resource>) {
+        *lock(&self.0) = lacking;
     }
 }
 
@@ -118,6 +139,8 @@ pub struct Guest {
     /// Completes the sentence "the sandbox ...", once the run is over.
     pub ended: watch::Receiver<Option<String>>,
     pub stall: Stall,
+    /// Whether it can be paused while a client waits for a command, and be woken when the command has news.
+    pub sleeps_under_commands: bool,
 }
 
 /// What a microVM and a CAPE request can both do. Only the sandbox's owner calls it, in the state that each method
@@ -128,6 +151,9 @@ pub struct Guest {
 #[async_trait]
 pub trait Machine: Send + Sync {
     fn status(&self) -> Status;
+
+    /// What it must be granted before it runs, if it takes anything of this host's.
+    async fn demand(&mut self) -> Option<Demand>;
 
     /// Creating to running. After a failure the machine is only destroyed.
     async fn create(&mut self) -> anyhow::Result<()>;

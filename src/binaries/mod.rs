@@ -139,6 +139,11 @@ impl Binaries {
         Ok(report)
     }
 
+    /// Whether a pause is known to write all of a guest's RAM. This runs no proof.
+    pub fn saves_all(&self) -> bool {
+        lock(&self.proved).as_ref().map_or(self.wanted, |(_, report)| report.proven.method) == Method::Full
+    }
+
     pub async fn proven(&self) -> anyhow::Result<ProvenVmm> {
         Ok(self.proof().await?.proven)
     }

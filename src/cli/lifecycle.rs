@@ -74,7 +74,7 @@ pub struct Create {
 
 #[derive(clap::Args)]
 struct Timers {
-    /// Pause the sandbox after this long without activity; 0 turns this off
+    /// Pause the sandbox once it has been idle for this long; 0 turns this off
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     idle_ttl: Option<f64>,
     /// What to do when --idle-ttl runs out. A new sandbox takes the daemon's idle.action, which is pause by default
@@ -83,18 +83,24 @@ struct Timers {
     /// Kill the sandbox this long from now, even if it is busy; 0 turns this off
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     kill_after: Option<f64>,
-    /// Kill the sandbox after this long without activity, whether it is running or paused; 0 turns this off
+    /// Kill the sandbox once it has been idle for this long, whether it is running or paused; 0 turns this off
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     kill_unused: Option<f64>,
+    /// Keep the sandbox awake, whatever its guest does
+    #[arg(long)]
+    pin: bool,
 }
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("changes").required(true).multiple(true)
-    .args(["idle_ttl", "idle_action", "kill_after", "kill_unused"]))]
+    .args(["idle_ttl", "idle_action", "kill_after", "kill_unused", "pin", "unpin"]))]
 pub struct Update {
     id: String,
     #[command(flatten)]
     timers: Timers,
+    /// Let a pinned sandbox sleep again
+    #[arg(long, conflicts_with = "pin")]
+    unpin: bool,
 }
 
 #[derive(clap::Args)]
@@ -148,6 +154,7 @@ impl Create {
             idle_action: self.timers.idle_action,
             kill_after_s: self.timers.kill_after,
             kill_unused_s: self.timers.kill_unused,
+            pinned: self.timers.pin.then_some(true),
             network: self.network,
             image: self.image,
             gpus: self.gpus,
@@ -264,9 +271,16 @@ impl Update {
             idle_action,
             kill_after: kill_after_s,
             kill_unused: kill_unused_s,
+            pin,
         } = self.timers;
         let path = format!("/v1/sandboxes/{}/idle", resolve(client, &self.id).await?);
-        let request = IdleRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s };
+        let request = IdleRequest {
+            idle_ttl_s,
+            idle_action,
+            kill_after_s,
+            kill_unused_s,
+            pinned: (pin || self.unpin).then_some(pin),
+        };
         let view: SandboxInfo = client.put(&path, &request).await?;
         if *json { output::json(&view) } else { Ok(()) }
     }

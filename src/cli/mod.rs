@@ -134,6 +134,8 @@ enum Command {
     },
     #[command(hide = true)]
     SimSweep { leader: i32 },
+    #[command(hide = true)]
+    Guard(crate::scheduler::Guard),
 }
 
 /// What every command that talks to the daemon needs.
@@ -217,6 +219,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         }
         Command::ManPages { dir } => clap_mangen::generate_to(Cli::command(), dir)?,
         Command::Sim { dialect, api_socket, .. } => sim::run(dialect, &api_socket).await?,
+        Command::Guard(guard) => guard.run()?,
         Command::SimSweep { leader } => sim::sweep_after_parent(leader)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -23,9 +23,10 @@ use super::{
 use crate::{
     api::wire,
     api::wire::Health,
-    backend::Logs,
+    backend::{Logs, Stall},
     metrics::Metrics,
     sandbox::{Event, StateName},
+    scheduler::Resource,
 };
 
 const HEALTH_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
@@ -69,20 +70,26 @@ impl Ls {
         let rows = views.into_iter().map(|view| {
             let labels: Vec<_> =
                 view.metadata.iter().map(|(key, value)| format!("{key:.40}={value:.40}")).collect();
+            let stall = match &view.stalled {
+                Some(why) if *why == Stall::explain(Resource::Memory).message => " (host memory full)",
+                Some(_) => " (host disk full)",
+                None => "",
+            };
             [
                 view.id.to_string(),
-                format!("{}{}", view.state, if view.stalled.is_some() { " (host disk full)" } else { "" }),
+                format!("{}{stall}", view.state),
                 view.template,
                 Size(view.memory_bytes).to_string(),
                 view.vmm,
                 or_none(view.vmm_pid),
                 output::age(&view.created_at),
                 or_none(view.parent),
+                or_none(view.why),
                 labels.join(","),
             ]
         });
         Ok(output::table(
-            ["ID", "STATE", "TEMPLATE", "MEMORY", "VMM", "PID", "AGE", "PARENT", "LABELS"],
+            ["ID", "STATE", "TEMPLATE", "MEMORY", "VMM", "PID", "AGE", "PARENT", "WHY", "LABELS"],
             rows,
         )?)
     }

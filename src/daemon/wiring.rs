@@ -3,16 +3,14 @@
 use std::{os::unix::fs::DirBuilderExt, sync::Arc};
 
 use anyhow::Context;
-use procfs::{Current, Meminfo};
 use tokio_util::sync::CancellationToken;
-use torpor_system::{blocking, durable, filesystem, id::Id, size::Size};
+use torpor_system::{blocking, durable, filesystem, id::Id};
 use torpor_vmm::{Program, Starter, jail::Jail};
 
 use crate::{
     backend::{cape, microvm},
     binaries::Binaries,
     config::Config,
-    metrics::Memory,
     sandbox::{Event, Factory, Recovered, Registry, Services, Templates},
     scheduler::{self, Scheduler},
     template::Store,
@@ -35,9 +33,9 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
     scheduler::check_file_limit(vmms.len())?;
 
     let stopping = CancellationToken::new();
-    let budget = config.admission.memory_budget.map_or_else(|| default_budget(vmms.keys().copied()), Ok)?;
+    let cgroup = config.confinement.cgroup.clone();
     let scheduler =
-        Scheduler::start(config.admission.clone(), budget, config.state_dir.clone(), stopping.clone());
+        Scheduler::start(config.admission.clone(), cgroup, config.state_dir.clone(), stopping.clone())?;
     let registry = Registry::new(scheduler.clone(), stopping);
     let microvms = Arc::new(microvm::Host {
         binaries: Binaries::new(
@@ -62,7 +60,22 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
         registry: registry.clone(),
         microvms: microvms.clone(),
     });
-    recovered.adopt(&registry).await;
+    let watching = scheduler.watch_memory()?;
+    let adopted = recovered.adopt(&registry);
+    // Each VM that is running has its claim by now.
+    let owners = registry.clone();
+    tokio::spawn(async move {
+        let left = async {
+            owners.stopping.cancelled().await;
+            owners.stopped().await;
+        };
+        // As soon as the owners have left, the guard takes over.
+        tokio::select! {
+            () = watching => {}
+            () = left => {}
+        }
+    });
+    adopted.await;
     let factory = Factory {
         dir,
         idle: config.idle.clone(),
@@ -94,12 +107,4 @@ fn cape_pool(config: &Config, registry: &Registry) -> anyhow::Result<Arc<cape::P
         registry.tasks.clone(),
         announce,
     ))
-}
-
-/// Nine tenths of what would be available if no sandbox were running.
-fn default_budget(vmms: impl Iterator<Item = i32>) -> anyhow::Result<Size> {
-    let available =
-        Meminfo::current()?.mem_available.context("the kernel does not report available memory")?;
-    let held: u64 = vmms.filter_map(Memory::of).map(|memory| memory.private_bytes).sum();
-    Ok(Size((available + held) / 10 * 9))
 }

@@ -201,7 +201,7 @@ async fn start(
         && timeout.is_none()
         && view.idle_ttl_s.is_some()
         && view.idle_action == IdleAction::Pause;
-    let in_use = (!is_server && !relay.is_pty).then(|| sandbox.hold());
+    let in_use = (!is_server && !relay.is_pty).then(|| sandbox.attend());
     let info = sandbox.start(start).await?;
     let reading = Reading { process: info.id, offset: 0, follow: true, is_passive: false };
     Ok(relay.respond(info.pid, sandbox.read(reading, timeout).await?.1, in_use))
@@ -216,7 +216,8 @@ async fn connect(
 ) -> Reply<Response> {
     let info = frames::request::<About>(&headers, body).await?.process.find_even_ended(&sandbox).await?;
     let reading = Reading { process: info.id, offset: info.output_end, follow: true, is_passive: false };
-    let (outputs, in_use) = (sandbox.read(reading, None).await?.1, (!info.terminal).then(|| sandbox.hold()));
+    let (outputs, in_use) =
+        (sandbox.read(reading, None).await?.1, (!info.terminal).then(|| sandbox.attend()));
     Ok(Relay { sandbox, sdk, timeout: None, is_pty: info.terminal }.respond(info.pid, outputs, in_use))
 }
 

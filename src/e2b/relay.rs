@@ -99,7 +99,6 @@ impl Relay {
                 Some(Output::Exited(exit)) => return Ok(exit),
                 _ => return Err(Code::GuestFailed.error("the guest agent gave no exit code")),
             }
-            drop(self.sandbox.hold());
         }
     }
 }

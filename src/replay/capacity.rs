@@ -21,10 +21,15 @@ pub struct Capacity {
     room: Room,
     /// Of the largest template.
     guest_bytes: u64,
+    /// What a running sandbox was charged against the budget, on average.
+    charged_bytes: u64,
     /// The most that any paused sandbox held.
     held_bytes: u64,
     /// The share of an agent's time for which its sandbox ran. For the rest it thought.
     awake_share: f64,
+    /// The average number of agents that were not waiting for room. It is set if the budget was full for most of the run, and
+    /// is then a measurement of how many it holds.
+    pub agents_held: Option<f64>,
     /// Unset in a mode that never pauses.
     pub pausing: Option<Bounds>,
     pub never_pausing: Bounds,
@@ -52,14 +57,28 @@ impl Capacity {
             .bytes
             .get("disk_bytes")
             .map(|all| all.iter().fold(0.0, |most, (_, held)| held.max(most)));
+        let during = Vec::from_iter(readings.windows(2).filter(|pair| pair[0].at >= first_step));
+        let over_time = |pairs: &[&[Reading]], figure: &dyn Fn(&Reading) -> f64| {
+            pairs.iter().map(|pair| figure(&pair[0]) * (pair[1].at - pair[0].at)).sum::<f64>()
+        };
+        let charged = over_time(&during, &|reading| reading.charged_bytes as f64)
+            / over_time(&during, &|reading| reading.admitted.into());
+        // A run may be too short for any sample to find a sandbox running.
+        let charged = if charged.is_finite() { charged } else { guest_bytes as f64 };
+        // Time spent in the queue for room is part of a resume's, but no sandbox is awake for it.
+        let switching = (switching - over_time(&during, &|reading| reading.waiting.into())).max(0.0);
+        let full = Vec::from_iter(during.iter().copied().filter(|pair| pair[0].waiting > 0));
+        let time_full = over_time(&full, &|_| 1.0);
+        let agents_held = (time_full * 2.0 > over_time(&during, &|_| 1.0))
+            .then(|| over_time(&full, &|reading| reading.held.into()) / time_full);
         let bounds = |awake_share: f64, held: f64, awake: f64| {
-            // The daemon sets a running sandbox's RAM aside twice: in its budget, and on disk for a pause.
-            let memory = guest_bytes as f64 * awake_share;
+            // For a running sandbox's pause, the daemon sets aside up to two and a half times its charge on disk.
+            let for_pause = (charged * 2.5).min(guest_bytes as f64 * 1.25) * awake_share;
             // Pausing is taken to use the CPU at the rate that commands do.
             let cores = cpu * awake / (working + switching) / (awake + measured.thought);
             let [by_memory, by_disk, by_cpu] = [
-                room.memory_budget_bytes as f64 / memory,
-                room.free_disk_bytes as f64 / (memory + held),
+                (room.memory_budget_bytes as f64 / charged).floor().max(1.0) / awake_share,
+                room.free_disk_bytes as f64 / (for_pause + held),
                 room.cores as f64 / cores,
             ]
             .map(|agents| agents.is_finite().then_some(agents.floor()));
@@ -71,6 +90,8 @@ impl Capacity {
         (working > 0.0).then(|| Self {
             room,
             guest_bytes,
+            charged_bytes: super::whole(charged),
+            agents_held,
             held_bytes: super::whole(held.unwrap_or_default()),
             awake_share,
             pausing: held.map(|held| bounds(awake_share, held, awake)),

@@ -49,6 +49,8 @@ pub struct Fleet<'a> {
     pub slots: usize,
     pub series: Series,
     pub progress: ProgressBar,
+    /// How many long-lived sandboxes have replayed all that they were dealt.
+    pub finished: Cell<u32>,
     client: &'a Client,
     deal: Deal<'a>,
     /// First come, first served, as the bench's slots are.
@@ -88,6 +90,7 @@ impl<'a> Fleet<'a> {
             slots,
             series,
             progress: ProgressBar::no_length().with_style(style),
+            finished: Cell::new(0),
             client,
             deal,
             free_slots: Semaphore::new(slots),
@@ -146,6 +149,7 @@ impl<'a> Fleet<'a> {
             };
             self.series.counts().trajectories += u32::from(finished);
         }
+        self.finished.set(self.finished.get() + u32::from(sandbox.is_some()));
         Ok(())
     }
 

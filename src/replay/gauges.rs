@@ -6,7 +6,7 @@ use procfs::{Current, CurrentSI, KernelStats, Meminfo, process::Process};
 use serde::Serialize;
 
 use super::fleet::Fleet;
-use crate::sandbox::StateName;
+use crate::sandbox::{StateName, Why};
 
 #[derive(Default, Serialize)]
 pub struct Reading {
@@ -15,8 +15,17 @@ pub struct Reading {
     /// Also those that are being created, resumed or paused, since they hold memory.
     running: u32,
     paused: u32,
+    /// The agents that are thinking or being served, and so neither waiting for room nor finished.
+    #[serde(skip)]
+    pub held: u32,
     /// The RAM that the running guests were given.
     guest_bytes: u64,
+    /// What the daemon charges them against its budget.
+    pub charged_bytes: u64,
+    /// How many of them are charged, and how many sandboxes are waiting for room.
+    #[serde(skip)]
+    pub admitted: u32,
+    pub waiting: u32,
     /// The anonymous memory of their VMMs.
     private_bytes: u64,
     /// What the paused sandboxes' snapshots take on disk.
@@ -52,8 +61,11 @@ pub async fn read(fleet: &Fleet<'_>) -> Option<Reading> {
         ..Reading::default()
     };
     for view in views {
+        reading.charged_bytes += view.charged_bytes;
+        reading.admitted += u32::from(view.charged_bytes > 0);
         match view.state {
             StateName::Failed => {}
+            _ if view.why == Some(Why::WaitingForRoom) => reading.waiting += 1,
             StateName::Paused => {
                 reading.paused += 1;
                 reading.snapshot_bytes += fleet.series.measured().disk_bytes.get(&view.id).unwrap_or(&0);
@@ -65,6 +77,7 @@ pub async fn read(fleet: &Fleet<'_>) -> Option<Reading> {
             }
         }
     }
+    reading.held = (reading.running + reading.paused).saturating_sub(fleet.finished.get());
     fleet.progress.set_message(format!("{} running, {} paused", reading.running, reading.paused));
     Some(reading)
 }

@@ -129,13 +129,18 @@ impl Summary {
         let latencies = self.latency_ms.iter().map(|(name, all)| all.row(name, |ms| format!("{ms:.1} ms")));
         let sizes = self.snapshot_bytes.iter().map(|(name, all)| all.row(name, size));
         output::table(["MEASURE", "COUNT", "P50", "P95", "P99", "MAX"], latencies.chain(sizes))?;
-        let Some(Capacity { pausing, never_pausing, .. }) = &self.capacity else { return Ok(()) };
+        let Some(Capacity { pausing, never_pausing, agents_held, .. }) = &self.capacity else {
+            return Ok(());
+        };
         let row = |name: &str, Bounds { by_memory, by_disk, by_cpu, agents }: &Bounds| {
             let [agents, memory, disk, cpu] =
                 [agents, by_memory, by_disk, by_cpu].map(|count| output::or_none(*count));
             [name.into(), agents, memory, disk, cpu]
         };
         output::line("")?;
+        if let Some(held) = agents_held {
+            output::line(format_args!("The memory budget was full, and held {held:.1} of these agents.\n"))?;
+        }
         let rows =
             pausing.iter().map(|bounds| row("pausing", bounds)).chain([row("never pausing", never_pausing)]);
         output::table(["THIS HOST HOLDS", "AGENTS", "BY MEMORY", "BY DISK", "BY CPU"], rows)

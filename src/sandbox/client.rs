@@ -176,7 +176,7 @@ impl GuestClient {
             Err(error) => error,
         };
         if let (Error::Silent(_), Some(reason)) = (&error, self.guest.stall.reason()) {
-            return Err(Code::NoDiskSpace.error(reason));
+            return Err(reason.into());
         }
         let errno = if let Error::Refused { errno, .. } = error { errno } else { None };
         let code = match &error {

@@ -20,13 +20,13 @@ use torpor_system::{
 };
 
 use super::{
-    Event, GuestClient, Labels, Ports, SandboxInfo, StateName, TimerChanges, events::Events, info::Published,
-    record::SandboxRecord,
+    Event, GuestClient, Labels, Ports, SandboxInfo, StateName, TimerChanges, Why, events::Events,
+    info::Published, record::SandboxRecord,
 };
 use crate::{
     backend::{Guest, Logs, SnapshotSizes, State},
     metrics::Metrics,
-    scheduler::{Activity, Amounts, Grant, InUse, Request, Scheduler},
+    scheduler::{Activity, Asker, Demand, Grant, InUse, Request, Scheduler},
     template::{Draft, Template},
 };
 
@@ -41,7 +41,7 @@ pub type Killer = oneshot::Sender<Result<(), Coded>>;
 /// An owner never waits for room. It sends the asker to get some.
 pub enum Woken<T> {
     Running(T),
-    NeedsRoom(Amounts),
+    NeedsRoom(Demand),
 }
 
 /// A sandbox as it was at the instant of a snapshot.
@@ -87,7 +87,12 @@ pub struct Handle {
 impl Handle {
     pub fn info(&self) -> SandboxInfo {
         let published = self.published.borrow();
-        SandboxInfo { state: self.name_of(&published.status.state), ..published.info(&self.id) }
+        let (info, state) = (published.info(&self.id, &self.activity), self.name_of(&published.status.state));
+        SandboxInfo {
+            state,
+            why: if state == info.state { info.why } else { Some(Why::WaitingForRoom) },
+            ..info
+        }
     }
 
     pub(super) fn name_of(&self, state: &State) -> StateName {
@@ -183,6 +188,14 @@ impl Handle {
         self.activity.begin()
     }
 
+    /// For a request that only waits for a command, once the sandbox is running. No timer kills the sandbox for idleness
+    /// until this is dropped, but it may sleep while the command only waits too.
+    pub fn attend(&self) -> InUse {
+        let may_sleep =
+            self.published.borrow().guest.as_ref().is_some_and(|guest| guest.sleeps_under_commands);
+        if may_sleep { self.activity.begin_waiting() } else { self.hold() }
+    }
+
     /// When its first timer runs out, if nothing uses it from now on.
     pub fn expiry(&self) -> Option<SystemTime> {
         let timers = &self.record().timers;
@@ -204,7 +217,8 @@ impl Handle {
     }
 
     pub(super) fn check_crowd(&self) -> anyhow::Result<()> {
-        if self.activity.users() + Arc::strong_count(&self.followers) > MOST_CLIENTS {
+        if self.activity.users() + self.activity.waiters() + Arc::strong_count(&self.followers) > MOST_CLIENTS
+        {
             let message =
                 format!("temporarily unavailable: {MOST_CLIENTS} requests are using this sandbox already");
             return Err(Code::Busy.error(message));
@@ -299,17 +313,18 @@ impl Handle {
     ) -> anyhow::Result<(T, Arc<InUse>)> {
         let (arrival, in_use, mut room) = (Instant::now(), Arc::new(self.activity.begin()), None);
         loop {
-            let need = match self.send(|reply| command(room.take(), reply), in_use.clone()).await? {
+            let demand = match self.send(|reply| command(room.take(), reply), in_use.clone()).await? {
                 Woken::Running(value) => return Ok((value, in_use)),
-                Woken::NeedsRoom(need) => need,
+                Woken::NeedsRoom(demand) => demand,
             };
             let (is_new, activity, _waiting) =
                 (self.state() == State::Creating, Some(self.activity.clone()), self.waiters.clone());
+            let asker = if is_new { Asker::Creator } else { Asker::Client };
             room = tokio::select! {
                 biased;
                 // Another request has woken it, or it has been killed.
                 () = self.until(|state| !state.needs_room()) => None,
-                granted = self.scheduler.admit(Request { need, arrival, is_new, activity }) => Some(self.note_refusal(granted, is_new, arrival)?),
+                granted = self.scheduler.admit(Request { demand, arrival, asker, activity }) => Some(self.note_refusal(granted, is_new, arrival)?),
             };
         }
     }

@@ -4,12 +4,16 @@ use std::{fmt, path::PathBuf, sync::Arc};
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use torpor_protocol::Findings;
 use torpor_system::id::Id;
 use torpor_vmm::net::Network;
 use utoipa::ToSchema;
 
-use super::{IdleAction, Labels, record::SandboxRecord};
-use crate::backend::{Backend, Guest, State, Status, cape};
+use super::{IdleAction, Labels, Why, record::SandboxRecord};
+use crate::{
+    backend::{Backend, Cause, Guest, State, Status, cape},
+    scheduler::Activity,
+};
 
 /// What an owner last said of its sandbox.
 pub(super) struct Published {
@@ -17,6 +21,10 @@ pub(super) struct Published {
     pub status: Status,
     /// Set while it runs.
     pub guest: Option<Guest>,
+    /// The last survey of its guest, and how many uses it had had by then.
+    pub survey: Option<(u64, Findings)>,
+    /// Whether it is asleep, and something has come up for it to do.
+    pub is_roused: bool,
 }
 
 /// A sandbox's state, as clients see it.
@@ -65,7 +73,11 @@ pub struct SandboxInfo {
     pub state: StateName,
     /// Why the state is `failed`.
     pub error: Option<String>,
-    /// Why its guest is stopped although it is not paused: the host has no room for its writes.
+    /// Why it is running or paused. Null in any other state.
+    pub why: Option<Why>,
+    /// The name and pid of a process in the guest that keeps it awake, if one is known.
+    pub busy_process: Option<String>,
+    /// Why its guest is stopped although it is not paused: the host has no room for its writes, or no memory for it.
     pub stalled: Option<String>,
     pub backend: Backend,
     /// On CAPE, the image.
@@ -77,13 +89,17 @@ pub struct SandboxInfo {
     pub created_at: String,
     pub vcpus: u8,
     pub memory_bytes: u64,
+    /// The memory that it is charged now, against the host's budget.
+    pub charged_bytes: u64,
     /// Null on CAPE, where the pool decides.
     pub network: Option<Network>,
     pub idle_ttl_s: Option<f64>,
     pub idle_action: IdleAction,
+    /// Whether it is kept awake, whatever its guest does.
+    pub pinned: bool,
     /// When it is killed, even if it is in use.
     pub kill_at: Option<String>,
-    /// Seconds without a request after which it is killed, whether it is running or paused.
+    /// Seconds of idleness after which it is killed, whether it is running or paused.
     pub kill_unused_s: Option<f64>,
     /// `cloud-hypervisor`, `cube-hypervisor`, `cape`, or `stand-in`, which isolates nothing.
     pub vmm: String,
@@ -102,8 +118,30 @@ pub struct SandboxInfo {
 }
 
 impl Published {
-    pub fn info(&self, id: &Id) -> SandboxInfo {
-        let Self { record, status, .. } = self;
+    fn why(&self, activity: &Activity) -> Option<Why> {
+        let (work, is_pinned) =
+            (self.survey.as_ref().and_then(|(_, found)| found.work), self.record.timers.is_pinned);
+        let is_surveyed = self.survey.as_ref().is_some_and(|(uses, _)| *uses == activity.uses());
+        Some(match (&self.status.state, &self.status.sleep) {
+            (State::Running, _) => match work.filter(|_| activity.is_working()) {
+                Some(work) => work.into(),
+                None if is_pinned => Why::Pinned,
+                None if is_surveyed && activity.users() == 0 => Why::Idle,
+                None => Why::Request,
+            },
+            (State::Paused, None) => Why::User,
+            (State::Paused, Some(sleep)) if sleep.has_work || self.is_roused => Why::WaitingForRoom,
+            (State::Paused, Some(sleep)) => match sleep.cause {
+                Cause::Idle => Why::Idle,
+                Cause::Eviction | Cause::Snapshot => Why::Evicted,
+                Cause::Shutdown => Why::Shutdown,
+            },
+            _ => return None,
+        })
+    }
+
+    pub fn info(&self, id: &Id, activity: &Activity) -> SandboxInfo {
+        let Self { record, status, survey, .. } = self;
         SandboxInfo {
             id: id.clone(),
             state: (&status.state).into(),
@@ -112,7 +150,14 @@ impl Published {
             } else {
                 None
             },
-            stalled: status.stall.reason().map(Into::into),
+            why: self.why(activity),
+            busy_process: survey
+                .as_ref()
+                .filter(|_| activity.is_working())
+                .and_then(|(_, found)| found.process.clone()),
+            stalled: status.stall.reason().map(|reason| reason.message),
+            charged_bytes: status.gauge.as_ref().map_or(0, |gauge| gauge.charge()),
+            pinned: record.timers.is_pinned,
             backend: record.backend,
             template: record.template.clone(),
             parent: record.parent.clone(),

@@ -13,7 +13,8 @@
 //! ```
 //!
 //! One task, the sandbox's [`owner`], makes every move. Clients ask it through a [`Handle`], and wait
-//! for room with the scheduler themselves. The idle timer and the scheduler ask for pauses. A kill has
+//! for room with the scheduler themselves. The idle timer and the scheduler ask for pauses too. Such a
+//! pause is a *sleep*, and the owner ends it when the guest has something to do. A kill has
 //! a channel of its own, cuts into any operation, and waits for that operation's jobs.
 
 mod client;
@@ -34,6 +35,7 @@ mod timers;
 mod transfer;
 mod upgrades;
 mod usage;
+mod why;
 
 use std::sync::Arc;
 
@@ -51,6 +53,7 @@ pub use timers::TimerChanges;
 pub use transfer::{Imported, Subject};
 pub use upgrades::OldVmm;
 pub use usage::StoreUsage;
+pub use why::Why;
 
 pub use crate::config::IdleAction;
 use crate::{binaries::Binaries, config::Config};

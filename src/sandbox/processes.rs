@@ -162,9 +162,14 @@ impl Handle {
                 close: close && at + 1 == count,
             };
             let operation = Operation::Process(ProcessRequest::Act(process.into(), input));
-            // Waiting for a process to read must not undo a pause.
+            // Waiting for a process to read ends a sleep, but must not undo a user's pause.
             let mut wakes = wakes;
-            while let Reply::Alive = self.exchange(operation.clone(), std::mem::take(&mut wakes)).await? {}
+            loop {
+                self.activity.stir();
+                let reply = self.exchange(operation.clone(), std::mem::take(&mut wakes)).await?;
+                self.activity.stir();
+                let Reply::Alive = reply else { break };
+            }
         }
         Ok(())
     }
@@ -202,10 +207,11 @@ impl Handle {
         let (info, outputs) = self.open(&reading, is_owner, limit).await?;
         // A pid may have gone to another process by the next connection.
         let reading = Reading { process: info.id.clone(), is_passive: reading.follow, ..reading };
-        let is_terminal = info.terminal;
         let state = (self.clone(), reading, outputs, seat);
         let outputs =
             stream::try_unfold(state, move |(sandbox, mut reading, mut outputs, seat)| async move {
+                // The guest may have fallen asleep while this reader was not reading, with output still to send.
+                sandbox.activity.stir();
                 let output = loop {
                     match outputs.try_next().await {
                         Err(error) if is_interruption(&error) => {
@@ -214,8 +220,6 @@ impl Handle {
                         output => break output?,
                     }
                 };
-                // Somebody is watching it work.
-                drop(is_terminal.then(|| sandbox.hold()));
                 Ok(output.map(|output| {
                     reading.offset = output.after(reading.offset);
                     (output, (sandbox, reading, outputs, seat))

@@ -73,12 +73,14 @@ impl Recovered {
         Ok(Self(found.chain(on_cape).collect()))
     }
 
-    /// Gives each sandbox an owner, and waits a moment for those that were running to answer.
-    pub async fn adopt(self, registry: &Arc<Registry>) {
+    /// Gives each sandbox an owner, at once. The future waits a moment for those that were running to answer.
+    pub fn adopt(self, registry: &Arc<Registry>) -> impl Future<Output = ()> + use<> {
         let spawn = |(entry, record, machine)| Owner::spawn(registry, entry, record, machine);
         let handles = Vec::from_iter(self.0.into_iter().map(spawn));
-        let answers = handles.iter().map(|handle| handle.until(|state| *state != State::Unconfirmed));
-        let _ = timeout(ADOPTION_WAIT, join_all(answers)).await;
+        async move {
+            let answers = handles.iter().map(|handle| handle.until(|state| *state != State::Unconfirmed));
+            let _ = timeout(ADOPTION_WAIT, join_all(answers)).await;
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use torpor_system::{
 use super::{Event, Handle, Registry, handle::Original};
 use crate::{
     backend::microvm,
-    scheduler::{Amounts, Needs, Request},
+    scheduler::{Asker, Demand, Request},
     template::{self, Draft, Payload, Progress, Recipe, Store, Template, TemplateRecord, VmProfile},
 };
 
@@ -79,9 +79,9 @@ impl Templates {
         let (binaries, shape) = (&self.microvms.binaries, profile.shape);
         let vmm = binaries.proven().await?.vmm.name;
         let request = Request {
-            need: Amounts::of_vm(shape.memory),
+            demand: Demand::to_boot(shape.memory),
             arrival: Instant::now(),
-            is_new: true,
+            asker: Asker::Creator,
             activity: None,
         };
         let _room = self.registry.scheduler.admit(request).await?;
@@ -109,8 +109,7 @@ impl Templates {
             .await?;
             fault::step("template.laid_out")?;
             let (root_key, notes) = (payload.root_key.clone(), payload.notes.clone());
-            let needs = Needs { disk: disks.disk_bytes(), ..Needs::default() };
-            let _share = self.registry.scheduler.reserve().enter(needs);
+            let _share = self.registry.scheduler.reserve().enter(None, disks.disk_bytes());
             let (checkpoint, booted) =
                 template::boot(binaries, disks, shape, payload, self.microvms.boot_patience, &progress)
                     .await?;

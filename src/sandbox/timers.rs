@@ -13,6 +13,9 @@ pub struct Timers {
     /// Whether an idle TTL that kills is put off until the sandbox next runs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_kept: bool,
+    /// Whether it counts as working whatever its guest does, unless a user has paused it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_pinned: bool,
     /// It is killed then, even if it is in use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kill_at: Option<SystemTime>,
@@ -31,6 +34,7 @@ pub struct TimerChanges {
     /// From now.
     pub kill_after: Option<Duration>,
     pub kill_unused: Option<Duration>,
+    pub is_pinned: Option<bool>,
 }
 
 impl TimerChanges {
@@ -42,6 +46,7 @@ impl TimerChanges {
             timers.idle_ttl = self.idle_ttl.map_or(timers.idle_ttl, unless_never);
             timers.idle_action = self.idle_action.unwrap_or(timers.idle_action);
             timers.is_kept &= self.idle_ttl.is_none();
+            timers.is_pinned = self.is_pinned.unwrap_or(timers.is_pinned);
             timers.kill_at = kill_at.unwrap_or(timers.kill_at);
             timers.kill_unused = self.kill_unused.map_or(timers.kill_unused, unless_never);
         }

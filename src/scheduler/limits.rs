@@ -5,7 +5,10 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use serde::Deserialize;
 use torpor_system::{error::Code, file_limit, size::Size};
 
-use super::{Amounts, Reserve, Resource};
+use super::{
+    Amounts, Reserve, Resource,
+    memory::{Budget, HostMemory},
+};
 
 /// What a running VM may have open: its process, directory, log, namespace and sockets, and the files of a start.
 pub const VM_DESCRIPTORS: u64 = 9;
@@ -41,7 +44,7 @@ impl Default for Settings {
 
 pub struct Limits {
     pub settings: Settings,
-    pub budget: Size,
+    pub memory: HostMemory,
     pub state_dir: PathBuf,
     pub reserve: Arc<Reserve>,
 }
@@ -58,24 +61,26 @@ pub fn check_file_limit(vmms: usize) -> anyhow::Result<()> {
     Ok(())
 }
 
+pub fn too_large(ram: Size, budget: Size) -> anyhow::Error {
+    Code::NoMemory.error(format!(
+        "a guest of {ram} can never fit the memory budget of {budget}; raise admission.memory_budget"
+    ))
+}
+
 impl Limits {
     /// Half of the descriptors are left to clients' connections, and theirs to guests.
-    pub fn capacity(&self) -> Amounts {
+    pub fn capacity(&self, budget: Budget) -> Amounts {
         let files = file_limit();
         let slots = (files / 128).clamp(1, self.settings.io_slots.get().into());
         let descriptors = (files / 2).saturating_sub(OWN_DESCRIPTORS + slots * SLOT_DESCRIPTORS);
         let free = self.reserve.total();
-        Amounts([self.budget.0, free.saturating_sub(self.settings.disk_reserve.0), descriptors, slots])
+        Amounts([budget.now, free.saturating_sub(self.settings.disk_reserve.0), descriptors, slots])
     }
 
     /// For a claim that waiting would not help.
     pub fn refusal(&self, resource: Resource, need: Amounts, held: Amounts) -> anyhow::Error {
         let (need, held) = (Size(need.get(resource)), Size(held.get(resource)));
         match resource {
-            Resource::Memory => Code::NoMemory.error(format!(
-                "a guest of {need} can never fit the memory budget of {}; raise admission.memory_budget",
-                self.budget
-            )),
             Resource::Disk => Code::NoDiskSpace.error(format!(
                 "{} has {} of disk space free, and this may take {need} beyond the reserve of {} and the {held} that is \
                  held for pausing running sandboxes; kill sandboxes or remove snapshots",
@@ -83,7 +88,7 @@ impl Limits {
                 Size(self.reserve.total()),
                 self.settings.disk_reserve
             )),
-            Resource::Descriptors | Resource::Slots => Code::Busy.error(format!(
+            _ => Code::Busy.error(format!(
                 "temporarily unavailable: the daemon's limit of {} open files leaves none for another running sandbox; \
                  pause or kill some, or raise it (LimitNOFILE=, or `ulimit -n`)",
                 file_limit()
@@ -92,12 +97,12 @@ impl Limits {
     }
 
     /// For a claim that has waited for as long as it may.
-    pub fn overdue(&self, need: Amounts, held: Amounts, wait: Duration) -> anyhow::Error {
-        let capacity = self.capacity();
+    pub fn overdue(&self, need: Amounts, held: Amounts, budget: Budget, wait: Duration) -> anyhow::Error {
+        let capacity = self.capacity(budget);
         let limit = match (held + need - capacity).overlap(need) {
             Some(Resource::Disk) => format!("the free disk space of {}", Size(capacity.get(Resource::Disk))),
             Some(Resource::Descriptors) => format!("the limit of {} open files", file_limit()),
-            _ => format!("the memory budget of {}", self.budget),
+            _ => format!("the memory budget of {}", Size(budget.now)),
         };
         let wait = humantime::format_duration(wait);
         Code::Busy

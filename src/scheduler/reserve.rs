@@ -23,6 +23,8 @@ use torpor_common::{
 };
 use torpor_system::size::Size;
 
+use super::Gauge;
+
 /// In the state directory.
 pub const RESERVE_FILE: &str = "reserve";
 /// Nothing signals that a disk is filling. It is looked at often enough for writers this fast, in bytes a second.
@@ -42,20 +44,25 @@ pub struct Reserve {
 #[derive(Default)]
 struct Book {
     count: u64,
-    shares: BTreeMap<u64, (Needs, u64)>,
+    shares: BTreeMap<u64, Vm>,
     /// The size of the file.
     allocated: u64,
 }
 
-/// What one VM may write, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Needs {
-    /// Its RAM, at its next pause.
-    pub pause: u64,
-    /// The files that its guest has yet to write out, before that pause.
-    pub flush: u64,
-    /// Its whole disk.
-    pub disk: u64,
+struct Vm {
+    /// Says what its next pause may write.
+    gauge: Option<Arc<Gauge>>,
+    /// The size of its whole disk, in bytes.
+    disk: u64,
+    kept: Kept,
+}
+
+/// How much of the space for a VM's pause is in the file.
+#[derive(Clone, Copy, PartialEq)]
+enum Kept {
+    All,
+    AllButItsFiles,
+    Nothing,
 }
 
 /// One VM's place in the reserve, until it is dropped.
@@ -64,9 +71,25 @@ pub struct Share {
     key: u64,
 }
 
+impl Vm {
+    /// For its RAM, and for the files that its guest has yet to write out.
+    fn pause_bytes(&self) -> (u64, u64) {
+        self.gauge.as_ref().map_or((0, 0), |gauge| gauge.pause_bytes())
+    }
+
+    fn kept_bytes(&self) -> u64 {
+        let (ram, files) = self.pause_bytes();
+        match self.kept {
+            Kept::All => ram,
+            Kept::AllButItsFiles => ram.saturating_sub(files),
+            Kept::Nothing => 0,
+        }
+    }
+}
+
 impl Book {
-    fn sum(&self, part: fn(&Needs) -> u64) -> u64 {
-        self.shares.values().map(|(needs, _)| part(needs)).sum()
+    fn sum(&self, part: fn(&Vm) -> u64) -> u64 {
+        self.shares.values().map(part).sum()
     }
 }
 
@@ -105,12 +128,12 @@ impl Reserve {
         free_space(&self.state_dir).unwrap_or(u64::MAX)
     }
 
-    /// Enters a VM, whether or not it fits. Its guest must not have run yet.
-    pub fn enter(self: &Arc<Self>, needs: Needs) -> Share {
+    /// Enters a VM, whether or not it fits. Its guest must not have run yet. One with no gauge is never paused.
+    pub fn enter(self: &Arc<Self>, gauge: Option<Arc<Gauge>>, disk: u64) -> Share {
         let mut book = lock(&self.book);
         book.count += 1;
         let key = book.count;
-        book.shares.insert(key, (needs, needs.pause));
+        book.shares.insert(key, Vm { gauge, disk, kept: Kept::All });
         self.adjust(&mut book, false);
         self.has_shares.notify_one();
         Share { reserve: self.clone(), key }
@@ -140,10 +163,10 @@ impl Reserve {
     fn adjust(&self, book: &mut Book, may_shrink: bool) -> u64 {
         let total = self.free().saturating_add(book.allocated);
         let (pauses, cushion) =
-            (book.sum(|needs| needs.pause), book.sum(|needs| needs.flush) + self.margin / 2);
-        let disks = book.sum(|needs| needs.disk);
+            (book.sum(|vm| vm.pause_bytes().0), book.sum(|vm| vm.pause_bytes().1) + self.margin / 2);
+        let disks = book.sum(|vm| vm.disk);
         let is_at_risk = disks > 0 && total < pauses + disks;
-        let wanted = if is_at_risk { book.shares.values().map(|(_, kept)| kept).sum() } else { 0 };
+        let wanted = if is_at_risk { book.sum(Vm::kept_bytes) } else { 0 };
         // Growing it must not be what fills the disk.
         let size = if wanted > book.allocated { wanted.min(total.saturating_sub(cushion)) } else { wanted };
         if size >= book.allocated + Size::mib(1).0 || may_shrink && wanted < book.allocated {
@@ -180,24 +203,24 @@ impl Reserve {
 impl Share {
     /// Has all of its pause's space kept in the file, as at first.
     pub fn keep(&self) {
-        self.keep_only(|needs| needs.pause);
+        self.keep_only(|_| Kept::All);
     }
 
     /// If another program has filled the disk, frees enough for its guest to write out its files.
     pub fn allow_flush(&self) {
         let free = self.reserve.free();
-        self.keep_only(|needs| needs.pause.saturating_sub(if free < needs.flush { needs.flush } else { 0 }));
+        self.keep_only(|vm| if free < vm.pause_bytes().1 { Kept::AllButItsFiles } else { Kept::All });
     }
 
     /// Frees its pause's space, for that pause.
     pub fn spend(&self) {
-        self.keep_only(|_| 0);
+        self.keep_only(|_| Kept::Nothing);
     }
 
-    fn keep_only(&self, bytes: impl Fn(&Needs) -> u64) {
+    fn keep_only(&self, kept: impl Fn(&Vm) -> Kept) {
         let mut book = lock(&self.reserve.book);
-        if let Some((needs, kept)) = book.shares.get_mut(&self.key) {
-            *kept = bytes(needs);
+        if let Some(vm) = book.shares.get_mut(&self.key) {
+            vm.kept = kept(vm);
         }
         self.reserve.adjust(&mut book, true);
     }
@@ -207,7 +230,7 @@ impl Drop for Share {
     fn drop(&mut self) {
         let mut book = lock(&self.reserve.book);
         // A daemon that stops leaves its VMs running, and the file with them.
-        let is_spent = book.shares.get(&self.key).is_some_and(|(_, kept)| *kept == 0);
+        let is_spent = book.shares.get(&self.key).is_some_and(|vm| vm.kept_bytes() == 0);
         if is_spent || !self.reserve.stopping.is_cancelled() {
             book.shares.remove(&self.key);
             self.reserve.adjust(&mut book, true);

@@ -7,7 +7,10 @@ use proptest::prelude::*;
 use tokio::time::Instant;
 use torpor_fuzz::{config, run};
 
-use super::{decide::TURN, *};
+use super::{
+    decide::{Decision, TURN, decide},
+    *,
+};
 
 const TICK: Duration = Duration::from_millis(10);
 const EVICT_AFTER: Duration = Duration::from_millis(50);
@@ -43,11 +46,12 @@ struct Model {
 
 impl Model {
     fn take(&mut self, step: Step) {
-        let mut arrive = |need, is_new| {
-            self.claims.push(Claim { need, since: self.now, stage: Stage::Waiting { is_new } })
-        };
+        let mut arrive =
+            |need, is_new| self.claims.push(Claim::new(need, self.now, Stage::Waiting { is_new }));
         match step {
-            Step::Vm { memory, is_new } => arrive(Amounts::of_vm(Size(memory)), is_new),
+            // One that could never fit is refused before it queues.
+            Step::Vm { memory: 11.., .. } => {}
+            Step::Vm { memory, is_new } => arrive(Demand::to_boot(Size(memory)).amounts, is_new),
             Step::Slot => arrive(Amounts::of(Resource::Slots, 1), false),
             Step::Leave(at) if !self.claims.is_empty() => _ = self.claims.remove(at.index(self.claims.len())),
             Step::Leave(_) => {}
@@ -68,6 +72,7 @@ impl Model {
             match decision {
                 Decision::Grant => (claim.stage, claim.since) = (Stage::Held, self.now),
                 Decision::Refuse(_) => claim.need = Amounts::default(),
+                Decision::Grow | Decision::Withhold(_) => panic!("nothing grows here"),
                 Decision::Evict => {
                     assert!(self.now >= claim.since + EVICT_AFTER * TURN, "a busy sandbox lost its turn");
                     claim.stage = Stage::Leaving;
@@ -109,14 +114,15 @@ proptest! {
     #[test]
     fn everything_is_returned_however_claims_end(steps in steps()) {
         run(async {
-            let settings = Settings { io_slots: NonZeroU16::MIN, disk_reserve: Size(0), ..Settings::default() };
-            let scheduler = Scheduler::start(settings, Size(10), std::env::temp_dir(), CancellationToken::new());
+            let settings = Settings { io_slots: NonZeroU16::MIN, disk_reserve: Size(0), memory_budget: Some(Size(10)), ..Settings::default() };
+            let scheduler = Scheduler::start(settings, None, std::env::temp_dir(), CancellationToken::new()).unwrap();
             let (mut waiting, mut granted) = (Vec::new(), Vec::new());
             for step in steps {
                 match step {
                     Step::Vm { memory, is_new } => {
-                        let (need, activity) = (Amounts::of_vm(Size(memory)), Some(scheduler.activity(None)));
-                        waiting.push(scheduler.admit(Request { need, arrival: Instant::now(), is_new, activity }).boxed());
+                        let (demand, activity) = (Demand::to_boot(Size(memory)), Some(scheduler.activity(None)));
+                        let asker = if is_new { Asker::Creator } else { Asker::Client };
+                        waiting.push(scheduler.admit(Request { demand, arrival: Instant::now(), asker, activity }).boxed());
                     }
                     Step::Slot => waiting.push(scheduler.slot().map(Ok).boxed()),
                     Step::Leave(at) if !waiting.is_empty() => drop(waiting.remove(at.index(waiting.len()))),

@@ -19,7 +19,8 @@ tiers!([
     rollback,
     rollback_to_the_last_pause,
     kill,
-    shutdown
+    shutdown,
+    an_eviction_and_the_wake_after_it
 ]);
 
 mod layered {
@@ -263,6 +264,46 @@ fn shutdown(tier: Tier) {
     };
     let steps = &once(None) & &once(None);
     assert!(steps.iter().any(|step| step.starts_with("pause.")), "{steps:?}");
+    faults(&host, &steps).into_iter().for_each(|fault| drop(once(Some(fault))));
+}
+
+/// Whatever happens, a guest that was working goes on by itself.
+fn an_eviction_and_the_wake_after_it(tier: Tier) {
+    let host = if tier.is_real {
+        crate::sleep::cramped(tier)
+    } else {
+        Host::on(tier, "admission.memory_budget = '64M'\nadmission.evict_after = '20ms'")
+    };
+    let other = host.create();
+    other.pause();
+    let worker = host.create();
+    let once = |fault: Option<(&str, &str)>| {
+        let mark = format!("{fault:?}");
+        worker.run(&format!(
+            "echo '{mark}' >mark; touch busy; while [ -e busy ]; do sleep 0.2; done &>/dev/null &"
+        ));
+        host.steps();
+        let order = fault.map(|(verb, step)| host.inject(verb, step));
+        let is_served = |verb| request(&host.socket, "POST", &other.route(verb), "").is_ok();
+        let is_running = || {
+            request(&host.socket, "GET", &worker.route(""), "")
+                .map_or(true, |view| view.text().contains("\"state\":\"running"))
+        };
+        let _ = is_served("/resume") && is_served("/pause");
+        until("the step is reached", || order.as_ref().map_or_else(is_running, |order| !order.exists()));
+        let steps = BTreeSet::from_iter(host.steps());
+        if let Some(("crash", _)) = fault {
+            restart_undamaged(&host);
+        }
+        other.pause();
+        worker.becomes("running");
+        assert_eq!(worker.run("rm busy; cat mark"), mark);
+        host.assert_no_leaks();
+        steps
+    };
+    // A merge comes only now and then.
+    let steps = BTreeSet::from_iter(once(None).into_iter().filter(|step| !step.starts_with("compact.")));
+    assert!(steps.contains("pause.recorded") && steps.contains("start.greeted"), "{steps:?}");
     faults(&host, &steps).into_iter().for_each(|fault| drop(once(Some(fault))));
 }
 

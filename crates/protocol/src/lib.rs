@@ -12,6 +12,7 @@ mod codec;
 pub mod mux;
 mod process;
 mod secret;
+mod survey;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,6 +30,7 @@ pub use self::{
     codec::{Codec, Frame},
     process::*,
     secret::Secret,
+    survey::{Findings, Survey, Work},
 };
 
 pub const VERSION: u32 = 1;
@@ -62,9 +64,10 @@ pub enum Operation {
     /// With the watcher's id.
     Watch(String, WatchAction),
     Load,
-    /// Writes all files out to the disk, and gives the host the blocks of deleted ones. After the reply, writers
-    /// wait until this connection closes or the next handshake comes.
+    /// Writes all files out to the disk. After the reply, writers wait until this connection closes or the next
+    /// handshake comes.
     Flush,
+    Survey(Survey),
 }
 
 /// Something that an agent may be able to do. A template keeps the agent that it was built with.
@@ -84,6 +87,8 @@ pub enum Ability {
     Rights,
     /// Heeds [`Start::is_tethered`].
     Tethering,
+    /// Answers [`Operation::Survey`], and heeds [`Hello::slept`].
+    Surveys,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -109,6 +114,9 @@ impl Ability {
                  1 MiB of a process's output"
             }
             Self::Tethering => "a plain exec that lives through a pause",
+            Self::Surveys => {
+                "staying awake for a job that is counting down, and sleeping while a command only waits"
+            }
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -125,7 +133,7 @@ impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
         use Ability::*;
-        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering].into())
+        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys].into())
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -165,6 +173,9 @@ pub struct Hello {
     /// for any tethered process, so the agent kills them.
     #[serde(default)]
     pub ends_tethers: bool,
+    /// For how long the guest has just been asleep with nothing to do. Commands' timeouts count that time.
+    #[serde(default)]
+    pub slept: Duration,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -283,6 +294,7 @@ pub enum Reply {
     Dropped(u64),
     Changes(Vec<Change>),
     Load(Load),
+    Findings(Findings),
     Done,
     Refused {
         reason: Refusal,

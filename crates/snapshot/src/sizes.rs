@@ -28,6 +28,11 @@ pub struct Sizes {
 }
 
 impl Checkpoint {
+    /// How much of its RAM a restore writes into the VMM. The rest is only mapped.
+    pub fn layered_bytes(&self) -> anyhow::Result<u64> {
+        Ok(self.ram()?.1.covered().bytes())
+    }
+
     /// Of its manifest and its files, but for the root and the kernel.
     pub fn sizes(&self) -> io::Result<Sizes> {
         let names = self.names().into_iter().filter(|name| ![Kind::Root, Kind::Boot].contains(&name.kind));

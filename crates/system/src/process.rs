@@ -8,7 +8,10 @@ use std::{
 
 use nix::{
     errno::Errno,
-    sys::wait::{Id, WaitPidFlag, WaitStatus, waitid},
+    sys::{
+        signal::Signal,
+        wait::{Id, WaitPidFlag, WaitStatus, waitid},
+    },
 };
 use procfs::{FromRead, process::Stat};
 use serde::{Deserialize, Serialize};
@@ -105,10 +108,14 @@ impl Process {
 
     /// Sends SIGKILL. A process that has already exited needs none.
     pub fn kill(&self) {
+        self.signal(Some(Signal::SIGKILL));
+    }
+
+    /// Says whether the process was still there. With no signal, that is all that it does.
+    pub fn signal(&self, signal: Option<Signal>) -> bool {
+        let number = signal.map_or(0, |signal| signal as libc::c_int);
         // SAFETY: the descriptor is open, and no memory is passed.
-        unsafe {
-            libc::syscall(libc::SYS_pidfd_send_signal, self.pidfd.as_raw_fd(), libc::SIGKILL, 0usize, 0)
-        };
+        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.pidfd.as_raw_fd(), number, 0usize, 0) == 0 }
     }
 
     /// Waits until every thread is gone, reaps the process if it is a child, and says how it ended.

@@ -159,6 +159,11 @@ class Calls:
         return _one(Sandbox, "PUT", _route(id, "idle"), body)
 
     @call
+    def pin(self, id: str, pinned: bool = True) -> Call[Sandbox]:
+        """Keep a sandbox awake whatever its guest does, or with `pinned=False` let it sleep again."""
+        return _one(Sandbox, "PUT", _route(id, "idle"), {"pinned": pinned})
+
+    @call
     def set_labels(self, id: str, metadata: Env) -> Call[Sandbox]:
         """Replace all of a sandbox's labels with `metadata`. A paused sandbox stays paused."""
         return _one(Sandbox, "PUT", _route(id, "metadata"), {"metadata": metadata})

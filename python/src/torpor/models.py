@@ -32,12 +32,20 @@ class Sandbox:
     runtime_url: str | None = None
     #: The sizes of the saved files. Set only in the result of `pause`.
     snapshot_sizes: dict[str, Any] | None = field(default=None, compare=False)
-    #: Set, with an explanation, while the guest is stopped because the host's disk is nearly full.
+    #: Set, with an explanation, while the guest is stopped for lack of the host's disk space or memory.
     stalled: str | None = None
     #: The time at which it will be killed, even if it is in use.
     kill_at: str | None = None
-    #: It will be killed after this many seconds without use.
+    #: It will be killed after this many seconds of idleness.
     kill_unused_s: float | None = None
+    #: Why it is running or paused, such as `cpu`, `idle`, `user` or `waiting_for_room`.
+    why: str | None = field(default=None, compare=False)
+    #: The name and pid of a process that keeps it awake, if one is known.
+    busy_process: str | None = field(default=None, compare=False)
+    #: The memory that it is charged now, against the host's budget.
+    charged_bytes: int = field(default=0, compare=False)
+    #: Whether it is kept awake, whatever its guest does.
+    pinned: bool = False
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ async fn resize_process(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Wait for a process to exit. The sandbox is in use meanwhile.
+/// Wait for a process to exit. No timer kills the sandbox for idleness meanwhile.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/processes/{process}/wait",
     params(("id" = String, Path), ("process" = String, Path)), request_body = WaitRequest,
     responses((status = 200, description = "The process, whose `exit` is null if the wait timed out", body = ProcessInfo)))]
@@ -163,7 +163,7 @@ async fn wait_for_process(
     Body(request): Body<WaitRequest>,
 ) -> Reply<Json<ProcessInfo>> {
     let limit = request.timeout_s.map(|limit| wire::seconds("timeout_s", limit)).transpose()?;
-    let (_in_use, mut info) = (sandbox.hold(), sandbox.process(process).await?);
+    let (mut info, _waiting) = (sandbox.process(process).await?, sandbox.attend());
     let reading =
         Reading { process: info.id.clone(), offset: info.output_end, follow: true, is_passive: true };
     let exited = async {

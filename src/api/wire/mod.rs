@@ -66,13 +66,15 @@ pub struct CreateRequest {
     /// Variables for every command.
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub env: Option<Env>,
-    /// Seconds without a request before `idle_action` is taken. 0 is never; the default is the daemon's.
+    /// Seconds of idleness before `idle_action` is taken. 0 is never; the default is the daemon's.
     pub idle_ttl_s: Option<f64>,
     pub idle_action: Option<IdleAction>,
     /// Seconds from now at which it is killed, even if it is in use. The default is never.
     pub kill_after_s: Option<f64>,
-    /// Seconds without a request after which it is killed, whether it is running or paused. The default is never.
+    /// Seconds of idleness after which it is killed, whether it is running or paused. The default is never.
     pub kill_unused_s: Option<f64>,
+    /// Keeps it awake, whatever its guest does. The default is false.
+    pub pinned: Option<bool>,
     /// For `microvm`. The default is the template's.
     pub network: Option<Network>,
     /// For `cape`. The default is the pool's.
@@ -94,13 +96,15 @@ pub struct CreateRequest {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IdleRequest {
-    /// Seconds without a request before `idle_action` is taken.
+    /// Seconds of idleness before `idle_action` is taken.
     pub idle_ttl_s: Option<f64>,
     pub idle_action: Option<IdleAction>,
     /// Seconds from now at which it is killed, even if it is in use.
     pub kill_after_s: Option<f64>,
-    /// Seconds without a request after which it is killed, whether it is running or paused.
+    /// Seconds of idleness after which it is killed, whether it is running or paused.
     pub kill_unused_s: Option<f64>,
+    /// Whether it is kept awake, whatever its guest does. To pin a sandbox does not end a pause that a user asked for.
+    pub pinned: Option<bool>,
 }
 
 #[derive(Debug, Deserialize, ToSchema)]
@@ -344,13 +348,14 @@ impl TryFrom<CreateRequest> for Spec {
 
     fn try_from(request: CreateRequest) -> Result<Self, Coded> {
         let cape = request.order()?;
-        let CreateRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s, .. } = request;
+        let CreateRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s, pinned, .. } = request;
         Ok(Self {
             template: request.template,
             backend: request.backend.unwrap_or_default(),
             metadata: check_labels(request.metadata)?,
             env: check_env(request.env)?,
-            timers: IdleRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s }.try_into()?,
+            timers: IdleRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s, pinned }
+                .try_into()?,
             network: request.network,
             cape,
             ..Self::default()
@@ -368,6 +373,7 @@ impl TryFrom<IdleRequest> for TimerChanges {
             idle_action: request.idle_action,
             kill_after: time("kill_after_s", request.kill_after_s)?,
             kill_unused: time("kill_unused_s", request.kill_unused_s)?,
+            is_pinned: request.pinned,
         })
     }
 }

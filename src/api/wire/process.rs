@@ -37,8 +37,8 @@ pub struct StartRequest {
 pub struct OutputQuery {
     /// A `next_offset` from an earlier read. The default is 0.
     pub offset: Option<u64>,
-    /// Goes on until the process exits, and waits out any pause. Following does not count as activity, so the sandbox
-    /// can be paused for idleness.
+    /// Goes on until the process exits, and waits out any pause. Following a process that is silent does not keep
+    /// the sandbox awake.
     pub follow: Option<bool>,
     /// If false, a paused sandbox is waited for and not woken.
     pub wake: Option<bool>,

@@ -240,6 +240,10 @@ impl Machine for Cape {
         }
     }
 
+    async fn demand(&mut self) -> Option<crate::scheduler::Demand> {
+        None
+    }
+
     async fn create(&mut self) -> anyhow::Result<()> {
         let (pool, mut obstacle) = (self.request.pool.clone(), "`cape run` has not answered".to_owned());
         let limit = pool.settings.create_timeout;
@@ -277,6 +281,7 @@ impl Machine for Cape {
             abilities: Abilities::current(),
             ended: self.ended.subscribe(),
             stall: Default::default(),
+            sleeps_under_commands: false,
         })
     }
 

@@ -5,6 +5,7 @@ mod compaction;
 pub mod fsck;
 mod record;
 mod replace;
+mod room;
 mod save;
 mod start;
 
@@ -14,8 +15,8 @@ use async_trait::async_trait;
 use futures_util::future::OptionFuture;
 use tokio::{sync::watch, task::JoinHandle};
 use torpor_common::{files, in_full};
-use torpor_protocol::Abilities;
-use torpor_snapshot::{Checkpoint, ProvenVmm, VmDir};
+use torpor_protocol::{Abilities, Ability};
+use torpor_snapshot::{Checkpoint, Method, ProvenVmm, VmDir};
 use torpor_system::{
     blocking,
     durable::{self, LoadError},
@@ -31,12 +32,12 @@ use self::{
     compaction::Compaction,
     record::{MachineRecord, RunRecord, StoredState},
 };
-use super::{Guest, Journal, Machine, SnapshotSizes, Stall, State, Status, Tidied};
+use super::{Guest, Journal, Machine, Sleep, SnapshotSizes, Stall, State, Status, Tidied};
 use crate::{
     binaries::Binaries,
     guest::Endpoint,
     metrics::Meter,
-    scheduler::{Amounts, Needs, Resource, Scheduler, Share},
+    scheduler::{Amounts, Demand, Gauge, Resource, Scheduler, Share},
     template::{Template, VmProfile},
 };
 
@@ -76,6 +77,11 @@ pub struct MicroVm {
     has_tap: bool,
     /// Whether this daemon has greeted this guest, and so may have clients that wait for its commands.
     has_greeted: bool,
+    /// Set from a pause that torpor chose until the guest has answered again.
+    sleep: Option<Sleep>,
+    gauge: Arc<Gauge>,
+    /// The memory that a new VMM would hold, if that is known without reading the checkpoint.
+    resident: Option<u64>,
     stall: Stall,
     meter: Arc<Meter>,
     journal: Arc<Journal>,
@@ -131,6 +137,9 @@ impl MicroVm {
             disk_bytes: 0,
             has_tap: false,
             has_greeted: false,
+            sleep: None,
+            gauge: Gauge::new(profile.shape.memory, profile.agent),
+            resident: None,
             stall: Stall::default(),
             meter,
             journal: Journal::in_dir(&entry.dir),
@@ -160,7 +169,8 @@ impl MicroVm {
     }
 
     fn take_up(&mut self, record: MachineRecord, vmms: &mut HashMap<i32, Process>) -> anyhow::Result<State> {
-        let MachineRecord { serial, state, sizes, totals, profile } = record;
+        let MachineRecord { serial, state, sizes, totals, profile, sleep } = record;
+        self.sleep = sleep;
         (self.serial, self.sizes, self.meter) = (serial, sizes, Arc::new(Meter::new(totals)));
         self.set_profile(profile);
         let record = match state {
@@ -241,6 +251,7 @@ impl MicroVm {
         self.serial += 1;
         MachineRecord {
             serial: self.serial,
+            sleep: self.sleep.clone().filter(|_| matches!(state, StoredState::Paused)),
             state,
             sizes: self.sizes.clone(),
             totals: self.meter.totals(),
@@ -271,11 +282,6 @@ impl MicroVm {
         warn(tidied, "cannot tidy a paused sandbox's files");
     }
 
-    /// Linux lets a fifth of its RAM be files that it has yet to write out.
-    fn flush_bytes(&self) -> u64 {
-        if self.agent { self.memory.0 / 4 } else { 0 }
-    }
-
     async fn store(&mut self, state: StoredState) -> std::io::Result<()> {
         let (record, vm_dir) = (self.record(state), self.vm_dir.clone());
         blocking(move || record.store(&vm_dir)).await
@@ -285,14 +291,14 @@ impl MicroVm {
         vmm.outlive_the_daemon();
         self.meter.attach(&vmm);
         self.journal.attach(&vmm);
-        let needs = Needs { pause: self.memory.0, flush: self.flush_bytes(), disk: self.disk_bytes };
+        self.gauge.attach(vmm.process().pid(), record.proven.method == Method::Full);
         self.run = Some(Run {
             vmm,
             record,
             ended: watch::Sender::default(),
             abilities: Abilities::default(),
             listener: None,
-            share: self.host.scheduler.reserve().enter(needs),
+            share: self.host.scheduler.reserve().enter(Some(self.gauge.clone()), self.disk_bytes),
             brake: None,
         });
     }
@@ -306,6 +312,7 @@ impl MicroVm {
         if let Some(run) = &self.run {
             run.tell_commands(why);
             self.meter.detach();
+            self.resident = Some(self.gauge.detach()).filter(|held| *held <= room::SMALL);
             run.vmm.stop().await;
         }
         // The last run's brake may not have ended yet.
@@ -339,16 +346,12 @@ pub fn classify(error: anyhow::Error, doing: &str) -> anyhow::Error {
 #[async_trait]
 impl Machine for MicroVm {
     fn status(&self) -> Status {
-        let vm = Amounts::of_vm(self.memory) + Amounts::of(Resource::Disk, self.flush_bytes());
         let is_compacting = self.compaction.is_at_work();
         Status {
             state: self.state.clone(),
-            holds: if self.run.is_some() {
-                vm
-            } else {
-                Amounts::of(Resource::Descriptors, self.cell.is_wired().into())
-            },
-            needs: vm,
+            gauge: self.run.as_ref().map(|_| self.gauge.clone()),
+            holds: Amounts::of(Resource::Descriptors, self.cell.is_wired().into()),
+            sleep: self.sleep.clone().filter(|_| self.state == State::Paused),
             vmm_pid: self.run.as_ref().map(|run| run.vmm.process().pid()),
             snapshot_dir: (self.state == State::Paused).then(|| self.vm_dir.dir().into()),
             console_socket: self.run.as_ref().and_then(|run| run.vmm.console_socket()),
@@ -359,6 +362,10 @@ impl Machine for MicroVm {
             profile: self.profile.clone(),
             ..Status::default()
         }
+    }
+
+    async fn demand(&mut self) -> Option<Demand> {
+        Some(self.estimate().await)
     }
 
     async fn create(&mut self) -> anyhow::Result<()> {
@@ -381,6 +388,9 @@ impl Machine for MicroVm {
             abilities: run.abilities.clone(),
             ended: run.ended.subscribe(),
             stall: self.stall.clone(),
+            // The stand-in's processes end at a pause.
+            sleeps_under_commands: run.abilities.has(Ability::Surveys)
+                && self.host.binaries.caveat().is_none(),
         })
     }
 

@@ -13,7 +13,11 @@ use torpor_system::{
     process::Identity,
 };
 
-use crate::{backend::SnapshotSizes, metrics::Totals, template::VmProfile};
+use crate::{
+    backend::{Sleep, SnapshotSizes},
+    metrics::Totals,
+    template::VmProfile,
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MachineRecord {
@@ -27,6 +31,9 @@ pub struct MachineRecord {
     /// In place of the one in the sandbox's record, since a rollback or a reboot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub profile: Option<Arc<VmProfile>>,
+    /// Set if it is paused, and no user asked for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sleep: Option<Sleep>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

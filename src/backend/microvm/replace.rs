@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     backend::{Machine, State},
-    scheduler::{Grant, Needs},
+    scheduler::Grant,
     template::{self, Payload, Progress, Template, VmProfile},
 };
 
@@ -66,7 +66,9 @@ impl MicroVm {
         let advice = "put the file back, or reboot with --force to boot its disk as it is";
         let (checkpoint, agent, is_paused) =
             (opened.context(advice)?, self.host.guest_agent.clone(), self.state == State::Paused);
-        let _space = self.host.scheduler.hold_disk(checkpoint.disk_cost())?;
+        // A guest that boots has its RAM in a file, which its pause has not set that much space aside for.
+        let ram = self.memory.0.saturating_sub(self.gauge.pause_bytes().0);
+        let _space = self.host.scheduler.hold_disk(checkpoint.disk_cost() + ram)?;
         blocking(move || {
             let Some(kernel) = checkpoint.file(Part::Boot) else { return Err(rescue(&checkpoint)) };
             if !force {
@@ -126,7 +128,7 @@ impl MicroVm {
             blocking(move || files::remove(spare.dir()).map(|()| own.copy_for_boot(&spare))).await??;
         drop(slot);
         fault::step("reboot.copied")?;
-        let _share = scheduler.reserve().enter(Needs { disk: disks.disk_bytes(), ..Needs::default() });
+        let _share = scheduler.reserve().enter(None, disks.disk_bytes());
         // The stand-in's disk is no file system.
         if binaries.caveat().is_none() {
             template::repair(&self.cell, &disks.dir, patience).await?;
@@ -146,7 +148,8 @@ impl MicroVm {
         why: &str,
     ) -> anyhow::Result<()> {
         let (vm_dir, profile) = (self.vm_dir.clone(), Some(Arc::new(profile)));
-        let record = MachineRecord { profile: profile.clone(), ..self.record(StoredState::Paused) };
+        let record =
+            MachineRecord { profile: profile.clone(), sleep: None, ..self.record(StoredState::Paused) };
         blocking(move || {
             let committed = linked.and_then(|checkpoint| {
                 fault::step("rollback.prepared")?;
@@ -165,8 +168,9 @@ impl MicroVm {
         })
         .await?;
         self.set_profile(profile);
-        self.has_greeted = false;
+        (self.has_greeted, self.sleep) = (false, None);
         self.come_to_rest(why).await;
+        self.resident = None;
         Ok(())
     }
 }

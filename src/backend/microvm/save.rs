@@ -2,17 +2,35 @@
 
 use torpor_snapshot::{Captured, Depth, Facts, LARGE_DISK_CHANGE, Purpose, Unsettled, VmDir};
 use torpor_system::{blocking, durable, entry, error::warn, fault};
+use torpor_vmm::net::Tripwire;
 
 use super::{
     MicroVm, classify,
     record::{MachineRecord, StoredState},
 };
-use crate::backend::{SnapshotSizes, State};
+use crate::{
+    backend::{Cause, Sleep, SnapshotSizes, State},
+    scheduler::Resource,
+};
 
 impl MicroVm {
-    /// Takes a running machine to paused. A failure leaves it running.
-    pub async fn pause(&mut self) -> anyhow::Result<()> {
-        self.pause_to_disk().await.map_err(|error| classify(error, "pause the sandbox"))
+    /// Takes a running machine to paused. A failure leaves it running. With no `sleep`, a user has asked for it.
+    pub async fn pause(&mut self, sleep: Option<Sleep>) -> anyhow::Result<()> {
+        self.pause_to_disk(sleep).await.map_err(|error| classify(error, "pause the sandbox"))
+    }
+
+    /// Makes a paused machine's sleep a pause that only a user ends.
+    pub async fn stay_paused(&mut self) -> anyhow::Result<()> {
+        let Some(sleep) = self.sleep.take() else { return Ok(()) };
+        let stored = self.store(StoredState::Paused).await;
+        stored
+            .inspect_err(|_| self.sleep = Some(sleep))
+            .map_err(|error| classify(error.into(), "pause the sandbox"))
+    }
+
+    /// Sees the packets that come for its guest from now on, if it has a network.
+    pub fn tripwire(&self) -> anyhow::Result<Option<Tripwire>> {
+        tokio::task::block_in_place(|| self.cell.tripwire())
     }
 
     /// Saves a running or paused machine into `copy`, durably, and leaves it as it was. If it `has_clients`, it keeps
@@ -24,9 +42,11 @@ impl MicroVm {
         saved.map_err(|error| classify(error, "snapshot the sandbox"))
     }
 
-    pub(super) async fn pause_to_disk(&mut self) -> anyhow::Result<()> {
+    pub(super) async fn pause_to_disk(&mut self, sleep: Option<Sleep>) -> anyhow::Result<()> {
         self.interrupt_compaction().await;
+        self.sleep = sleep;
         if let Err(error) = self.commit_pause().await {
+            self.sleep = None;
             self.sweep_capture().await;
             self.thaw().await;
             return Err(error);
@@ -81,7 +101,7 @@ impl MicroVm {
     async fn thaw(&mut self) {
         self.take_control().await;
         if self.agent && self.state == State::Running && self.host.scheduler.reserve().is_short() {
-            self.stall.set(true);
+            self.stall.set(Some(Resource::Disk));
             return self.watch_room();
         }
         match self.run_and_greet(false).await {
@@ -101,10 +121,10 @@ impl MicroVm {
         if self.copy_running(copy.clone(), has_clients).await? {
             return Ok(());
         }
-        self.pause_to_disk().await?;
+        self.pause_to_disk(Some(Sleep::brief(Cause::Snapshot))).await?;
         self.interrupt_compaction().await;
         let copied = self.copy_paused(copy).await;
-        warn(self.resume().await, "a sandbox stays paused after its snapshot");
+        warn(self.resume().await, "a sandbox could not be resumed straight after its snapshot");
         copied
     }
 
@@ -131,7 +151,7 @@ impl MicroVm {
         let captured = async {
             let written = self.vm_dir.live_disk_cost();
             anyhow::ensure!(!can_share || written <= LARGE_DISK_CHANGE, Unsettled);
-            let _space = scheduler.hold_disk(written + self.memory.0)?;
+            let _space = scheduler.hold_disk(written + self.gauge.pause_bytes().0)?;
             vmm.pause().await?;
             fault::step("snapshot.frozen")?;
             let _slot = scheduler.slot().await;

@@ -1,6 +1,7 @@
 //! Getting a guest to answer: from a template, from a pause, or from an earlier daemon.
 
 use anyhow::Context;
+use nix::sys::signal::SIGCONT;
 use torpor_common::files;
 use torpor_snapshot::{Checkpoint, ProvenVmm};
 use torpor_system::{
@@ -17,7 +18,7 @@ use super::{
     save::sync_new,
 };
 use crate::{
-    backend::{Machine, State},
+    backend::{Machine, Sleep, State},
     guest::{Endpoint, Introduction},
 };
 
@@ -122,15 +123,15 @@ impl MicroVm {
         }
         self.run_and_greet(true).await?;
         fault::step("start.greeted")?;
-        self.state = State::Running;
+        (self.state, self.sleep) = (State::Running, None);
         Ok(())
     }
 
     /// Lets the vCPUs run, and waits for the guest to answer. Whether it does or not, it is then held to the
-    /// host's free space.
+    /// host's free space and memory.
     pub(super) async fn run_and_greet(&mut self, is_starting: bool) -> anyhow::Result<()> {
         self.take_control().await;
-        self.stall.set(false);
+        self.stall.set(None);
         let (vmm, out_of_room) = (self.run()?.vmm.clone(), self.out_of_room());
         let greeted = async {
             vmm.resume().await?;
@@ -162,6 +163,7 @@ impl MicroVm {
             network: self.network == Network::Outbound,
             sandbox: Some(&self.id),
             ends_tethers: !self.has_greeted,
+            slept: self.sleep.as_ref().map(Sleep::time_idle).unwrap_or_default(),
         };
         let greeting = guest.handshake(introduction).await?;
         if greeting.nonce.is_some_and(|held| run.record.nonces.contains(&held)) {
@@ -198,7 +200,7 @@ impl MicroVm {
         self.state = State::Unconfirmed;
         let undone = async {
             frozen.inspect_err(|_| self.watch_room())?;
-            self.pause_to_disk().await
+            self.pause_to_disk(self.sleep.clone()).await
         };
         warn(undone.await, "cannot pause the sandbox again after a failed resume");
     }
@@ -209,7 +211,9 @@ impl MicroVm {
             return Ok(());
         };
         // The last daemon may have been anywhere in a pause, a snapshot or a resume.
-        if !matches!(vmm.state().await?, Some(VmState::Running | VmState::Paused)) {
+        // If its guard stopped the VMM and was then killed, nothing else would let that go on.
+        let state = vmm.state().await.inspect_err(|_| _ = vmm.process().signal(Some(SIGCONT)))?;
+        if !matches!(state, Some(VmState::Running | VmState::Paused)) {
             self.fail("the VMM no longer holds its VM".into()).await;
             return Ok(());
         }

@@ -3,9 +3,10 @@
 mod record;
 mod vmm;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
+use futures_util::FutureExt;
 use torpor_system::{
     LONGEST_WAIT,
     output::{self, or_none},
@@ -13,10 +14,16 @@ use torpor_system::{
 };
 
 use super::Context;
-use crate::observe::{
-    Tally,
-    top::{Sort, Top},
+use crate::{
+    api::Client,
+    observe::{
+        Tally,
+        top::{Reasons, Sort, Top},
+    },
+    sandbox::SandboxInfo,
 };
+
+const DAEMON_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(clap::Subcommand)]
 pub enum Observe {
@@ -47,13 +54,24 @@ pub struct Du {
     no_extents: bool,
 }
 
+/// `top` works without a daemon too, and then gives no reasons.
+async fn reasons(client: Client) -> Reasons {
+    let listed = tokio::time::timeout(DAEMON_WAIT, client.get::<Vec<SandboxInfo>>("/v1/sandboxes")).await;
+    let reason = |view: SandboxInfo| Some((view.vmm_pid, view.why?.describe(view.busy_process.as_deref())));
+    listed.into_iter().flatten().flatten().filter_map(reason).collect()
+}
+
 impl Observe {
     pub async fn run(self, context: &Context) -> anyhow::Result<ExitCode> {
         // Files are held open for each VMM, and for each level of a tree.
         torpor_system::allow_many_files()?;
         match self {
             Self::Du(du) => return du.run(context.json),
-            Self::Top { interval, sort } => Top { interval, sort }.run(context.json).await?,
+            Self::Top { interval, sort } => {
+                let client = context.client.clone();
+                let reasons = Arc::new(move || reasons(client.clone()).boxed());
+                Top { interval, sort, reasons }.run(context.json).await?;
+            }
             Self::Vmm(vmm) => vmm.run(context.json).await?,
             Self::Record(record) => record.run().await?,
         }

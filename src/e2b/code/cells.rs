@@ -42,13 +42,13 @@ pub async fn run(sandbox: &Arc<Handle>, cell: Cell, sdk: Sdk) -> Reply<Response>
     if cell.context_id.is_some() && cell.language.is_some() {
         return Err(Code::BadRequest.with("give a context or a language, not both").into());
     }
-    let (in_use, run, contexts) = (sandbox.hold(), Id::random(), Contexts(sandbox));
+    let (run, contexts) = (Id::random(), Contexts(sandbox));
     let (context, kernel) =
         contexts.running(cell.context_id.as_deref(), &language(cell.language.as_deref())?).await?;
     let Exec { env, cwd, .. } = contexts.setting(&context);
     let reading =
         Reading { process: kernel.id.clone(), offset: kernel.output_end, follow: true, is_passive: false };
-    let outputs = sandbox.read(reading, None).await?.1;
+    let (outputs, in_use) = (sandbox.read(reading, None).await?.1, sandbox.attend());
     let base64 = BASE64_STANDARD.encode(format!("{}\n", json!({ "cancel": run })));
     let cancel = ProcessAction::Input { token: format!("{run}.cancel"), base64, close: false };
     let mut parting =

@@ -45,6 +45,7 @@ pub struct Introduction<'a> {
     pub network: bool,
     pub sandbox: Option<&'a Id>,
     pub ends_tethers: bool,
+    pub slept: Duration,
 }
 
 /// The way to one guest agent.
@@ -106,10 +107,17 @@ impl Endpoint {
     pub async fn greet(&self, introduction: Introduction<'_>) -> Result<Greeting, Error> {
         let (mut requests, mut replies) = self.connect().await?;
         let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let Introduction { nonce, network, sandbox, ends_tethers } = introduction;
+        let Introduction { nonce, network, sandbox, ends_tethers, slept } = introduction;
         let sandbox = sandbox.map(Id::to_string);
-        let hello =
-            Hello { entropy: random(), unix_time, nonce: nonce.into(), network, sandbox, ends_tethers };
+        let hello = Hello {
+            entropy: random(),
+            unix_time,
+            nonce: nonce.into(),
+            network,
+            sandbox,
+            ends_tethers,
+            slept,
+        };
         send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {
             Frame::Message(Reply::Welcome { version, .. }) if version > VERSION => Err(Error::Newer(version)),

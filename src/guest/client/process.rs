@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use tokio::time::{Instant, timeout_at};
-use torpor_protocol::{Exit, Frame, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply};
+use torpor_protocol::{
+    Exit, Findings, Frame, Operation, ProcessAction, ProcessInfo, ProcessRequest, Reply, Survey,
+};
 
 use super::{Endpoint, Replies, Requests, send};
 use crate::guest::{Error, Output};
@@ -26,6 +28,13 @@ impl Endpoint {
             Frame::Message(reply) => Ok(reply),
             _ => Err(Error::Confused),
         }
+    }
+
+    pub async fn survey(&self, survey: Survey) -> Result<Findings, Error> {
+        let Reply::Findings(findings) = self.ask(Operation::Survey(survey), Duration::ZERO).await? else {
+            return Err(Error::Confused);
+        };
+        Ok(findings)
     }
 
     /// Reads a process's output from `offset`. `limit` is its timeout, for a guest that does not enforce that.

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Ordering,
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     time::Instant,
 };
 
@@ -54,9 +54,14 @@ pub struct Row {
     pub vcpu_percent: Option<f64>,
     pub faults_per_s: Option<f64>,
     pub io_bytes_per_s: Option<f64>,
+    /// Why the daemon keeps its sandbox awake.
+    pub why: Option<String>,
     #[serde(skip)]
     pub history: History,
 }
+
+/// Why each of the daemon's sandboxes is awake or asleep, with its VMM's pid if it has one.
+pub type Reasons = Vec<(Option<i32>, String)>;
 
 /// Newest first.
 #[derive(Default)]
@@ -70,6 +75,8 @@ pub struct Dashboard {
     pub rows: Vec<Row>,
     /// Of all VMMs together.
     pub history: History,
+    /// How many sandboxes are paused for each reason.
+    pub asleep: BTreeMap<String, usize>,
     pub memory: Option<Meminfo>,
     /// The share of the last ten seconds in which some task waited for memory.
     pub stalled_percent: Option<f32>,
@@ -95,6 +102,7 @@ impl Dashboard {
         Self {
             rows: Vec::new(),
             history: History::default(),
+            asleep: BTreeMap::new(),
             memory: None,
             stalled_percent: None,
             sort,
@@ -108,7 +116,15 @@ impl Dashboard {
         self.rows.get(self.table.selected()?)
     }
 
-    pub fn absorb(&mut self, now: Instant, vmms: Vec<Reading>) {
+    pub fn absorb(&mut self, now: Instant, vmms: Vec<Reading>, reasons: Reasons) {
+        let mut awake = HashMap::new();
+        self.asleep.clear();
+        for (pid, why) in reasons {
+            match pid {
+                Some(pid) => _ = awake.insert(pid, why),
+                None => *self.asleep.entry(why).or_default() += 1,
+            }
+        }
         let (selected, seconds) =
             (self.selected_pid(), self.sampled.replace(now).map(|then| (now - then).as_secs_f64()));
         let mut earlier: HashMap<_, _> = self.rows.drain(..).map(|row| (row.vmm.pid, row)).collect();
@@ -124,6 +140,7 @@ impl Dashboard {
                 vcpu_percent: rate(|vmm| Some(vmm.vcpu_seconds * 100.0)),
                 faults_per_s: rate(|vmm| Some((vmm.minor_faults + vmm.major_faults) as f64)),
                 io_bytes_per_s: rate(|vmm| Some((vmm.read_bytes? + vmm.write_bytes?) as f64)),
+                why: awake.remove(&vmm.pid),
                 history: before.map(|before| before.history).unwrap_or_default(),
                 vmm,
             };

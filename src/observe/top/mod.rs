@@ -5,9 +5,11 @@ mod screen;
 
 use std::{
     io::{self, IsTerminal},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use futures_util::future::BoxFuture;
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
@@ -19,16 +21,18 @@ use tokio::{
 use torpor_system::{output, process::interruption};
 
 use self::dashboard::Dashboard;
-pub use self::dashboard::Sort;
+pub use self::dashboard::{Reasons, Sort};
 use super::{Ask, Reading, readings};
 
 pub struct Top {
     pub interval: Duration,
     pub sort: Sort,
+    /// Asks the daemon, and gives nothing if there is none.
+    pub reasons: Arc<dyn Fn() -> BoxFuture<'static, Reasons> + Send + Sync>,
 }
 
 enum Input {
-    Sample(Instant, Vec<Reading>),
+    Sample(Instant, Vec<Reading>, Reasons),
     Terminal(Event),
 }
 
@@ -36,10 +40,10 @@ impl Top {
     /// Where there is no terminal, this prints the first interval's figures and ends.
     pub async fn run(self, json: bool) -> anyhow::Result<()> {
         let mut board = Dashboard::new(self.sort);
-        board.absorb(Instant::now(), readings(Ask::InTurn).await?);
+        board.absorb(Instant::now(), readings(Ask::InTurn).await?, (self.reasons)().await);
         if json || !io::stdout().is_terminal() {
             tokio::time::sleep(self.interval).await;
-            board.absorb(Instant::now(), readings(Ask::InTurn).await?);
+            board.absorb(Instant::now(), readings(Ask::InTurn).await?, (self.reasons)().await);
             return if json { output::json(&board.rows) } else { Ok(screen::print(&board)?) };
         }
         let interrupted = interruption()?;
@@ -58,18 +62,19 @@ impl Top {
         let (samples, mut ticks) = (keys.clone(), interval(self.interval));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.reset();
+        let reasons = self.reasons.clone();
         tokio::spawn(async move {
             while !samples.is_closed() {
                 ticks.tick().await;
-                let (now, vmms) = (Instant::now(), readings(Ask::InTurn).await);
-                let _ = samples.send(vmms.map(|vmms| Input::Sample(now, vmms))).await;
+                let (now, vmms, reasons) = (Instant::now(), readings(Ask::InTurn).await, reasons().await);
+                let _ = samples.send(vmms.map(|vmms| Input::Sample(now, vmms, reasons))).await;
             }
         });
         std::thread::spawn(move || while keys.blocking_send(event::read().map(Input::Terminal)).is_ok() {});
         loop {
             terminal.draw(|frame| screen::draw(frame, &mut board))?;
             match inputs.recv().await.transpose()? {
-                Some(Input::Sample(now, vmms)) => board.absorb(now, vmms),
+                Some(Input::Sample(now, vmms, reasons)) => board.absorb(now, vmms, reasons),
                 Some(Input::Terminal(Event::Key(key))) => match key.code {
                     KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
                     KeyCode::Char('q') => return Ok(()),

@@ -48,7 +48,7 @@ const fn figure(
     Column { is_figure: true, ..name(title, width, rank, sort, text) }
 }
 
-const COLUMNS: [Column; 15] = [
+const COLUMNS: [Column; 16] = [
     figure("PID", 7, 1, Some(Sort::Pid), |row| row.vmm.pid.to_string()),
     name("SANDBOX", 16, 4, Some(Sort::Id), |row| or_none(row.vmm.sandbox_id.as_ref())),
     name("KIND", 16, 6, None, |row| row.vmm.kind_name().into()),
@@ -63,6 +63,7 @@ const COLUMNS: [Column; 15] = [
     figure("FAULT/S", 8, 12, Some(Sort::Faults), |row| decimal(row.faults_per_s, 0)),
     figure("IO/S", 10, 11, Some(Sort::Io), |row| or_none(row.io_bytes_per_s.map(bytes))),
     figure("TIME", 8, 13, Some(Sort::Time), |row| format!("{:.1}s", row.vmm.cpu_seconds)),
+    name("WHY", 24, 6, None, |row| or_none(row.why.as_ref())),
     name("CPU HISTORY", TREND_WIDTH, 8, None, trend),
 ];
 
@@ -101,6 +102,8 @@ fn summarise(board: &Dashboard) -> Vec<Line<'static>> {
         board.memory.as_ref().and_then(|memory| Some((Size(memory.mem_available?), Size(memory.mem_total))));
     let memory = or_none(memory.map(|(available, total)| format!("{available} of {total} available")));
     let stalled = board.stalled_percent.map(|percent| format!(", stalled {percent:.1}%")).unwrap_or_default();
+    let asleep = Vec::from_iter(board.asleep.iter().map(|(why, count)| format!("{count} {why}"))).join(", ");
+    let states = if asleep.is_empty() { states } else { format!("{states}. Paused to disk: {asleep}") };
     vec![
         Line::from(vec![format!("{all} VMM{}", if all == 1 { "" } else { "s" }).bold(), states.into()]),
         Line::from(vec!["Memory".bold(), format!(": {memory}{stalled}").into()]),

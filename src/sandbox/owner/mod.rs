@@ -3,6 +3,8 @@
 mod duties;
 mod operations;
 mod replace;
+mod sleep;
+mod survey;
 
 use std::sync::{Arc, atomic::Ordering};
 
@@ -20,6 +22,7 @@ use torpor_system::{
     jobs::{self, Ending},
 };
 
+use self::{sleep::Alarm, survey::Surveyed};
 use super::{
     Event, Registry, SandboxInfo,
     handle::{BUG, Command, Handle, Killer, QUEUE, Reply, Woken},
@@ -27,8 +30,8 @@ use super::{
     record::SandboxRecord,
 };
 use crate::{
-    backend::{AnyMachine, State, Tidied},
-    scheduler::{Amounts, Grant, InUse},
+    backend::{AnyMachine, Cause, State, Tidied},
+    scheduler::{Amounts, Grant, InUse, Resource, Tenure},
 };
 
 pub struct Owner {
@@ -39,7 +42,14 @@ pub struct Owner {
     commands: mpsc::Receiver<Box<(Command, Arc<InUse>)>>,
     /// What the machine has of the host's.
     holding: Option<Grant>,
+    /// A duty has failed, and is not to be tried again before this.
     not_before: Instant,
+    /// Set while it has a VMM.
+    running_since: Option<Instant>,
+    surveyed: Option<Surveyed>,
+    alarm: Alarm,
+    /// When it last woke by itself.
+    roused_at: Option<Instant>,
     /// When it is to be packed, if it is still paused by then.
     pack_at: Option<Instant>,
     /// Whoever asked for a create that has not succeeded. It is told once nothing is left.
@@ -69,6 +79,8 @@ impl Owner {
                 record: record.into(),
                 status: machine.status(),
                 guest: None,
+                survey: None,
+                is_roused: false,
             }),
             commands: sender,
             kills: killer,
@@ -84,6 +96,10 @@ impl Owner {
             registry: registry.clone(),
             handle: handle.clone(),
             entry,
+            alarm: Alarm::after_restart(machine.status().sleep.as_ref()),
+            running_since: None,
+            surveyed: None,
+            roused_at: None,
             machine,
             commands,
             holding: None,
@@ -158,6 +174,10 @@ impl Owner {
                     }
                 },
                 Some(command) = self.commands.recv() => Box::pin(self.obey(command.0)).await.err().map(Leave::NotCreated),
+                Some(ring) = self.alarm.rings() => {
+                    Box::pin(self.answer_alarm(ring)).await;
+                    None
+                }
                 () = self.handle.activity.changed.notified() => continue,
                 Some(duty) = duty => Box::pin(self.attend(duty)).await,
                 Some(()) = packing => {
@@ -181,7 +201,7 @@ impl Owner {
         let runs = matches!(self.handle.state(), State::Running | State::Unconfirmed);
         if runs && self.handle.record().backend.saves() && self.registry.pauses_at_stop.load(Ordering::SeqCst)
         {
-            let paused = self.pause(Some("for a shutdown")).await;
+            let paused = self.fall_asleep(Cause::Shutdown).await;
             if paused.is_err() {
                 lock(&self.registry.not_paused).push(self.entry.id.clone());
             }
@@ -208,7 +228,7 @@ impl Owner {
         let _ = fault::step("kill.condemned");
         self.handle.published.send_modify(|published| published.guest = None);
         let released = self.machine.destroy().await;
-        self.holding = None;
+        (self.holding, self.alarm) = (None, Alarm::default());
         let _ = fault::step("kill.stopped");
         if released.is_err() {
             let _ = self.report("kill", None, start, released);
@@ -236,25 +256,50 @@ impl Owner {
     /// Tells clients and the scheduler where the machine stands.
     fn publish(&mut self) {
         let (status, activity) = (self.machine.status(), &self.handle.activity);
-        let holds = status.holds;
+        if status.sleep.is_none() {
+            self.alarm = Alarm::default();
+        }
+        let holds = status.holds + Amounts::of(Resource::Descriptors, self.alarm.descriptors());
+        let (gauge, is_running) = (status.gauge.clone(), status.state == State::Running);
+        self.running_since =
+            (is_running || gauge.is_some()).then(|| self.running_since.unwrap_or_else(Instant::now));
+        self.surveyed.take_if(|_| !is_running);
+        // A guest that is waiting for its turn has been kept from its work, so no timer counts that time.
+        if !is_running {
+            activity.set_working(status.sleep.as_ref().is_some_and(|sleep| sleep.has_work));
+        }
         self.pack_at = match &self.machine {
             AnyMachine::MicroVm(vm) if status.state == State::Paused => {
                 vm.packs_after().map(|after| self.pack_at.unwrap_or(Instant::now() + after))
             }
             _ => None,
         };
-        activity.may_leave_from((status.state == State::Running).then_some(self.not_before));
-        let guest = (status.state == State::Running).then(|| self.machine.guest().ok()).flatten();
+        // Only a pause gives back the memory that a guest has freed, and a pinned one goes on straight after it.
+        let freed = gauge
+            .as_ref()
+            .zip(self.surveyed.as_ref())
+            .map(|(gauge, last)| gauge.has_freed_much(last.findings.memory_used));
+        let is_pinned = self.handle.record().timers.is_pinned && freed != Some(true);
+        activity.set_tenure(self.running_since.map(|since| Tenure {
+            since,
+            not_before: self.not_before,
+            is_pinned,
+        }));
+        let guest = is_running.then(|| self.machine.guest().ok()).flatten();
         self.handle.published.send_modify(|published| {
             if let Some(profile) = status.profile.as_deref().filter(|new| **new != published.record.profile) {
                 Arc::make_mut(&mut published.record).profile = profile.clone();
             }
-            (published.status, published.guest) = (status, guest);
+            (published.status, published.guest, published.is_roused) =
+                (status, guest, self.alarm.is_raised());
+            published.survey = self.surveyed.as_ref().map(|last| (last.uses, last.findings.clone()));
         });
-        match &self.holding {
-            _ if holds == Amounts::default() => self.holding = None,
-            Some(grant) => grant.resize(holds),
-            None => self.holding = Some(self.registry.scheduler.impose(holds, activity.clone())),
+        if gauge.is_none() && holds == Amounts::default() {
+            self.holding = None;
+        } else {
+            self.holding
+                .get_or_insert_with(|| self.registry.scheduler.impose(activity.clone()))
+                .set(gauge, holds);
         }
     }
 

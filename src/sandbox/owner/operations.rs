@@ -6,7 +6,7 @@ use torpor_system::{blocking, durable, error::Code, fault};
 
 use super::{Owner, duties::MAKE_ROOM};
 use crate::{
-    backend::{Request, State, Verdict},
+    backend::{Request, Sleep, State, Verdict},
     sandbox::{
         SandboxInfo,
         handle::{Amendment, Command, Original, Reply, Woken},
@@ -36,13 +36,17 @@ impl Owner {
             Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
             Command::Rollback(snapshot, room, reply) => drop(reply.send(self.rollback(snapshot, room).await)),
             Command::Reboot(force, room, reply) => drop(reply.send(self.reboot(force, room).await)),
-            Command::Amend(change, reply) => drop(reply.send(self.amend(change).await.map(|()| self.info()))),
+            Command::Amend(change, reply) => {
+                let amended = self.amend(change).await;
+                self.publish();
+                drop(reply.send(amended.map(|()| self.info())));
+            }
         }
         Ok(())
     }
 
     pub(super) fn info(&self) -> SandboxInfo {
-        self.handle.published.borrow().info(&self.entry.id)
+        self.handle.published.borrow().info(&self.entry.id, &self.handle.activity)
     }
 
     /// Says whether there is anything to do.
@@ -70,17 +74,19 @@ impl Owner {
     }
 
     /// Takes `room` for a start, or says how much the machine needs.
-    pub(super) fn settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
-        let needs = self.handle.published.borrow().status.needs;
-        if room.is_none() && needs != Default::default() {
-            return Some(Woken::NeedsRoom(needs));
-        }
-        self.holding = room;
+    pub(super) async fn settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
+        let Some(room) = room else { return self.machine.demand().await.map(Woken::NeedsRoom) };
+        self.take_room(room);
         None
     }
 
+    pub(super) fn take_room(&mut self, room: Grant) {
+        self.machine.microvm("admission").into_iter().for_each(|vm| room.start(vm.gauge()));
+        self.holding = Some(room);
+    }
+
     async fn create(&mut self, room: Option<Grant>, reply: Reply<Woken<SandboxInfo>>) -> anyhow::Result<()> {
-        if let Some(needs_room) = self.settle_in(room) {
+        if let Some(needs_room) = self.settle_in(room).await {
             let _ = reply.send(Ok(needs_room));
             return Ok(());
         }
@@ -121,12 +127,21 @@ impl Owner {
         self.report("adopt", None, start, confirmed)
     }
 
-    pub(super) async fn pause(&mut self, why: Option<&str>) -> anyhow::Result<()> {
+    /// With no `sleep`, a user has asked for it.
+    pub(super) async fn pause(&mut self, sleep: Option<Sleep>) -> anyhow::Result<()> {
         if !self.permits(Request::Pause).await? {
-            return Ok(());
+            let stays =
+                if sleep.is_none() { self.machine.microvm("pause")?.stay_paused().await } else { Ok(()) };
+            self.publish();
+            return stays;
         }
-        let start = self.announce(State::Pausing);
-        let paused = self.machine.microvm("pause")?.pause().await;
+        self.save(sleep).await
+    }
+
+    /// Pauses a sandbox that has a VMM, whether or not its guest has answered.
+    pub(super) async fn save(&mut self, sleep: Option<Sleep>) -> anyhow::Result<()> {
+        let (start, why) = (self.announce(State::Pausing), sleep.as_ref().map(|sleep| sleep.cause.detail()));
+        let paused = self.machine.microvm("pause")?.pause(sleep).await;
         self.report("pause", why, start, paused)
     }
 
@@ -145,26 +160,28 @@ impl Owner {
             self.attend(MAKE_ROOM).await;
         }
         if self.permits(Request::Resume).await? {
-            match self.settle_in(room) {
+            match self.settle_in(room).await {
                 Some(needs_room) => return Ok(needs_room),
-                None => self.resume().await?,
+                None => self.resume(None).await?,
             }
         }
         then(self).map(Woken::Running)
     }
 
-    pub(super) async fn resume(&mut self) -> anyhow::Result<()> {
+    /// `why` is set if no client asked for it.
+    pub(super) async fn resume(&mut self, why: Option<&str>) -> anyhow::Result<()> {
         let start = self.announce(State::Resuming);
         let resumed = self.machine.microvm("resume")?.resume().await;
-        self.report("resume", None, start, resumed)?;
+        self.report("resume", why, start, resumed)?;
         self.note_use().await;
         Ok(())
     }
 
     async fn snapshot(&mut self, draft: Draft) -> anyhow::Result<Original> {
         self.permits(Request::Snapshot).await?;
-        let original =
-            Original { record: self.handle.record(), is_paused: self.handle.state() == State::Paused };
+        // One that is only waiting for its turn is as good as running.
+        let is_paused = self.handle.state() == State::Paused && !self.handle.activity.is_working();
+        let original = Original { record: self.handle.record(), is_paused };
         // This request is one of its users.
         let (start, has_clients) = (Instant::now(), self.handle.activity.users() > 1);
         let saved = self.machine.microvm("snapshot")?.snapshot(draft.0.vm_dir(), has_clients).await;

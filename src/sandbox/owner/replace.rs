@@ -21,7 +21,7 @@ impl Owner {
     ) -> anyhow::Result<Woken<SandboxInfo>> {
         self.permits(Request::Rollback).await?;
         let will_run = self.handle.state() != State::Paused;
-        if will_run && let Some(needs_room) = self.keep_or_settle_in(room) {
+        if will_run && let Some(needs_room) = self.keep_or_settle_in(room).await {
             return Ok(needs_room);
         }
         let (start, name, own) = (
@@ -43,7 +43,7 @@ impl Owner {
         room: Option<Grant>,
     ) -> anyhow::Result<Woken<SandboxInfo>> {
         self.permits(Request::Rollback).await?;
-        if let Some(needs_room) = self.keep_or_settle_in(room) {
+        if let Some(needs_room) = self.keep_or_settle_in(room).await {
             return Ok(needs_room);
         }
         let start = self.announce(State::Resuming);
@@ -72,8 +72,8 @@ impl Owner {
     }
 
     /// A sandbox that has a VMM keeps its room, and does not queue again.
-    fn keep_or_settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
-        if self.machine.status().vmm_pid.is_some() { None } else { self.settle_in(room) }
+    async fn keep_or_settle_in<T>(&mut self, room: Option<Grant>) -> Option<Woken<T>> {
+        if self.machine.status().vmm_pid.is_some() { None } else { self.settle_in(room).await }
     }
 
     /// Finishes an operation that has left the machine paused with other files. No request comes in between.
@@ -85,9 +85,10 @@ impl Owner {
         outcome: anyhow::Result<()>,
         will_run: bool,
     ) -> anyhow::Result<Woken<SandboxInfo>> {
+        self.surveyed = None;
         if outcome.is_ok() && will_run {
             self.emit(event, detail, start, outcome)?;
-            self.resume().await?;
+            self.resume(None).await?;
         } else {
             self.report(event, detail, start, outcome)?;
         }

@@ -75,10 +75,10 @@ fn a_reader_that_stalls_holds_up_nobody_and_the_last_64_mib_are_kept() {
 }
 
 #[test]
-fn neither_a_process_nor_its_follower_keeps_a_sandbox_awake() {
+fn neither_a_waiting_process_nor_its_follower_keeps_a_sandbox_awake() {
     let host = Host::plain();
     let sandbox = host.create();
-    let process = sandbox.start(json!({ "command": "while echo tick; do sleep 0.01; done" }));
+    let process = sandbox.start(json!({ "command": "echo waiting; cat", "stdin": true }));
     let log = host.path("followed");
     let mut follower = host.command(&["process", "logs", "-f", &sandbox.id, &process.id]);
     let follower = follower

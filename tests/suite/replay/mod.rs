@@ -118,10 +118,36 @@ fn a_lifecycle_replay_of_the_samples_reports_every_step(tier: Tier) {
     let (awake, capacity) = (total("slice_total_sec"), &summary["capacity"]);
     let share = number(&capacity["awake_share"]);
     assert!((share - awake / (awake + total("natural_delay_sec"))).abs() < 0.01, "{capacity}");
-    let fit = number(&host.get("/v1/health")["memory"]["budget_bytes"]) / number(&capacity["guest_bytes"]);
-    assert_eq!(capacity["never_pausing"]["by_memory"], fit.floor());
+    let charged = number(&capacity["charged_bytes"]);
+    assert!(
+        f64::from(64 << 20) - 1.0 <= charged && charged <= number(&capacity["guest_bytes"]),
+        "{capacity}"
+    );
+    let fit = number(&capacity["never_pausing"]["by_memory"]);
+    assert!((fit + 0.5 - number(&capacity["memory_budget_bytes"]) / charged).abs() <= 0.501, "{capacity}");
     assert!((number(&capacity["pausing"]["by_memory"]) - fit / share).abs() <= 1.0, "{capacity}");
     assert!(!page.contains("src=") && !page.contains("href="), "the page loads something");
+}
+
+#[test]
+fn a_fleet_that_fills_the_budget_measures_how_many_it_holds() {
+    let host = Host::configured("admission.memory_budget = '128M'");
+    record(&host, "busy", &["sleep 0.2"; 4]);
+    let held = |fleet| {
+        let summary = stdout(host.cli(&[
+            "--json",
+            "replay",
+            "in",
+            "--allow-stand-in",
+            "--fleet",
+            fleet,
+            "--out",
+            fleet,
+        ]));
+        serde_json::from_str::<Value>(&summary).unwrap()["capacity"]["agents_held"].as_f64()
+    };
+    // These agents never think, so the budget holds no more of them than can run at once.
+    assert_eq!((held("2"), held("8").map(f64::round)), (None, Some(2.0)));
 }
 
 #[test]

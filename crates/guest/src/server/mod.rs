@@ -2,6 +2,7 @@
 
 mod accounts;
 mod children;
+mod clock;
 mod family;
 mod files;
 mod flush;
@@ -11,7 +12,9 @@ mod log;
 mod process;
 mod relay;
 mod shell;
+mod sockets;
 mod spool;
+mod survey;
 mod watch;
 mod write;
 
@@ -71,6 +74,7 @@ pub struct Server {
     watchers: watch::Watchers,
     gauge: load::Gauge,
     flushes: flush::Flushes,
+    surveyor: survey::Surveyor,
     /// The id of the sandbox, as of the last handshake that gave one.
     sandbox: Mutex<Option<String>>,
     runtime: tokio::runtime::Handle,
@@ -91,6 +95,7 @@ impl Server {
             watchers: watch::Watchers::default(),
             gauge: load::Gauge::default(),
             flushes: flush::Flushes::default(),
+            surveyor: survey::Surveyor::default(),
             sandbox: Mutex::default(),
             runtime: tokio::runtime::Handle::current(),
         }))
@@ -165,6 +170,11 @@ impl Server {
                 if hello.ends_tethers {
                     self.processes.end_tethered();
                 }
+                clock::add_sleep(hello.slept, &hello.nonce);
+                if hello.network && self.platform.owns_machine() && self.surveyor.ask_for_probes() {
+                    let server = self.clone();
+                    self.runtime.spawn(async move { server.surveyor.probe().await });
+                }
                 hello.sandbox.iter().for_each(|id| *lock(&self.sandbox) = Some(id.clone()));
                 Ok(Reply::Welcome {
                     version: VERSION,
@@ -184,6 +194,9 @@ impl Server {
             }
             Operation::Process(request) => self.processes.answer(self, request, incoming, outgoing).await,
             Operation::Watch(id, action) => self.watchers.answer(self, id, action).await,
+            Operation::Survey(survey) => {
+                self.surveyor.answer(survey, self.platform.owns_machine()).await.map(Reply::Findings)
+            }
             Operation::Load => self.gauge.read().map(Reply::Load),
             Operation::Forward { port } => forward::run(port, incoming, outgoing).await.map(|()| Reply::Done),
         }

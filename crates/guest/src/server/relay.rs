@@ -21,6 +21,7 @@ use tokio::{
 use torpor_protocol::{DATA_BYTES, Exit, Frame, Reply};
 
 use super::{
+    clock::Deadline,
     family::{Family, unread},
     log::Log,
 };
@@ -53,7 +54,7 @@ impl Relay<'_> {
             || _ = disk_was_full.fetch_or(self.owns_machine && is_disk_full(), Ordering::Relaxed);
         let timer = async {
             if let Some(timeout) = self.timeout {
-                tokio::time::sleep(timeout).await;
+                Deadline::after(timeout).passed().await;
                 if !has_exited.load(Ordering::Relaxed) {
                     self.family.kill();
                     timed_out.store(true, Ordering::Relaxed);
@@ -64,6 +65,8 @@ impl Relay<'_> {
         let relayed = async {
             let code = self.until_exit(&mut outputs, exited, log, &look_at_disk).await?;
             has_exited.store(true, Ordering::Relaxed);
+            // Nothing else would show that the guest still has to report the command's end.
+            let _awake = Deadline::after(Duration::ZERO);
             self.drain(outputs, log).await.map(|()| code)
         };
         let code = tokio::select! {

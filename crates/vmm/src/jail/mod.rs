@@ -215,6 +215,11 @@ impl Cell {
         self.namespace.is_some()
     }
 
+    /// Gives nothing if it has no network.
+    pub fn tripwire(&self) -> anyhow::Result<Option<net::Tripwire>> {
+        self.namespace.as_ref().map(Namespace::tripwire).transpose()
+    }
+
     /// Names the OOM killer, if that is what ended the VMM.
     pub fn out_of_memory(&self) -> Option<String> {
         self.cgroup.as_ref()?.out_of_memory()

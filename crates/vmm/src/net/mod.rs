@@ -16,11 +16,13 @@ mod namespace;
 mod rules;
 mod settings;
 mod tools;
+mod tripwire;
 
 use clap::ValueEnum;
 pub use namespace::Namespace;
 use serde::{Deserialize, Serialize};
 pub use settings::Settings;
+pub use tripwire::Tripwire;
 use utoipa::ToSchema;
 
 // Snapshots hold all of these, so they never change.

@@ -13,8 +13,9 @@ use torpor_protocol::{GATEWAY, NETMASK};
 use torpor_system::fault;
 
 use super::{
-    DOWNLINK, GATEWAY_MAC, Network, Settings, TAP, UPLINK, firewall, links, rules,
+    DOWNLINK, GATEWAY_MAC, Network, Settings, TAP, Tripwire, UPLINK, firewall, links, rules,
     tools::{in_new_namespace, inside, nft, this_namespace},
+    tripwire,
 };
 
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
@@ -29,6 +30,11 @@ impl Namespace {
             fs::write(FORWARDING, "1")?;
             links::raise("lo", None)?;
             links::add_tap(TAP, group, GATEWAY_MAC)?;
+            // While a guest is paused, the kernel holds its packets and asks for its address 20 times a second, for two
+            // minutes. So the packet that wakes a guest reaches it at once, and its peer gets no error meanwhile.
+            for (setting, value) in [("retrans_time_ms", "50"), ("mcast_solicit", "2400")] {
+                fs::write(format!("/proc/sys/net/ipv4/neigh/{TAP}/{setting}"), value)?;
+            }
             links::raise(TAP, Some((GATEWAY, ipnet::ipv4_mask_to_prefix(NETMASK)?)))
         })?);
         fault::step("network.made")?;
@@ -43,6 +49,10 @@ impl Namespace {
     /// The one that a VMM of an earlier daemon's is in.
     pub fn of(pid: i32) -> std::io::Result<Self> {
         fs::File::open(format!("/proc/{pid}/ns/net")).map(Self)
+    }
+
+    pub fn tripwire(&self) -> anyhow::Result<Tripwire> {
+        Ok(Tripwire::new(inside(&self.0, || Ok(tripwire::open()?))?)?)
     }
 
     /// Puts today's rules in force, in the namespace and on the host.

@@ -44,7 +44,10 @@ pub fn in_new_namespace(work: impl FnOnce() -> anyhow::Result<()> + Send) -> any
     })?
 }
 
-pub fn inside(namespace: &fs::File, work: impl FnOnce() -> anyhow::Result<()> + Send) -> anyhow::Result<()> {
+pub fn inside<T: Send>(
+    namespace: &fs::File,
+    work: impl FnOnce() -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
     on_own_thread(|| {
         setns(namespace, CloneFlags::CLONE_NEWNET)?;
         work()

@@ -44,6 +44,7 @@ class Handle:
     resume = _remote(Calls.resume, repeats=True)
     reboot = _remote(Calls.reboot)
     set_idle = _remote(Calls.set_idle, repeats=True)
+    pin = _remote(Calls.pin, repeats=True)
     set_kill = _remote(Calls.set_kill, repeats=True)
     snapshot = _remote(Calls.snapshot)
     rollback = _remote(Calls.rollback, repeats=True)

@@ -14,10 +14,7 @@ use std::{
 
 use futures_util::{FutureExt, future::Shared};
 use nix::sys::signal::SIGHUP;
-use tokio::{
-    sync::oneshot,
-    time::{Instant, timeout},
-};
+use tokio::{sync::oneshot, time::timeout};
 use torpor_common::lock;
 use torpor_protocol::{Exec, InSession, Refusal, SessionInfo};
 
@@ -30,6 +27,7 @@ use super::PATIENCE;
 use crate::server::{
     Server,
     accounts::{Account, Accounts},
+    clock::Deadline,
     family::Family,
     invalid, refuse,
     shell::{self, Shell, Streams},
@@ -90,7 +88,7 @@ impl Sessions {
             }
             None => all.entry(asked.name).or_insert(Session::open(server, &exec)?.into()).clone(),
         };
-        let deadline = exec.timeout.map(|timeout| Instant::now() + timeout);
+        let deadline = exec.timeout.map(Deadline::after);
         Ok(Turn { session, script: script + &exec.command, has_input: exec.stdin, deadline, opened })
     }
 }

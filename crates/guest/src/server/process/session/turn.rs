@@ -2,10 +2,11 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use nix::sys::signal::{SIGINT, SIGKILL, SIGURG, Signal, kill};
 use tokio::{
     sync::{mpsc, oneshot},
-    time::{Instant, sleep_until, timeout},
+    time::timeout,
 };
 use torpor_common::lock;
 use torpor_protocol::Exit;
@@ -13,6 +14,7 @@ use torpor_protocol::Exit;
 use super::{Session, dialogue::Dialogue, streams::Ends};
 use crate::server::{
     Server,
+    clock::Deadline,
     family::Family,
     process::{Controls, feed},
     relay::{KILLED, Relay},
@@ -26,7 +28,7 @@ pub struct Turn {
     pub(super) session: Arc<Session>,
     pub(super) script: String,
     pub(super) has_input: bool,
-    pub(super) deadline: Option<Instant>,
+    pub(super) deadline: Option<Deadline>,
     pub(super) opened: bool,
 }
 
@@ -97,6 +99,7 @@ impl Turn {
 
     /// Ends the command, and waits until the shell is back at its prompt. One that does not come is killed.
     async fn interrupt(&self, dialogue: &mut Dialogue, command: &Family) {
+        let _awake = Deadline::after(Duration::ZERO);
         for round in 0..INTERRUPTS.1 {
             let _ = kill(self.session.family.leader, SIGURG);
             command.kill();
@@ -116,9 +119,7 @@ impl Turn {
     ) -> Exit {
         loop {
             tokio::select! {
-                () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() => {
-                    return Exit::TIMED_OUT;
-                }
+                Some(()) = OptionFuture::from(self.deadline.as_ref().map(Deadline::passed)) => return Exit::TIMED_OUT,
                 signal = signals.recv() => match (signal.unwrap_or(SIGKILL), command) {
                     (signal @ (SIGKILL | SIGINT), _) | (signal, None) => return Exit::with(128 + signal as i32),
                     (signal, Some(command)) => command.signal(signal),
