@@ -25,8 +25,8 @@ pub enum Cause {
     Idle,
     Eviction,
     Shutdown,
-    /// Its disk was to be shared.
-    Snapshot,
+    /// It could not be saved in any other way.
+    Saving,
 }
 
 impl Cause {
@@ -36,7 +36,7 @@ impl Cause {
             Self::Idle => "idle",
             Self::Eviction => "to make room",
             Self::Shutdown => "for a shutdown",
-            Self::Snapshot => "for a snapshot",
+            Self::Saving => "to be saved",
         }
     }
 }

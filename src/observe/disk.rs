@@ -20,7 +20,8 @@ use nix::{
     sys::stat::{FileStat, Mode, fstat, fstatat, lstat},
 };
 use serde::Serialize;
-use torpor_snapshot::extents;
+
+use super::extents;
 
 const OPEN: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_NOCTTY).union(OFlag::O_CLOEXEC);
 

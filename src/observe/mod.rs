@@ -4,6 +4,7 @@ mod census;
 pub mod cube;
 mod discovery;
 mod disk;
+mod extents;
 mod foreign;
 mod gauges;
 mod line;

@@ -133,7 +133,7 @@ impl Published {
             (State::Paused, Some(sleep)) if sleep.has_work || self.is_roused => Why::WaitingForRoom,
             (State::Paused, Some(sleep)) => match sleep.cause {
                 Cause::Idle => Why::Idle,
-                Cause::Eviction | Cause::Snapshot => Why::Evicted,
+                Cause::Eviction | Cause::Saving => Why::Evicted,
                 Cause::Shutdown => Why::Shutdown,
             },
             _ => return None,

@@ -192,6 +192,30 @@ fn files_follow_the_model(tier: Tier) {
 }
 
 /// Direct writes are acknowledged with no flush, so Cloud Hypervisor has their places only in its own memory.
+#[test]
+fn a_merge_under_a_running_guest_leaves_it_the_layers_that_it_reads() {
+    let host = Host::plain();
+    let sandbox = host.create();
+    host.steps();
+    let order = host.inject("hold", "compact.written");
+    let write_and_pause = |step: &usize| {
+        sandbox.run(&format!("echo {step} >{step}"));
+        sandbox.pause();
+        until("it is settled, or merging", || {
+            host.arrivals("compact.written") > 0 || sandbox.get("/snapshot-sizes")["is_compacting"] == false
+        });
+        host.arrivals("compact.written") > 0
+    };
+    assert!((0..8).find(write_and_pause).is_some());
+    let layers = sandbox.stored().disks();
+    sandbox.resume();
+    std::fs::remove_file(order).unwrap();
+    sandbox.settle();
+    assert!(sandbox.stored().disks().len() < layers.len() && layers.iter().all(|layer| layer.exists()));
+    sandbox.pause_and_settle();
+    assert!(!layers.iter().all(|layer| layer.exists()));
+}
+
 fn a_guest_that_will_not_flush_loses_no_write(tier: Tier) {
     let host = Host::on(tier, "");
     let sandbox = host.create();
@@ -211,4 +235,23 @@ fn a_guest_that_will_not_flush_loses_no_write(tier: Tier) {
         copy.run(compare);
         sandbox.run(compare);
     }
+    // Cloud Hypervisor has to close such a guest's VM before the pause is complete.
+    for verb in ["fail", "crash"].into_iter().filter(|_| !host.tier.is_qemu) {
+        sandbox.run(&format!("rm -f /file; {write}"));
+        let orders = [host.inject("fail", "flush.asked"), host.inject(verb, "capture.closed")];
+        if crate::fixture::request(&host.socket, "POST", &sandbox.route("/pause"), "").is_err() {
+            host.crash_and_restart();
+        }
+        assert!(orders.iter().all(|order| !order.exists()));
+        sandbox.becomes("running");
+        sandbox.run(compare);
+    }
+
+    host.inject("fail", "flush.asked");
+    sandbox.pause();
+    sandbox.resume();
+    sandbox.kill_vmm();
+    sandbox.post("/reboot", json!({})).refused(409, "conflict", "torpor rollback");
+    sandbox.post("/rollback", json!({})).expect(200);
+    sandbox.run(compare);
 }

@@ -138,8 +138,8 @@ impl Checkpoint {
 
 /// Saves the frozen VM that has run since `last`, which is its start or its latest capture, and has `memory` of RAM.
 ///
-/// Whether it succeeds or fails, the VM can be resumed or captured again, unless it is for a template or would be
-/// [`Unsettled`].
+/// Whether it succeeds or fails, the VM can be resumed or captured again, unless it is for a template. A pause that would be
+/// [`Unsettled`] as a copy closes the VM, and may then leave the rest to [`finish_closed`].
 pub async fn capture(
     vmm: &Vmm,
     proven: &ProvenVmm,
@@ -199,21 +199,33 @@ pub async fn capture(
         .await
     };
     let save = move |live: Option<Live>| live.map(|live| live.save(purpose != Purpose::Copy)).transpose();
-    let (ram, disk) = if is_settled {
-        tokio::join!(ram, blocking(move || save(live)))
-    } else {
-        let ram = ram.await?;
-        vmm.close().await?;
-        let disk = blocking(move || {
+    if !is_settled {
+        let (checkpoint, written) = ram.await?;
+        let (checkpoint, dir) = (Checkpoint { is_flushed, record: None, ..checkpoint }, last.dir.clone());
+        blocking(move || {
             // Nothing reports a write that fails as the VM is closed.
             ensure!(
-                files::free_space(last.dir.dir())? >= Size::mib(1).0,
+                files::free_space(dir.dir())? >= Size::mib(1).0,
                 Code::NoDiskSpace.with("the host's disk is full")
             );
-            save(Live::open(&last, is_flushed)?)
-        });
-        (Ok(ram), disk.await)
-    };
+            files::remove(&dir.closing())?;
+            anyhow::Ok(durable::create(&dir.closing(), &checkpoint)?)
+        })
+        .await?;
+        vmm.close().await?;
+        let finished = blocking(move || finish_closed(&last.dir)).await?;
+        return Ok(Captured { written, ..finished.context("the capture of its RAM has gone")? });
+    }
+    let (ram, disk) = tokio::join!(ram, blocking(move || save(live)));
     let (checkpoint, written) = ram?;
     Ok(Captured { checkpoint: Checkpoint { disk: disk?, is_flushed, record: None, ..checkpoint }, written })
+}
+
+/// Adds the disk to a capture whose VM has been closed, if there is one. That VM cannot run again, so after a failure or a
+/// crash this is the only way on. It can be repeated.
+pub fn finish_closed(dir: &VmDir) -> anyhow::Result<Option<Captured>> {
+    let Some(checkpoint) = dir.read_if_whole(&dir.closing())? else { return Ok(None) };
+    fault::step("capture.closed")?;
+    let disk = Live::open(&checkpoint, checkpoint.is_flushed)?.map(|live| live.save(true)).transpose()?;
+    Ok(Some(Captured { checkpoint: Checkpoint { disk, ..checkpoint }, written: 0 }))
 }

@@ -332,6 +332,10 @@ impl Job {
 }
 
 impl Rewrite {
+    pub fn is_of_the_disk(&self) -> bool {
+        matches!(self.change, Change::Disk { .. })
+    }
+
     /// Says whether it still fitted. The checkpoint then has to be committed.
     pub fn apply(self, checkpoint: &mut Checkpoint) -> io::Result<bool> {
         let keep = || self.files.into_iter().try_for_each(|(draft, name)| draft.keep_as(name).map(drop));

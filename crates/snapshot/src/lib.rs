@@ -13,7 +13,6 @@ mod check;
 mod checkpoint;
 mod compact;
 mod disk;
-pub mod extents;
 pub mod fsck;
 mod image;
 mod in_place;
@@ -28,7 +27,7 @@ mod stack;
 mod sum;
 mod vm_dir;
 
-pub use capture::{Captured, Facts, Purpose, Unsettled, capture};
+pub use capture::{Captured, Facts, Purpose, Unsettled, capture, finish_closed};
 pub use check::Depth;
 pub use checkpoint::{Checkpoint, Part, Vm};
 pub use compact::{Job, Policy, Rewrite};

@@ -5,6 +5,7 @@
 //! SUM-TAG.KIND       the files that this names
 //! manifest.next      the next checkpoint, while that is being committed
 //! latest.json        its running guest's last snapshot or fork
+//! closing.json       a pause's RAM and devices, while the VM is being closed so that its disk can be saved too
 //! disk.qcow2         the live disk: what its guest has written since the checkpoint
 //! disk.raw           in place of that, the whole disk, for a boot or a VMM that takes no overlay
 //! run/               the VMM's working directory, while there is a VMM
@@ -94,6 +95,10 @@ impl VmDir {
         self.dir.join("latest.json")
     }
 
+    pub fn closing(&self) -> PathBuf {
+        self.dir.join("closing.json")
+    }
+
     pub fn create(&self) -> io::Result<()> {
         fs::create_dir_all(&self.dir)
     }
@@ -115,7 +120,7 @@ impl VmDir {
     }
 
     /// Reads a manifest that may be missing or half written.
-    fn read_if_whole(&self, manifest: &Path) -> Result<Option<Checkpoint>, LoadError> {
+    pub(super) fn read_if_whole(&self, manifest: &Path) -> Result<Option<Checkpoint>, LoadError> {
         self.read(manifest).map(Some).or_else(|error| if error.is_damage() { Ok(None) } else { Err(error) })
     }
 
@@ -189,8 +194,17 @@ impl VmDir {
     }
 
     pub(super) fn garbage_beside(&self, checkpoint: &Checkpoint) -> anyhow::Result<Vec<PathBuf>> {
-        let needed =
-            [checkpoint.names(), self.read_if_whole(&self.latest())?.unwrap_or_default().names()].concat();
+        let mut needed = checkpoint.names();
+        for capture in [self.latest(), self.closing()] {
+            needed.extend(self.read_if_whole(&capture)?.unwrap_or_default().names());
+        }
+        // A VMM still reads the layers of the disk that it started on, after a merge has replaced them. Without its link, another
+        // sandbox would take such a layer for its own, and trim it.
+        if fs::exists(self.run_dir())? {
+            for entry in fs::read_dir(self.run_dir())? {
+                needed.extend(std::fs::read_link(entry?.path()).ok().and_then(|layer| Name::of(&layer)));
+            }
+        }
         let sources = [self.new_root(), self.new_boot(), self.new_ram()];
         let is_spare = |path: &PathBuf| match Name::of(path) {
             Some(name) => !needed.contains(&name),
@@ -206,8 +220,8 @@ impl VmDir {
     }
 
     /// What belongs to one run of the guest.
-    pub(super) fn live_files(&self) -> [PathBuf; 4] {
-        [self.latest(), self.overlay(), self.raw_disk(), self.run_dir()]
+    pub(super) fn live_files(&self) -> [PathBuf; 5] {
+        [self.latest(), self.closing(), self.overlay(), self.raw_disk(), self.run_dir()]
     }
 
     /// Deletes those, and so all that the guest has written since its checkpoint.

@@ -102,6 +102,8 @@ impl MicroVm {
         if let Ok(Some(Done { event, start, outcome })) = task.handle.await {
             // A packing that saved too little is no news, and a trim leaves nothing to apply.
             let outcome = match outcome {
+                // Its VMM maps the old base, so it must keep its link to that. Another sandbox would otherwise write to it.
+                Ok(Some(rewrite)) if self.run.is_some() && !rewrite.is_of_the_disk() => Ok(false),
                 Ok(Some(rewrite)) => self.apply(rewrite).await,
                 other => other.map(|_| event == "trim"),
             };

@@ -69,9 +69,16 @@ impl MicroVm {
         // A guest that boots has its RAM in a file, which its pause has not set that much space aside for.
         let ram = self.memory.0.saturating_sub(self.gauge.pause_bytes().0);
         let _space = self.host.scheduler.hold_disk(checkpoint.disk_cost() + ram)?;
+        let has_failed = matches!(self.state, State::Failed(_));
         blocking(move || {
             let Some(kernel) = checkpoint.file(Part::Boot) else { return Err(rescue(&checkpoint)) };
             if !force {
+                // Only a checkpoint that this sandbox made has a record. An earlier release's template never flushed.
+                let is_unflushed = has_failed && checkpoint.record.is_some() && !checkpoint.is_flushed;
+                anyhow::ensure!(!is_unflushed, Code::Conflict.with(
+                    "its guest did not write its files out at its last pause, so some may be only in that pause's memory; \
+                     go back to that with `torpor rollback`, or reboot with --force to boot its disk as it is",
+                ));
                 checkpoint.without_memory().verify(Depth::Full).context(advice)?;
             }
             Ok(Boot {

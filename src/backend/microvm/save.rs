@@ -66,8 +66,24 @@ impl MicroVm {
         run.share.spend();
         let (captured, ()) =
             tokio::join!(self.capture(Purpose::Pause, flushed.is_some()), self.meter.update());
-        let Captured { checkpoint, written } = captured?;
+        self.commit(captured?).await
+    }
 
+    /// For a machine whose VMM has no VM. Says whether that was closed for a pause, which is now complete.
+    pub(super) async fn finish_closed_pause(&mut self) -> anyhow::Result<bool> {
+        self.run()?.share.spend();
+        let vm_dir = self.vm_dir.clone();
+        let Some(captured) = blocking(move || torpor_snapshot::finish_closed(&vm_dir)).await? else {
+            return Ok(false);
+        };
+        // Nobody has been told that it is paused.
+        self.sleep = Some(Sleep::brief(Cause::Saving));
+        self.commit(captured).await?;
+        self.come_to_rest("was paused").await;
+        Ok(true)
+    }
+
+    async fn commit(&mut self, Captured { checkpoint, written }: Captured) -> anyhow::Result<()> {
         let pause_seq = self.sizes.as_ref().map_or(0, |sizes| sizes.pause_seq) + 1;
         let sizes = Some(SnapshotSizes { pause_seq, written_bytes: written, ..SnapshotSizes::default() });
         let record = MachineRecord { sizes: sizes.clone(), ..self.record(StoredState::Paused) };
@@ -121,7 +137,7 @@ impl MicroVm {
         if self.copy_running(copy.clone(), has_clients).await? {
             return Ok(());
         }
-        self.pause_to_disk(Some(Sleep::brief(Cause::Snapshot))).await?;
+        self.pause_to_disk(Some(Sleep::brief(Cause::Saving))).await?;
         self.interrupt_compaction().await;
         let copied = self.copy_paused(copy).await;
         warn(self.resume().await, "a sandbox could not be resumed straight after its snapshot");

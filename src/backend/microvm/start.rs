@@ -135,6 +135,8 @@ impl MicroVm {
         let (vmm, out_of_room) = (self.run()?.vmm.clone(), self.out_of_room());
         let greeted = async {
             vmm.resume().await?;
+            // Its RAM is about to change, so a capture from before is of no use any more.
+            files::remove(&self.vm_dir.closing())?;
             if is_starting {
                 fault::step("start.resumed")?;
                 if self.network == Network::Outbound && !self.has_tap {
@@ -214,7 +216,9 @@ impl MicroVm {
         // If its guard stopped the VMM and was then killed, nothing else would let that go on.
         let state = vmm.state().await.inspect_err(|_| _ = vmm.process().signal(Some(SIGCONT)))?;
         if !matches!(state, Some(VmState::Running | VmState::Paused)) {
-            self.fail("the VMM no longer holds its VM".into()).await;
+            if !self.finish_closed_pause().await? {
+                self.fail("the VMM no longer holds its VM".into()).await;
+            }
             return Ok(());
         }
         if self.run()?.record.is_wired

@@ -127,11 +127,13 @@ pub fn read_overlay(path: &Path, bytes: u64) -> anyhow::Result<Layer> {
     let cluster = |entry: u64| {
         Some(pages_of(entry & OFFSET..0).start).filter(|cluster| (1..clusters).contains(cluster))
     };
-    let mut runs = Vec::<Run>::new();
+    // A file that uses one cluster many times could describe far more than it holds.
+    let (mut runs, mut used) = (Vec::<Run>::new(), 0);
     for (entry, first) in
         read(1, Shape::of(bytes).first_level)?.into_iter().zip((0..).step_by(ENTRIES as usize))
     {
         let Some(table) = cluster(entry) else { continue };
+        used += 1;
         for (entry, page) in read(table, 1)?.into_iter().zip(first..) {
             ensure!(entry & !(OFFSET | COPIED | ZERO) == 0, altered(path));
             let (content, slot) = match cluster(entry) {
@@ -139,6 +141,8 @@ pub fn read_overlay(path: &Path, bytes: u64) -> anyhow::Result<Layer> {
                 Some(slot) => (Content::Data(0), slot),
                 None => continue,
             };
+            used += u32::from(content.is_data());
+            ensure!(used <= clusters, altered(path));
             match runs.last_mut() {
                 Some(run)
                     if (run.page + run.count, run.content, run.slot + run.count) == (page, content, slot) =>
