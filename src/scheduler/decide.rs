@@ -87,7 +87,7 @@ struct Demand {
 
 /// `claims` are in order of arrival. Gives the indices of those that are to change.
 ///
-/// Guests that are running already may grow first, oldest first. After that, a waiter may use only what is left once every
+/// Guests that are running already may grow first: those that are stopped, and then the oldest. After that, a waiter may use only what is left once every
 /// earlier one has been counted in. So none is overtaken by another waiter to its cost, and one that needs other
 /// resources, as a pause does, is not held up.
 pub fn decide(
@@ -100,10 +100,13 @@ pub fn decide(
     let (mut demand, mut decisions) =
         (Demand { all: held().map(|(_, claim)| claim.need).sum(), ..Demand::default() }, Vec::new());
 
-    let grows = |claim: &Claim| claim.growth != Amounts::default() && claim.stage != Stage::Leaving;
-    let mut growers = Vec::from_iter(held().filter(|(_, claim)| grows(claim)));
-    growers.sort_by_key(|(_, claim)| claim.since);
-    for (index, Claim { growth, .. }) in growers {
+    let mut growers = Vec::from_iter(held().filter(|(_, claim)| claim.growth != Amounts::default()));
+    growers.sort_by_key(|(_, claim)| (claim.stopped.is_none(), claim.since));
+    for (index, Claim { growth, stage, .. }) in growers {
+        if *stage == Stage::Leaving {
+            decisions.push((index, Decision::Withhold(Resource::Memory)));
+            continue;
+        }
         let short = (demand.all + *growth - capacity).overlap(*growth);
         decisions.push((index, short.map_or(Decision::Grow, Decision::Withhold)));
         // To pause a sandbox makes no room on a disk that is full.
@@ -117,14 +120,18 @@ pub fn decide(
     }
     demand.growers = demand.first_grower.map_or(Amounts::default(), |_| demand.all);
 
+    // No waiter can have the room of a sandbox that is pinned or in use, and one that has been so for a whole turn may stay so.
+    let stays = |claim: &&Claim| claim.stage == Stage::InUse && now >= claim.since + claim.turn(evict_after);
+    let fixed: u64 = claims.iter().filter(stays).map(|claim| claim.need.get(Resource::Memory)).sum();
+    let attainable = capacity - Amounts::of(Resource::Memory, fixed);
     for (index, Claim { need, since, stage, .. }) in claims.iter().copied().enumerate() {
         let Stage::Waiting { is_new } = stage else { continue };
         let short = (demand.all + need - capacity).overlap(need);
-        match (need - capacity)
+        match (need - attainable)
             .overlap(need)
             .or(short.filter(|short| is_new && *short == Resource::Descriptors))
         {
-            // The budget may rise again, as other programs end. Until then this claim must not hold up the rest.
+            // There may be room again, as such sandboxes or other programs end. Until then it must not hold up the rest.
             Some(Resource::Memory) => continue,
             Some(resource) => decisions.push((index, Decision::Refuse(resource))),
             None if short.is_none() => {

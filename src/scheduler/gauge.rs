@@ -78,8 +78,8 @@ impl Gauge {
         if saves_all {
             dials.charge = dials.charge.max(self.ram);
         } else if dials.charge == 0 {
-            // It comes from an earlier daemon, and was never admitted.
-            dials.charge = self.with_margin(Held::by(pid).unwrap_or_default().resident);
+            // It comes from an earlier daemon, and must ask for its margin like any guest that grows.
+            dials.charge = Held::by(pid).unwrap_or_default().resident.max(1);
         }
     }
 

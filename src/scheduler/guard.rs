@@ -87,7 +87,7 @@ impl Guard {
             let used = held.values().sum();
             let budget = memory.budget(used)?;
             // One guest may pass the budget by itself, as it may under a daemon.
-            let most = if held.len() > 1 { budget.now } else { budget.physical / 20 * 19 };
+            let most = if held.len() > 1 { budget.now } else { budget.alone() };
             for (pid, _) in held
                 .iter()
                 .filter(|(pid, bytes)| used > most && last.get(*pid).is_some_and(|last| last < *bytes))

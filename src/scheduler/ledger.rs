@@ -97,6 +97,13 @@ impl Ledger {
         let now = Instant::now();
         let (keys, claims) = self.claims(now);
         self.is_tight = claims.iter().map(|claim| claim.used).sum::<u64>() > self.budget.now;
+        // A guest that is alone has nobody to make way for it, so it may use the part that is otherwise left spare.
+        let mut vms = claims.iter().filter(|claim| claim.need.get(Resource::Memory) > 0);
+        let is_alone =
+            vms.next().is_some_and(|claim| claim.growth != Amounts::default()) && vms.next().is_none();
+        let spare =
+            self.budget.alone().saturating_sub(self.budget.now.max(self.held().get(Resource::Memory)));
+        let capacity = capacity + Amounts::of(Resource::Memory, if is_alone { spare } else { 0 });
         for (index, decision) in decide(capacity, &claims, now, evict_after) {
             let Some(Account { claim, activity, gauge }) = self.accounts.get_mut(&keys[index]) else {
                 continue;

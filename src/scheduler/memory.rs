@@ -77,6 +77,11 @@ impl HostMemory {
 }
 
 impl Budget {
+    /// What one VMM may hold if it is the only one.
+    pub fn alone(&self) -> u64 {
+        self.physical / 20 * 19
+    }
+
     /// How much more VMMs may come to hold before anything has to be done.
     pub fn spare(&self, used: u64) -> u64 {
         (self.now + self.now / 32).saturating_sub(used)

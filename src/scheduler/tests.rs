@@ -94,6 +94,42 @@ impl Model {
     }
 }
 
+/// Gives the decisions about claims of this much memory, which are a minute old, in a budget of 100.
+fn decisions(claims: &[(Stage, u64, u64, bool)]) -> Vec<(usize, Decision)> {
+    let (since, memory) = (Instant::now(), |bytes| Amounts::of(Resource::Memory, bytes));
+    let claim = |(stage, need, growth, is_stopped): &(Stage, u64, u64, bool)| Claim {
+        growth: memory(*growth),
+        stopped: is_stopped.then_some(since),
+        ..Claim::new(memory(*need), since, *stage)
+    };
+    decide(
+        memory(100),
+        &Vec::from_iter(claims.iter().map(claim)),
+        since + Duration::from_secs(60),
+        EVICT_AFTER,
+    )
+}
+
+#[test]
+fn a_waiter_that_cannot_fit_beside_a_pinned_sandbox_holds_up_no_other() {
+    let waiting = Stage::Waiting { is_new: false };
+    let claims = [
+        (Stage::InUse, 60, 0, false),
+        (Stage::Working, 10, 0, false),
+        (waiting, 50, 0, false),
+        (waiting, 10, 0, false),
+    ];
+    assert_eq!(decisions(&claims), [(3, Decision::Grant)]);
+}
+
+#[test]
+fn a_guest_that_is_stopped_comes_first_and_one_that_is_leaving_may_not_grow() {
+    let withheld = Decision::Withhold(Resource::Memory);
+    let claims = [(Stage::InUse, 50, 5, false), (Stage::InUse, 50, 5, true)];
+    assert_eq!(decisions(&claims), [(1, withheld), (0, withheld), (0, Decision::Evict)]);
+    assert_eq!(decisions(&[(Stage::Leaving, 10, 5, false)]), [(0, withheld)]);
+}
+
 proptest! {
     #![proptest_config(config())]
 

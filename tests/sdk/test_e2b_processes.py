@@ -130,6 +130,12 @@ def test_looking_moves_no_end_and_wakes_nothing():
     assert (sandbox.get_metrics(), sandbox.is_running()) == ([], False)
 
 
+def test_a_background_command_that_outlasts_the_timeout_finishes_before_the_pause(daemon):
+    sandbox = Sandbox.create(timeout=1, lifecycle={"on_timeout": "pause"})
+    command = sandbox.commands.run("sleep 4; echo built", background=True, timeout=0)
+    assert command.wait().stdout == "built\n"
+
+
 def test_a_request_to_a_port_wakes_the_sandbox_and_an_idle_connection_does_not_hold_it(daemon):
     sandbox = Sandbox.create(timeout=1000, lifecycle={"on_timeout": "pause"})
     _server, host = serve(sandbox)

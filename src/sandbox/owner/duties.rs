@@ -38,8 +38,8 @@ impl Owner {
     pub(super) fn next_duty(&self) -> Option<(Duty, Instant)> {
         let (state, timers, activity) =
             (self.handle.state(), &self.handle.record().timers, &self.handle.activity);
-        let sleeps = self.handle.published.borrow().status.sleep.is_some();
-        let is_pinned = timers.is_pinned && (sleeps || state == State::Running);
+        let has_work = self.handle.published.borrow().status.sleep.as_ref().map(|sleep| sleep.has_work);
+        let is_pinned = timers.is_pinned && (has_work.is_some() || state == State::Running);
         let after = |duty, since: Option<Instant>, time: Option<Duration>| {
             Some((duty, since? + time?)).filter(|_| !is_pinned)
         };
@@ -59,7 +59,9 @@ impl Owner {
         let left = |at: SystemTime| at.duration_since(SystemTime::now()).unwrap_or_default();
         // A guest that has yet to be taken over, or to be woken for what has come, may be about to work.
         let is_unasked = state == State::Unconfirmed && self.not_before <= Instant::now();
-        let unused = activity.unused_since().filter(|_| !is_unasked && !self.alarm.is_raised());
+        let unused = activity
+            .unused_since()
+            .filter(|_| !is_unasked && has_work != Some(true) && !self.alarm.is_raised());
         let others = [
             timers.kill_at.map(|at| (Duty::End, Instant::now() + left(at))),
             after(Duty::Expire, unused, timers.kill_after_idle()),

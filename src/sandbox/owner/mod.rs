@@ -280,6 +280,14 @@ impl Owner {
             .zip(self.surveyed.as_ref())
             .map(|(gauge, last)| gauge.has_freed_much(last.findings.memory_used));
         let is_pinned = self.handle.record().timers.is_pinned && freed != Some(true);
+        // Its room goes first. Otherwise the scheduler could see it as staying, and ask another sandbox to leave too.
+        if gauge.is_none() && holds == Amounts::default() {
+            self.holding = None;
+        } else {
+            self.holding
+                .get_or_insert_with(|| self.registry.scheduler.impose(activity.clone()))
+                .set(gauge, holds);
+        }
         activity.set_tenure(self.running_since.map(|since| Tenure {
             since,
             not_before: self.not_before,
@@ -294,13 +302,6 @@ impl Owner {
                 (status, guest, self.alarm.is_raised());
             published.survey = self.surveyed.as_ref().map(|last| (last.uses, last.findings.clone()));
         });
-        if gauge.is_none() && holds == Amounts::default() {
-            self.holding = None;
-        } else {
-            self.holding
-                .get_or_insert_with(|| self.registry.scheduler.impose(activity.clone()))
-                .set(gauge, holds);
-        }
     }
 
     /// Publishes where an operation has left the machine, and how it went.

@@ -20,7 +20,10 @@ impl Owner {
         room: Option<Grant>,
     ) -> anyhow::Result<Woken<SandboxInfo>> {
         self.permits(Request::Rollback).await?;
-        let will_run = self.handle.state() != State::Paused;
+        // A sandbox that sleeps with nothing to do stays paused, as one that a user has paused does.
+        let is_awaited = self.handle.activity.waiters() > 0 || self.handle.record().timers.is_pinned;
+        let is_wanted = self.machine.status().sleep.is_some_and(|sleep| sleep.has_work || is_awaited);
+        let will_run = self.handle.state() != State::Paused || is_wanted;
         if will_run && let Some(needs_room) = self.keep_or_settle_in(room).await {
             return Ok(needs_room);
         }

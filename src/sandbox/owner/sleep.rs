@@ -21,6 +21,7 @@ const RETRY: (Duration, u32) = (Duration::from_secs(1), 6);
 
 const FOR_WORK: &str = "to go on with its work";
 const FOR_DATA: &str = "data has come for it";
+const FOR_CONNECTIONS: &str = "to check its connections";
 const FOR_TIMER: &str = "a timer is due";
 
 /// What ends a sleep, besides what is stored with it. It is dropped when the sleep ends.
@@ -44,7 +45,7 @@ pub enum Ring {
 impl Alarm {
     /// For a sandbox that an earlier daemon left asleep. Nothing has been listening for its packets since.
     pub fn after_restart(sleep: Option<&Sleep>) -> Self {
-        let cause = sleep.filter(|sleep| sleep.has_connections).map(|_| "to check its connections");
+        let cause = sleep.filter(|sleep| sleep.has_connections).map(|_| FOR_CONNECTIONS);
         Self { cause, ..Self::default() }
     }
 
@@ -145,7 +146,7 @@ impl Owner {
                 let cause = self.alarm.cause;
                 let resumed = self.resume(cause).await;
                 // What it woke for may take a moment to reach it.
-                if resumed.is_ok() && cause != Some(FOR_TIMER) {
+                if resumed.is_ok() && !matches!(cause, Some(FOR_TIMER | FOR_CONNECTIONS)) {
                     self.handle.activity.set_working(true);
                 }
                 self.roused_at = Some(Instant::now());

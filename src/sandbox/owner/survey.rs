@@ -5,12 +5,14 @@
 
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::time::{Instant, timeout};
 use torpor_protocol::{Ability, Findings, Survey, Work};
 use torpor_system::output::tame;
 
 use super::Owner;
 use crate::{
+    backend::{Guest, Status},
     sandbox::{Event, Why},
     scheduler::Resource,
 };
@@ -21,7 +23,7 @@ const FIRST: (Duration, Duration) = (Duration::from_millis(250), Duration::from_
 const WHILE_WORKING: Duration = Duration::from_secs(30);
 const WHILE_IDLE: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(5);
-/// A guest that cannot be asked is working if its VMM has used half of a CPU, over at least this time.
+/// The least time over which a VMM's use of the CPU is measured.
 const CPU_WINDOW: Duration = Duration::from_millis(50);
 /// A timeout that is this near is not worth a sleep.
 const IMMINENT: Duration = Duration::from_secs(1);
@@ -62,13 +64,12 @@ impl Owner {
     pub(super) async fn survey(&mut self) -> bool {
         let (activity, meter) = (self.handle.activity.clone(), self.machine.status().meter);
         let uses = activity.uses();
-        let mut findings = match self.ask_guest().await {
+        let start = (Instant::now(), meter.cpu());
+        let guest = self.machine.guest().ok().filter(|guest| guest.abilities.has(Ability::Surveys));
+        let answer = OptionFuture::from(guest.as_ref().map(|guest| self.ask(guest))).await.flatten();
+        let mut findings = match answer {
             Some(findings) => findings,
-            None => Findings {
-                work: self.uses_cpu().await.then_some(Work::Cpu),
-                memory_used: u64::MAX,
-                ..Findings::default()
-            },
+            None => self.guess(start, guest.is_some()).await,
         };
         findings.work =
             findings.work.or(findings.next_timeout.filter(|left| *left <= IMMINENT).map(|_| Work::Timer));
@@ -109,30 +110,34 @@ impl Owner {
         }
     }
 
-    /// Gives nothing for a bare kernel, an agent from an earlier release, or one that does not answer.
-    async fn ask_guest(&self) -> Option<Findings> {
-        if let Some(lacking) = self.machine.status().stall.resource() {
-            let work = if lacking == Resource::Disk { Work::Disk } else { Work::Cpu };
-            // It cannot answer, and it cannot finish what it was doing either.
-            return Some(Findings { work: Some(work), memory_used: u64::MAX, ..Findings::default() });
-        }
-        let guest = self.machine.guest().ok().filter(|guest| guest.abilities.has(Ability::Surveys))?;
-        let survey = Survey {
-            looks_back: self.fresh_survey().is_some(),
-            is_awaited: self.handle.activity.waiters() > 0,
-        };
-        timeout(PATIENCE, guest.endpoint.survey(survey)).await.ok()?.ok()
+    async fn ask(&self, guest: &Guest) -> Option<Findings> {
+        // After work, the idle time starts now in any case.
+        let looks_back = self.fresh_survey().is_some_and(|last| last.findings.work.is_none());
+        let survey = Survey { looks_back, is_awaited: self.handle.activity.waiters() > 0 };
+        let asked =
+            guest.stall.resource().is_none().then(|| timeout(PATIENCE, guest.endpoint.survey(survey)));
+        OptionFuture::from(asked).await?.ok()?.ok()
     }
 
-    async fn uses_cpu(&self) -> bool {
-        let meter = self.machine.status().meter;
-        let is_busy = |at: Instant, cpu| {
-            at.elapsed() >= CPU_WINDOW && meter.cpu().saturating_sub(cpu) * 2 >= at.elapsed()
+    /// For a bare kernel, an agent from an earlier release, or one that `is_silent`. It goes by the VMM's CPU time since `start`.
+    async fn guess(&self, start: (Instant, Duration), is_silent: bool) -> Findings {
+        tokio::time::sleep_until(start.0 + CPU_WINDOW).await;
+        let Status { meter, stall, .. } = self.machine.status();
+        // A guest that cannot get a CPU is silent too, so only one that has hung is taken for idle.
+        let parts = if is_silent { 50 } else { 2 };
+        let is_busy =
+            |(at, cpu): (Instant, Duration)| meter.cpu().saturating_sub(cpu) * parts >= at.elapsed();
+        let work = match stall.resource() {
+            // It cannot finish what it was doing.
+            Some(lacking) => Some(if lacking == Resource::Disk { Work::Disk } else { Work::Cpu }),
+            None => self
+                .fresh_survey()
+                .map(|last| (last.at, last.cpu))
+                .into_iter()
+                .chain([start])
+                .any(is_busy)
+                .then_some(Work::Cpu),
         };
-        let (at, cpu) = (Instant::now(), meter.cpu());
-        self.fresh_survey().is_some_and(|last| is_busy(last.at, last.cpu)) || {
-            tokio::time::sleep(CPU_WINDOW).await;
-            is_busy(at, cpu)
-        }
+        Findings { work, memory_used: u64::MAX, has_doubtful_timers: is_silent, ..Findings::default() }
     }
 }

@@ -20,7 +20,7 @@ fn one_guest_costs_another_neither_its_files_nor_its_pause(tier: Tier) {
     let disk = small_disk();
     let host = Host::on_with_disk(tier, &disk);
     let [greedy, modest] = [(); 2].map(|()| host.create());
-    // This leaves what their pauses need, and about 100 MiB.
+    // This leaves the most that their pauses can need, and about 100 MiB.
     let ballast = std::fs::File::create(disk.path().join("ballast")).unwrap();
     let reserved = host.state.join("reserve").metadata().map_or(0, |found| found.len());
     let taken = (disk.free() + reserved - (772 << 20)).cast_signed();
@@ -39,7 +39,13 @@ fn one_guest_costs_another_neither_its_files_nor_its_pause(tier: Tier) {
     host.stop(SIGUSR1);
     assert_eq!((host.processes(), flood.wait().unwrap().code()), (vec![], Some(125)));
     host.start();
-    assert_eq!([greedy.state(), modest.state()], ["paused"; 2]);
+    // A guest that is stopped cannot say that it is idle, so either may be on its way to running again.
+    assert!(
+        [&greedy, &modest]
+            .map(|each| each.get(""))
+            .iter()
+            .all(|view| view["pause_seq"] == 1 && view["error"].is_null())
+    );
     greedy.kill();
     assert_eq!(modest.run(&format!("echo 3 >/proc/sys/vm/drop_caches; {digest}")), before);
 }
