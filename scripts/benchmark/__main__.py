@@ -28,6 +28,7 @@ PARTS = [
     contiguous.early_resume,
     contiguous.forks,
     stand_in.exec_overhead,
+    stand_in.watching,
     stand_in.paused_fleet,
     linux.linux,
 ]

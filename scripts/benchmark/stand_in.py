@@ -36,6 +36,34 @@ def exec_overhead(bench: Bench) -> Result:
     }
 
 
+def watching(bench: Bench) -> Result:
+    """What it costs to follow the memory and the work of 100 running sandboxes, half of which have a job.
+
+    The stand-in's guest agent is the real one, and uses no CPU unless it is asked something.
+    """
+    daemon, period = Daemon(bench.setup, "sim"), 120
+
+    def cpu_seconds(pids: list[int]) -> float:
+        # This is the id that `clock_getcpuclockid` gives.
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+    try:
+        views = [daemon.api.call("POST", "/v1/sandboxes", {"idle_ttl_s": 3600}) for _ in range(100)]
+        for view in views[::2]:
+            daemon.api.call(
+                "POST", f"/v1/sandboxes/{view['id']}/exec", {"command": "sleep 999 &>/dev/null &"}
+            )
+        groups = {"daemon": [daemon.process.pid], "agents": [view["vmm_pid"] for view in views]}
+        # Surveys are more frequent while a job is new.
+        time.sleep(period)
+        before = {name: cpu_seconds(pids) for name, pids in groups.items()}
+        time.sleep(period)
+        used = {name: cpu_seconds(pids) - before[name] for name, pids in groups.items()}
+    finally:
+        daemon.close()
+    return {name: {"percent_of_a_core": seconds / period * 100} for name, seconds in used.items()}
+
+
 def paused_fleet(bench: Bench) -> Result:
     """On the stand-in, since a paused sandbox has no VMM."""
     daemon, result, count = Daemon(bench.setup, "sim"), {}, 0

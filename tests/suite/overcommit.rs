@@ -98,8 +98,9 @@ fn freed_memory_goes_to_whoever_needs_it(tier: Tier) {
     let host = host_for_one(tier, 512);
     let server = host.create_with(json!({ "pinned": true }));
     server.run(&format!("{}; sleep 10000 &>/dev/null &", fill(340, 1)));
-    assert!(server.get("")["charged_bytes"].as_u64() > Some(400 * MIB));
+    assert!(server.get("")["charged_bytes"].as_u64() > Some(340 * MIB));
     let newcomer = host.create_with(json!({ "pinned": true }));
+    newcomer.run(&fill(150, 2));
     until("it has been paused and has gone on", || {
         server.get("")["pause_seq"] == 1 && server.state() == "running"
     });

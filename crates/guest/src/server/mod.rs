@@ -195,7 +195,8 @@ impl Server {
             Operation::Process(request) => self.processes.answer(self, request, incoming, outgoing).await,
             Operation::Watch(id, action) => self.watchers.answer(self, id, action).await,
             Operation::Survey(survey) => {
-                self.surveyor.answer(survey, self.platform.owns_machine()).await.map(Reply::Findings)
+                let leaders = (!self.platform.owns_machine()).then(|| self.processes.leaders());
+                self.surveyor.answer(survey, leaders).await.map(Reply::Findings)
             }
             Operation::Load => self.gauge.read().map(Reply::Load),
             Operation::Forward { port } => forward::run(port, incoming, outgoing).await.map(|()| Reply::Done),

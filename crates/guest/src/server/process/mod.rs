@@ -141,6 +141,12 @@ impl Processes {
         }
     }
 
+    /// The pids of its sessions' shells, and of the commands that it remembers.
+    pub fn leaders(&self) -> Vec<i32> {
+        let shells = self.sessions.list().into_iter().map(|session| session.pid);
+        shells.chain(lock(&self.all).iter().map(|process| process.info.pid)).map(u32::cast_signed).collect()
+    }
+
     fn forget(&self, id: &str) {
         lock(&self.all).retain(|process| process.info.id != id);
     }

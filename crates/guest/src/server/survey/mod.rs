@@ -38,10 +38,11 @@ pub struct Surveyor {
 type Verdict = Option<(Work, Option<String>)>;
 
 impl Surveyor {
-    pub async fn answer(&self, survey: Survey, owns_machine: bool) -> io::Result<Findings> {
+    /// `leaders` is as for [`Scan::take`].
+    pub async fn answer(&self, survey: Survey, leaders: Option<Vec<i32>>) -> io::Result<Findings> {
         let is_probing =
             timeout(PEERS_WAIT, self.probes_due.subscribe().wait_for(|due| *due == 0)).await.is_err();
-        let (mut last, scan) = (self.last.lock().await, || Scan::take(owns_machine, survey.is_awaited));
+        let (mut last, scan) = (self.last.lock().await, || Scan::take(leaders.as_deref(), survey.is_awaited));
         // A scan takes time, and could miss work that moves from one process to another. The CPU times of two show that.
         let before = last.take().filter(|_| survey.looks_back).map_or_else(scan, Ok)?;
         let mut now = scan()?;
@@ -53,7 +54,7 @@ impl Surveyor {
         }
         let (work, process) = verdict
             .or(is_probing.then_some((Work::Network, None)))
-            .or_else(|| (owns_machine && waits::is_any_alarm_set()).then_some((Work::Timer, None)))
+            .or_else(|| (leaders.is_none() && waits::is_any_alarm_set()).then_some((Work::Timer, None)))
             .unzip();
         let (memory, seen) = (Meminfo::current().map_err(io::Error::other)?, || now.processes.values());
         let findings = Findings {

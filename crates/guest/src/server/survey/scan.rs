@@ -2,8 +2,11 @@
 
 use std::{collections::HashMap, io, time::Duration};
 
-use nix::{time::clock_getcpuclockid, unistd::Pid};
-use procfs::process::{FDTarget, Process, Stat, StatFlags, all_processes};
+use nix::{
+    time::clock_getcpuclockid,
+    unistd::{Pid, getpgid, getsid},
+};
+use procfs::process::{FDTarget, Process, Stat, StatFlags, Syscall};
 use tokio::time::Instant;
 use torpor_protocol::Work;
 
@@ -62,23 +65,33 @@ impl Role {
 }
 
 impl Scan {
-    /// If the agent does not own the machine, only its own session and descendants are looked at.
-    pub fn take(owns_machine: bool, is_awaited: bool) -> io::Result<Self> {
-        let (at, own_pid) = (Instant::now(), std::process::id().cast_signed());
-        let found = all_processes().map_err(io::Error::other)?.flatten().flat_map(|process| process.stat());
-        let is_alive = |stat: &Stat| stat.flags & StatFlags::PF_KTHREAD.bits() == 0 && stat.pid != own_pid;
-        let stats: HashMap<_, _> = found.filter(is_alive).map(|stat| (stat.pid, stat)).collect();
+    /// `leaders` is set if the agent does not own the machine. It has the pids of the agent's commands, and only their
+    /// groups and sessions, and the agent's own session, are then looked at.
+    pub fn take(leaders: Option<&[i32]>, is_awaited: bool) -> io::Result<Self> {
+        let (at, own) = (Instant::now(), Pid::this());
+        // This spares reading the state of each kernel thread, which has no session.
+        let is_wanted = |pid: &Pid| match (getsid(Some(*pid)), leaders) {
+            (Err(_), _) => false,
+            (Ok(session), None) => session.as_raw() != 0,
+            (Ok(session), Some(leaders)) => {
+                session == own
+                    || getpgid(Some(*pid))
+                        .into_iter()
+                        .chain([session])
+                        .any(|leader| leaders.contains(&leader.as_raw()))
+            }
+        };
+        let pids = std::fs::read_dir("/proc")?
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let found = pids.map(Pid::from_raw).filter(|pid| *pid != own && is_wanted(pid));
+        let stats: HashMap<_, _> =
+            found.flat_map(|pid| Process::new(pid.as_raw())?.stat()).map(|stat| (stat.pid, stat)).collect();
+        let looks: HashMap<_, _> = stats.keys().filter_map(|pid| Some((*pid, Look::at(*pid)?))).collect();
+
         // A parent's pid may have been reused during the scan, and make a circle.
         let line =
             |pid| std::iter::successors(stats.get(&pid), |stat| stats.get(&stat.ppid)).take(stats.len());
-        let is_own =
-            |pid| owns_machine || line(pid).any(|stat| stat.ppid == own_pid || stat.session == own_pid);
-        let looks: HashMap<_, _> = stats
-            .keys()
-            .filter(|pid| is_own(**pid))
-            .filter_map(|pid| Some((*pid, Look::at(*pid)?)))
-            .collect();
-
         let is_a_fork = |stat: &&Stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
         let listens = |pid| looks.get(&pid).is_some_and(|look| look.sockets.contains(&Use::Listens));
         let judge = |(pid, look): (&i32, &Look)| {
@@ -86,7 +99,7 @@ impl Scan {
             ((*pid, stats[pid].starttime), look.judge(&stats[pid], serves, is_awaited))
         };
         let processes = looks.iter().map(judge).collect();
-        let (disk_bytes, network_bytes) = if owns_machine { traffic() } else { (0, 0) };
+        let (disk_bytes, network_bytes) = if leaders.is_none() { traffic() } else { (0, 0) };
         Ok(Self { at, processes, disk_bytes, network_bytes })
     }
 }
@@ -105,8 +118,10 @@ impl Look {
         let (process, mut look) = (Process::new(pid).ok()?, Self::default());
         for task in process.tasks().ok()?.flatten() {
             let Ok(Stat { state, .. }) = task.stat() else { continue };
-            look.states.push(state);
-            look.waits.extend((state == 'S').then(|| waits::of(&process, &task)).flatten());
+            let call = (state == 'S').then(|| task.syscall().ok()).flatten();
+            // It may have been woken between the two reads, and not have had a CPU yet.
+            look.states.push(if matches!(call, Some(Syscall::Running)) { 'R' } else { state });
+            look.waits.extend(call.and_then(|call| waits::of(&process, call)));
         }
         for open in process.fd().into_iter().flatten().flatten() {
             match &open.target {
@@ -115,6 +130,9 @@ impl Look {
                 }
                 _ => look.sockets.extend(sockets::use_of(pid, &open)),
             }
+        }
+        if look.states.iter().all(|state| *state == 'Z') {
+            return None;
         }
         // Read last, so that a thread which woke during the look shows here.
         Some(Self { cpu: clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?.into(), ..look })

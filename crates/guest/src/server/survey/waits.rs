@@ -3,7 +3,7 @@
 use std::{os::unix::fs::FileExt, time::Duration};
 
 use nix::time::{ClockId, clock_gettime};
-use procfs::process::{Process, Syscall, Task};
+use procfs::process::{Process, Syscall};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
@@ -19,8 +19,8 @@ pub enum Wait {
 const UNKNOWN: Duration = Duration::from_secs(2);
 
 /// Gives nothing for any other wait, and for a thread that is not blocked.
-pub fn of(process: &Process, task: &Task) -> Option<Wait> {
-    let Syscall::Blocked { syscall_number, argument_registers: arguments, .. } = task.syscall().ok()? else {
+pub fn of(process: &Process, call: Syscall) -> Option<Wait> {
+    let Syscall::Blocked { syscall_number, argument_registers: arguments, .. } = call else {
         return None;
     };
     // Reads the seconds and the fraction that an argument points to. A null pointer cannot be read.
