@@ -177,7 +177,7 @@ async fn metrics(Sandbox(sandbox): Sandbox, Query(Range { start, end }): Query<R
     let now = Timestamp::now();
     let is_wanted = start.is_none_or(|start| start <= now.as_second())
         && end.is_none_or(|end| end >= now.as_second() - JUST_NOW);
-    let (_seat, client) = (sandbox.follower()?, sandbox.client_if_running().filter(|_| is_wanted));
+    let (_seat, client) = (sandbox.seat()?, sandbox.client_if_running().filter(|_| is_wanted));
     let Some(client) = client else { return Ok(Json(json!([]))) };
     let torpor_protocol::Reply::Load(load) = client.ask(Operation::Load).await? else {
         return Err(Code::GuestFailed.with("the guest agent did not give its load").into());

@@ -90,7 +90,7 @@ async fn follow(
     headers: HeaderMap,
     body: axum::body::Body,
 ) -> Reply<impl IntoResponse> {
-    let (watch, seat) = (frames::request(&headers, body).await?, sandbox.follower()?);
+    let (watch, seat) = (frames::request(&headers, body).await?, sandbox.seat()?);
     let (id, parting) = start(&sandbox, user, watch).await?;
     let batches = stream::unfold(Some((sandbox, id, 0, (parting, seat))), |open| async move {
         let (sandbox, id, from, held) = open?;

@@ -31,6 +31,8 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub struct GuestClient {
     pub(super) guest: Guest,
     pub(super) defaults: Defaults,
+    /// Unset if its request holds a seat of its own.
+    pub(super) seat: Option<Arc<()>>,
     /// Unset in one that only follows what the guest does.
     pub(super) _in_use: Option<Arc<InUse>>,
 }

@@ -36,7 +36,11 @@ impl Handle {
             input.map(|input| AbortOnDropHandle::new(tokio::spawn(self.clone().feed(id.clone(), input))));
         let reading = Reading { process: id, offset: 0, follow: true, is_passive: true };
         let explain = move |error| if is_tethered { as_interruption(error) } else { error };
-        let outputs = self.read_as(reading, is_tethered, limit, (waiting, feeder)).await.map_err(explain)?.1;
+        let outputs = self
+            .read_as(reading, is_tethered, limit, (waiting, feeder, client.seat.clone()))
+            .await
+            .map_err(explain)?
+            .1;
         drop(client);
         let outputs = outputs.map_err(explain).inspect_ok(move |output| {
             // A guest that has not said so itself may still be running it.

@@ -77,8 +77,8 @@ pub struct Handle {
     pub(super) activity: Arc<Activity>,
     /// Has a clone for each request that is waiting for room.
     pub(super) waiters: Arc<()>,
-    /// And this, for each that follows the guest without using it.
-    pub(super) followers: Arc<()>,
+    /// And this, for each that is connected to the guest.
+    pub(super) seats: Arc<()>,
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) events: Events,
     pub(super) stopping: CancellationToken,
@@ -141,15 +141,20 @@ impl Handle {
 
     /// A client for its guest agent. This wakes the sandbox if it is paused.
     pub async fn client(&self) -> anyhow::Result<GuestClient> {
-        self.check_crowd()?;
-        self.another_client().await
+        let seat = self.seat()?;
+        Ok(GuestClient { seat: Some(seat), ..self.another_client().await? })
     }
 
     /// The same, for a request that has been counted already.
     pub(super) async fn another_client(&self) -> anyhow::Result<GuestClient> {
         self.until(|state| *state != State::Creating).await;
         let (guest, in_use) = self.wake(Command::Connect).await?;
-        Ok(GuestClient { guest, defaults: self.record().profile.defaults.clone(), _in_use: Some(in_use) })
+        Ok(GuestClient {
+            guest,
+            defaults: self.record().profile.defaults.clone(),
+            seat: None,
+            _in_use: Some(in_use),
+        })
     }
 
     /// A client that does not wake the sandbox or reset its idle timer, if the sandbox is running now.
@@ -158,7 +163,12 @@ impl Handle {
         let is_live =
             |guest: &Guest| published.status.state == State::Running && guest.ended.borrow().is_none();
         let guest = published.guest.clone().filter(is_live)?;
-        Some(GuestClient { guest, defaults: published.record.profile.defaults.clone(), _in_use: None })
+        Some(GuestClient {
+            guest,
+            defaults: published.record.profile.defaults.clone(),
+            seat: None,
+            _in_use: None,
+        })
     }
 
     /// The same, once something else has woken it.
@@ -178,9 +188,14 @@ impl Handle {
         }
     }
 
-    /// To be held by a request that stays connected to the guest with no use of it.
-    pub fn follower(&self) -> anyhow::Result<Arc<()>> {
-        self.check_crowd().map(|()| self.followers.clone())
+    /// Counts a request against the limit on connections to the guest, until it is dropped.
+    pub fn seat(&self) -> anyhow::Result<Arc<()>> {
+        if Arc::strong_count(&self.seats) > MOST_CLIENTS {
+            let message =
+                format!("temporarily unavailable: {MOST_CLIENTS} requests are using this sandbox already");
+            return Err(Code::Busy.error(message));
+        }
+        Ok(self.seats.clone())
     }
 
     /// Counts as use until it is dropped, and wakes nothing.
@@ -214,16 +229,6 @@ impl Handle {
 
     pub fn ports(&self) -> Ports {
         self.record().ports.clone()
-    }
-
-    pub(super) fn check_crowd(&self) -> anyhow::Result<()> {
-        if self.activity.users() + self.activity.waiters() + Arc::strong_count(&self.followers) > MOST_CLIENTS
-        {
-            let message =
-                format!("temporarily unavailable: {MOST_CLIENTS} requests are using this sandbox already");
-            return Err(Code::Busy.error(message));
-        }
-        Ok(())
     }
 
     pub(super) async fn snapshot(&self, draft: Draft) -> anyhow::Result<Original> {

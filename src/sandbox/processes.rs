@@ -73,9 +73,7 @@ impl Handle {
     }
 
     pub async fn ask_guest(&self, operation: Operation, wakes: bool) -> anyhow::Result<Reply> {
-        if wakes {
-            self.check_crowd()?;
-        }
+        let _seat = wakes.then(|| self.seat()).transpose()?;
         self.exchange(operation, wakes).await
     }
 
@@ -89,7 +87,7 @@ impl Handle {
 
     /// Gives it an id, unless it has one. If the guest knows that id, nothing more is started.
     pub async fn start(&self, start: Start) -> anyhow::Result<ProcessInfo> {
-        self.check_crowd()?;
+        let _seat = self.seat()?;
         self.spawn(start).await
     }
 
@@ -142,7 +140,7 @@ impl Handle {
         close: bool,
         token: &str,
     ) -> anyhow::Result<()> {
-        let _seat = self.follower()?;
+        let _seat = self.seat()?;
         self.push_input(process, bytes, close, token, true).await
     }
 
@@ -193,7 +191,7 @@ impl Handle {
         reading: Reading,
         limit: Option<Duration>,
     ) -> anyhow::Result<(ProcessInfo, Outputs)> {
-        self.read_as(reading, false, limit, self.follower()?).await
+        self.read_as(reading, false, limit, self.seat()?).await
     }
 
     /// `seat` is held for as long as the stream is.

@@ -87,7 +87,7 @@ impl Owner {
             is_dying: false.into(),
             activity,
             waiters: Arc::default(),
-            followers: Arc::default(),
+            seats: Arc::default(),
             scheduler: registry.scheduler.clone(),
             events: registry.events.clone(),
             stopping: registry.stopping.clone(),

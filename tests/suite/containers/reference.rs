@@ -50,6 +50,7 @@ impl Bundle {
         config["process"] = json!({
             "args": ["sleep", "infinity"], "env": env, "cwd": config["process"]["cwd"], "user": { "uid": 0, "gid": 0 },
             "capabilities": { "bounding": capabilities, "effective": capabilities, "permitted": capabilities },
+            "oomScoreAdj": 0,
         });
         config["hostname"] = "sandbox".into();
         config["linux"]["sysctl"] = json!({ "net.ipv4.ip_unprivileged_port_start": "0", "net.ipv4.ping_group_range": "0 2147483647" });

@@ -142,10 +142,13 @@ fn what_jobs_print_between_commands_comes_with_the_next(tier: Tier) {
         sandbox.in_session("s", "echo next")
     };
     assert_eq!(print_between("echo late; echo oops >&2"), said(0, "late\nnext\n", "oops\n"));
-    let (_, printed, notice) = print_between("head -c 3000000 /dev/zero; echo last");
-    let dropped: usize = notice.split(' ').nth(2).unwrap().parse().unwrap();
-    assert!(printed.ends_with("\0last\nnext\n") && printed.len() > 1_000_000, "{notice}");
-    assert_eq!(dropped + printed.len(), 3_000_010);
+    // How much is kept does not depend on the size of the pieces that it came in.
+    for job in ["head -c 3000000 /dev/zero", "dd if=/dev/zero bs=3000000 count=1 status=none"] {
+        let (_, printed, notice) = print_between(&format!("{job}; echo last"));
+        let dropped: usize = notice.split(' ').nth(2).unwrap().parse().unwrap();
+        assert!(printed.ends_with("\0last\nnext\n") && printed.len() > 1_000_000, "{notice}");
+        assert_eq!(dropped + printed.len(), 3_000_010);
+    }
 
     // A job that outlives the shell is neither killed nor held up by its own output.
     sandbox.in_session("s", "(read x <go; head -c 3000000 /dev/zero && echo >done) & exit");

@@ -66,20 +66,17 @@ impl Role {
 
 impl Scan {
     /// `leaders` is set if the agent does not own the machine. It has the pids of the agent's commands, and only their
-    /// groups and sessions, and the agent's own session, are then looked at.
+    /// groups and sessions, and the agent's own session, are then looked at. The agent's own group has only its helpers.
     pub fn take(leaders: Option<&[i32]>, is_awaited: bool) -> io::Result<Self> {
         let (at, own) = (Instant::now(), Pid::this());
         // This spares reading the state of each kernel thread, which has no session.
         let is_wanted = |pid: &Pid| match (getsid(Some(*pid)), leaders) {
             (Err(_), _) => false,
             (Ok(session), None) => session.as_raw() != 0,
-            (Ok(session), Some(leaders)) => {
-                session == own
-                    || getpgid(Some(*pid))
-                        .into_iter()
-                        .chain([session])
-                        .any(|leader| leaders.contains(&leader.as_raw()))
-            }
+            (Ok(session), Some(leaders)) => getpgid(Some(*pid)).is_ok_and(|group| {
+                session == own && group != own
+                    || [group, session].iter().any(|leader| leaders.contains(&leader.as_raw()))
+            }),
         };
         let pids = std::fs::read_dir("/proc")?
             .flatten()

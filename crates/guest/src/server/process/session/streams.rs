@@ -108,9 +108,15 @@ async fn gather([mut stdout, mut stderr]: [Output; 2], stop: CancellationToken) 
         cost += bytes.len() + PIECE_BYTES;
         kept.push_back((is_error, bytes));
         while cost > MOST_LATE_BYTES
-            && let Some((_, oldest)) = kept.pop_front()
+            && let Some((_, oldest)) = kept.front_mut()
         {
-            (cost, dropped) = (cost - oldest.len() - PIECE_BYTES, dropped + oldest.len());
+            let excess = oldest.len().min(cost - MOST_LATE_BYTES);
+            oldest.drain(..excess);
+            (cost, dropped) = (cost - excess, dropped + excess);
+            if oldest.is_empty() {
+                kept.pop_front();
+                cost -= PIECE_BYTES;
+            }
         }
     }
     if dropped > 0 {
