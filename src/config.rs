@@ -35,6 +35,7 @@ pub struct Config {
     pub admission: crate::scheduler::Settings,
     pub idle: Idle,
     pub network: net::Settings,
+    pub gateway: torpor_gateway::Settings,
     pub confinement: jail::Settings,
     pub e2b: E2b,
     pub timeouts: Timeouts,
@@ -103,6 +104,7 @@ impl Default for Config {
             admission: Default::default(),
             idle: Idle::default(),
             network: Default::default(),
+            gateway: Default::default(),
             confinement: Default::default(),
             e2b: Default::default(),
             timeouts: Timeouts::default(),
@@ -152,6 +154,7 @@ impl Config {
             ("timeouts.boot", Some(boot)),
             ("admission.wait", Some(self.admission.wait)),
             ("admission.evict_after", Some(self.admission.evict_after)),
+            ("gateway.deliver_within", Some(self.gateway.deliver_within)),
             ("idle.ttl", self.idle.ttl),
         ] {
             let fits = |value: Duration| !value.is_zero() && value <= torpor_system::LONGEST_WAIT;

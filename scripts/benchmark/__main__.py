@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from . import contiguous, linux, recorded, report, stand_in
+from . import contiguous, gateway, linux, recorded, report, stand_in
 from .bench import Bench
 from .daemon import Daemon, Setup
 
@@ -30,8 +30,11 @@ PARTS = [
     stand_in.exec_overhead,
     stand_in.watching,
     stand_in.paused_fleet,
+    gateway.gateway,
     linux.linux,
+    gateway.agents,
 ]
+ON_LINUX = {"linux", "agents"}
 
 
 def main() -> None:
@@ -45,7 +48,7 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=15)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    options.only = options.only or [name for name in parts if name != "linux" or options.linux_vmm]
+    options.only = options.only or [name for name in parts if name not in ON_LINUX or options.linux_vmm]
     if unknown := set(options.only) - set(parts):
         parser.error(f"no part is called {', '.join(unknown)}; there are {', '.join(parts)}")
     if options.cycles < 1 or not options.dir.is_dir():
@@ -57,7 +60,7 @@ def main() -> None:
         )
 
     linux_vmm = "qemu" if options.linux_vmm in (None, "qemu") else binary(options.linux_vmm)
-    vmm = linux_vmm if options.only == ["linux"] else binary(options.vmm)
+    vmm = linux_vmm if set(options.only) <= ON_LINUX | {"gateway"} else binary(options.vmm)
     cube = os.environ.get("CUBE_HYPERVISOR")
     with tempfile.TemporaryDirectory(prefix="bench", dir=options.dir) as scratch:
         setup = Setup(options.torpor, vmm, binary(cube) if cube else None, options.probe, Path(scratch))

@@ -39,13 +39,14 @@ class Daemon:
         state: Path | None = None,
         under: Sequence[str] = (),
         packs: bool = False,
+        budget: str = "1T",
     ) -> None:
         """A daemon that `packs` does so as soon as a sandbox is paused."""
         self.dir = state or setup.scratch()
         self.socket = self.dir / "torpor.sock"
         self.setup = setup
-        # Guests here touch a sixth of their RAM, and none may be paused behind the benchmark's back.
-        config = 'log = "error"\nadmission.memory_budget = "1T"\n'
+        # Guests here touch a sixth of their RAM. The default budget is so large that none is evicted.
+        config = f'log = "error"\nadmission.memory_budget = "{budget}"\n'
         (self.dir / "torpor.toml").write_text(config + ('snapshots.pack_after = "1ms"\n' if packs else ""))
         arguments = ["--config", "torpor.toml", "--state-dir", "state", "--socket", "torpor.sock"]
         command = [*under, str(setup.torpor), "serve", "--vmm", vmm, *arguments]
@@ -65,10 +66,10 @@ class Daemon:
         }
         return str(self.api.call("POST", "/v1/templates", recipe | {"boot_wait_s": 0.3})["name"])
 
-    def build_debian(self) -> None:
+    def build_debian(self, memory: str = "512M") -> None:
         """Makes the default template, from the Debian guest that `torpor template fetch` caches."""
         command = [str(self.setup.torpor), "--socket", str(self.socket), "template", "build"]
-        subprocess.run([*command, "--memory", "512M"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*command, "--memory", memory], check=True, stdout=subprocess.DEVNULL)
 
     def stop(self) -> None:
         self.api.close()
@@ -85,9 +86,12 @@ class Daemon:
 
 
 class Sandbox:
-    def __init__(self, daemon: Daemon, template: str = "default", network: str = "none") -> None:
+    def __init__(
+        self, daemon: Daemon, template: str = "default", network: str = "none", **options: object
+    ) -> None:
         self.socket, self.api = daemon.socket, Api(daemon.socket)
-        self.created = self.api.call("POST", "/v1/sandboxes", {"template": template, "network": network})
+        request = {"template": template, "network": network, **options}
+        self.created = self.api.call("POST", "/v1/sandboxes", request)
         self.id = self.created["id"]
         self.route = f"/v1/sandboxes/{self.id}"
         self.dir = daemon.dir / "state" / "sandboxes" / self.id
@@ -98,10 +102,11 @@ class Sandbox:
     def sizes(self) -> Any:
         return self.api.call("GET", self.route + "/snapshot-sizes")
 
-    def run(self, command: str) -> None:
+    def run(self, command: str) -> str:
         reply = self.post("exec", {"command": command})
         if reply["exit_code"] != 0:
             raise SystemExit(f"bench: {command}: {reply['stderr']}")
+        return str(reply["stdout"])
 
     def pause(self) -> None:
         self.post("pause")

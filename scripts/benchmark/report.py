@@ -31,6 +31,9 @@ RATIOS = [
     ("written_ratio", "cycle/stock/written_bytes", "cycle/torpor/written_bytes", ""),
     ("start_growth", "paused_fleet/10000/start_ms", "paused_fleet/1000/start_ms", "<= 10"),
     ("ls_growth", "paused_fleet/10000/ls_ms", "paused_fleet/1000/ls_ms", "<= 10"),
+    ("gateway_speed_ratio", "gateway/torpor/mib_per_s", "gateway/direct/mib_per_s", ">= 0.5"),
+    ("agents_ratio", "agents/cramped/run_s", "agents/roomy/run_s", "<= 1.3"),
+    ("asleep_ratio", "agents/alone/asleep_s", "agents/alone/duration_s", ">= 0.8"),
     ("linux_snapshot_ratio", "linux/1 GiB/snapshot_ms", "linux/empty/snapshot_ms", "<= 1.5"),
     ("linux_fork_mib", "linux/1 GiB/fork_bytes", "MiB", "<= 8"),
 ]

@@ -52,20 +52,30 @@ class Api:
         self.http.close()
 
 
+def ask_agent(vsock: Path, operation: object, last: bytes) -> None:
+    """Sends a request in the guest agent's own protocol, and reads until a frame starts with `last`."""
+    with connect(vsock) as stream, stream.makefile("rb") as replies:
+        stream.sendall(b"CONNECT 1024\n")
+        replies.readline()
+        frame = b"M" + json.dumps({"version": 1, "operation": operation}).encode()
+        stream.sendall(len(frame).to_bytes(4) + frame)
+        while not (reply := replies.read(int.from_bytes(replies.read(4)))).startswith(last):
+            if not reply or reply.startswith(b'M{"refused"'):
+                raise RuntimeError(f"the guest agent refused: {reply!r}")
+        # An end mark says that the reply has arrived.
+        stream.sendall((1).to_bytes(4) + b".")
+
+
+def read_directly(vsock: Path, path: str) -> None:
+    """Reads a file with no daemon between, and discards it."""
+    ask_agent(vsock, {"file": {"action": "read", "path": path}}, b'M"done"')
+
+
 def exec_directly(vsock: Path, command: str) -> None:
-    """Runs a command through the guest agent's own protocol, with no daemon between."""
+    """Runs a command with no daemon between."""
 
     def ask(request: object, last: bytes) -> None:
-        with connect(vsock) as stream, stream.makefile("rb") as replies:
-            stream.sendall(b"CONNECT 1024\n")
-            replies.readline()
-            frame = b"M" + json.dumps({"version": 1, "operation": {"process": request}}).encode()
-            stream.sendall(len(frame).to_bytes(4) + frame)
-            while not (reply := replies.read(int.from_bytes(replies.read(4)))).startswith(last):
-                if not reply or reply.startswith(b'M{"refused"'):
-                    raise RuntimeError(f"the guest agent did not run the command: {reply!r}")
-            # An end mark says that the reply has arrived.
-            stream.sendall((1).to_bytes(4) + b".")
+        ask_agent(vsock, {"process": request}, last)
 
     id, exec = os.urandom(8).hex(), {"command": command, "env": {}, "stdin": False}
     ask({"start": {"id": id, "exec": exec, "is_awaited": True, "is_tethered": True}}, b'M{"process"')

@@ -1,6 +1,6 @@
 //! The log's line for each request that may change something, and who made it.
 //!
-//! The only text in it that a client chose is an id that is well formed, or a template's name, quoted.
+//! The only text in it that a client chose is an id that is well formed, or a name, quoted.
 
 use axum::{
     RequestExt,
@@ -25,6 +25,8 @@ struct Line {
     route: MatchedPath,
     sandbox: Option<Id>,
     template: Option<String>,
+    /// Of a model or a secret.
+    name: Option<String>,
     status: Option<StatusCode>,
 }
 
@@ -42,16 +44,16 @@ pub async fn record(via: &'static str, sandbox: Option<Id>, mut request: Request
     let Some(route) = route.filter(|_| !request.method().is_safe()) else { return next.run(request).await };
     let variables = request.extract_parts::<RawPathParams>().await.ok();
     let variable = variables.iter().flatten().next().map(|(_, text)| text);
-    let (sandbox, template) = match variable {
-        Some(name) if route.as_str().contains("/templates/") => {
-            (None, Some(name.chars().take(LONGEST_NAME).collect()))
-        }
-        Some(id) => (id.parse().ok(), None),
-        None => (sandbox, None),
+    let named = |kinds: &[&str]| {
+        let name = variable.filter(|_| kinds.iter().any(|kind| route.as_str().contains(kind)));
+        name.map(|name| name.chars().take(LONGEST_NAME).collect())
     };
+    let (template, name) = (named(&["/templates/"]), named(&["/models/", "/secrets/"]));
+    let sandbox =
+        variable.map_or(sandbox, |id| id.parse().ok().filter(|_| template.is_none() && name.is_none()));
     let caller = request.extensions().get().map_or_else(Caller::default, |ConnectInfo(caller)| *caller);
     let method = request.method().clone();
-    let mut line = Line { via, caller, method, route, sandbox, template, status: None };
+    let mut line = Line { via, caller, method, route, sandbox, template, name, status: None };
 
     let response = next.run(request).await;
     line.status = Some(response.status());
@@ -80,6 +82,7 @@ impl Drop for Line {
             route = %self.route.as_str(),
             id = self.sandbox.as_ref().map(tracing::field::display),
             template = self.template,
+            name = self.name,
             status = %self.status.as_ref().map_or("abandoned", StatusCode::as_str),
             "request"
         );

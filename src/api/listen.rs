@@ -64,6 +64,13 @@ pub struct Caller {
     pub address: Option<SocketAddr>,
 }
 
+impl Caller {
+    /// Whether it is root or the daemon's own user.
+    pub fn is_operator(&self) -> bool {
+        self.uid.is_some_and(|uid| uid == 0 || uid == nix::unistd::geteuid().as_raw())
+    }
+}
+
 pub trait Connection: AsyncRead + AsyncWrite + AsRawFd + Unpin + Send + 'static {
     /// Readies a new connection.
     fn meet(&self) -> Caller;

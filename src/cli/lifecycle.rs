@@ -5,12 +5,12 @@ use std::process::ExitCode;
 use axum::body::Body;
 use futures_util::{StreamExt, stream};
 use hyper::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 use torpor_system::{id::Id, output, size::Size};
 use torpor_vmm::net::Network;
 
 use super::{
-    Context, pair, seconds,
+    Context, gateway, pair, seconds,
     select::{Selection, resolve},
 };
 use crate::{
@@ -70,6 +70,8 @@ pub struct Create {
     /// Run this Agentix bundle, a directory on the nodes, in place of the guest agent
     #[arg(long, value_name = "DIR", help_heading = CAPE)]
     bundle: Option<String>,
+    #[command(flatten)]
+    policy: gateway::Policy,
 }
 
 #[derive(clap::Args)]
@@ -93,7 +95,8 @@ struct Timers {
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("changes").required(true).multiple(true)
-    .args(["idle_ttl", "idle_action", "kill_after", "kill_unused", "pin", "unpin"]))]
+    .args(["idle_ttl", "idle_action", "kill_after", "kill_unused", "pin", "unpin"])
+    .args(["model", "secret", "allow", "deny", "rules", "keep_calls"]))]
 pub struct Update {
     id: String,
     #[command(flatten)]
@@ -101,6 +104,8 @@ pub struct Update {
     /// Let a pinned sandbox sleep again
     #[arg(long, conflicts_with = "pin")]
     unpin: bool,
+    #[command(flatten)]
+    policy: gateway::Policy,
 }
 
 #[derive(clap::Args)]
@@ -122,6 +127,9 @@ pub struct Rollback {
     id: String,
     /// The snapshot's name or id. Without it, the sandbox goes back to its last pause
     snapshot: Option<String>,
+    /// Go back to this call to a model, which `torpor calls` lists as kept, and send it again
+    #[arg(long, value_name = "NUMBER", conflicts_with = "snapshot")]
+    call: Option<u64>,
 }
 
 #[derive(clap::Args)]
@@ -138,6 +146,9 @@ pub struct Fork {
     /// How many copies
     #[arg(short = 'n', long, default_value_t = 1)]
     count: usize,
+    /// Copy the sandbox as it was at this call to a model, which `torpor calls` lists as kept. Each copy sends it again
+    #[arg(long, value_name = "NUMBER")]
+    call: Option<u64>,
     /// A label for the copies, which also get the original's labels
     #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
     labels: Vec<(String, String)>,
@@ -156,6 +167,7 @@ impl Create {
             kill_unused_s: self.timers.kill_unused,
             pinned: self.timers.pin.then_some(true),
             network: self.network,
+            gateway: None,
             image: self.image,
             gpus: self.gpus,
             cpu: self.cpu,
@@ -163,12 +175,12 @@ impl Create {
             bundle: self.bundle,
             task_id: None,
         };
-        let mut views = Vec::new();
+        let (policy, mut views) = (self.policy.into_json()?, Vec::new());
         let created = async {
             for _ in 0..self.count.unwrap_or(1) {
                 request.task_id =
                     (self.backend == Some(Backend::Cape)).then(|| format!("torpor-task-{}", Id::random()));
-                let view = create(&context.client, &request).await?;
+                let view = create(&context.client, &request, policy.as_ref()).await?;
                 if let Some(url) = view.runtime_url.as_ref().filter(|_| !context.json) {
                     output::note(format_args!("the bundle answers at {url}"));
                 }
@@ -194,8 +206,15 @@ impl Create {
 }
 
 /// Shows a CAPE request's way through the queue. Until the reply, only its task id says which it is.
-async fn create(client: &Client, request: &CreateRequest) -> anyhow::Result<SandboxInfo> {
-    let created = client.post("/v1/sandboxes", request);
+async fn create(
+    client: &Client,
+    request: &CreateRequest,
+    policy: Option<&Value>,
+) -> anyhow::Result<SandboxInfo> {
+    // The typed request would leave out the values of headers.
+    let mut body = serde_json::to_value(request)?;
+    policy.into_iter().for_each(|policy| body["gateway"] = policy.clone());
+    let created = client.post("/v1/sandboxes", &body);
     let Some(task_id) = &request.task_id else { return created.await };
     let mut events = client.send(Method::GET, "/v1/events", Body::empty()).await?.lines::<Event>();
     let narrate = async {
@@ -238,7 +257,10 @@ impl Rollback {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let path = format!("/v1/sandboxes/{}/rollback", resolve(client, &self.id).await?);
         let view: SandboxInfo = client
-            .post(&path, &RollbackRequest { snapshot: self.snapshot.map(|name| name.trim().into()) })
+            .post(
+                &path,
+                &RollbackRequest { snapshot: self.snapshot.map(|name| name.trim().into()), call: self.call },
+            )
             .await?;
         if *json { output::json(&view) } else { Ok(()) }
     }
@@ -252,6 +274,7 @@ impl Fork {
                 &path,
                 &ForkRequest {
                     count: Some(self.count),
+                    call: self.call,
                     metadata: (!self.labels.is_empty()).then(|| self.labels.into_iter().collect()),
                 },
             )
@@ -273,7 +296,8 @@ impl Update {
             kill_unused: kill_unused_s,
             pin,
         } = self.timers;
-        let path = format!("/v1/sandboxes/{}/idle", resolve(client, &self.id).await?);
+        let (policy, path) =
+            (self.policy.into_json()?, format!("/v1/sandboxes/{}", resolve(client, &self.id).await?));
         let request = IdleRequest {
             idle_ttl_s,
             idle_action,
@@ -281,7 +305,10 @@ impl Update {
             kill_unused_s,
             pinned: (pin || self.unpin).then_some(pin),
         };
-        let view: SandboxInfo = client.put(&path, &request).await?;
+        if let Some(policy) = policy {
+            client.put::<SandboxInfo>(&format!("{path}/gateway"), &policy).await?;
+        }
+        let view: SandboxInfo = client.put(&format!("{path}/idle"), &request).await?;
         if *json { output::json(&view) } else { Ok(()) }
     }
 }

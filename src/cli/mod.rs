@@ -8,6 +8,7 @@ mod doctor;
 mod exec;
 mod forward;
 mod fsck;
+mod gateway;
 mod lifecycle;
 mod observe;
 mod process;
@@ -53,7 +54,7 @@ enum Command {
     Ls(report::Ls),
     /// Describe a sandbox, as JSON
     Inspect { id: String },
-    /// Change when a sandbox is paused or killed
+    /// Change when a sandbox is paused or killed, or what it may reach
     Update(lifecycle::Update),
     /// Run a command in a sandbox, waking it if it is paused
     Exec(exec::Exec),
@@ -109,6 +110,14 @@ enum Command {
     /// Build, list and remove templates and snapshots
     #[command(subcommand)]
     Template(template::Template),
+    /// Add, list and remove the models that sandboxes may call
+    #[command(subcommand)]
+    Model(gateway::Model),
+    /// Add, list and remove the secrets that the gateway adds to requests
+    #[command(subcommand)]
+    Secret(gateway::Secret),
+    /// List a sandbox's calls to models. With --json, those that it keeps have their requests and replies
+    Calls { id: String },
     /// Replay recorded agent trajectories, and report what they cost
     Replay(Replay),
     /// Check that this host can run sandboxes
@@ -211,6 +220,9 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Metrics(subjects) => report::metrics(context, subjects).await?,
         Command::Events => report::events(context).await?,
         Command::Template(template) => template.run(context).await?,
+        Command::Model(model) => model.run(context).await?,
+        Command::Secret(secret) => secret.run(context).await?,
+        Command::Calls { id } => gateway::calls(context, &id).await?,
         Command::Demo(demo) => demo.run(json).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

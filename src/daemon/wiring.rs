@@ -4,6 +4,7 @@ use std::{os::unix::fs::DirBuilderExt, sync::Arc};
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
+use torpor_gateway::Gateway;
 use torpor_system::{blocking, durable, filesystem, id::Id};
 use torpor_vmm::{Program, Starter, jail::Jail};
 
@@ -36,7 +37,8 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
     let cgroup = config.confinement.cgroup.clone();
     let scheduler =
         Scheduler::start(config.admission.clone(), cgroup, config.state_dir.clone(), stopping.clone())?;
-    let registry = Registry::new(scheduler.clone(), stopping);
+    let gateway = Gateway::open(&config.state_dir, config.gateway, config.network.clone())?;
+    let registry = Registry::new(scheduler.clone(), gateway, stopping);
     let microvms = Arc::new(microvm::Host {
         binaries: Binaries::new(
             starter(&config, program),
@@ -61,7 +63,7 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
         microvms: microvms.clone(),
     });
     let watching = scheduler.watch_memory()?;
-    let adopted = recovered.adopt(&registry);
+    let adopted = recovered.adopt(&templates);
     // Each VM that is running has its claim by now.
     let owners = registry.clone();
     tokio::spawn(async move {

@@ -15,6 +15,7 @@ mod form;
 mod frames;
 mod key;
 mod listing;
+mod network;
 mod options;
 mod ports;
 mod relay;

@@ -6,7 +6,7 @@ use axum::{
     Extension, Json,
     extract::State,
     http::{HeaderMap, StatusCode, uri::Authority},
-    routing::{delete, post},
+    routing::{delete, post, put},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -19,6 +19,7 @@ use super::{
     caller::Sdk,
     key::Scope,
     listing::{self, describe},
+    network::Outbound,
     not_supported,
     options::{Others, Timeout},
 };
@@ -41,6 +42,7 @@ pub fn routes() -> Routes {
         .route("/sandboxes/{id}/resume", post(resume))
         .route("/sandboxes/{id}/pause", post(pause))
         .route("/sandboxes/{id}/timeout", post(set_timeout))
+        .route("/sandboxes/{id}/network", put(update_network))
         .route("/sandboxes/{id}/fork", post(fork))
 }
 
@@ -69,6 +71,18 @@ struct Create {
 struct Traffic {
     allow_public_traffic: Option<bool>,
     mask_request_host: Option<String>,
+    #[serde(flatten)]
+    outbound: Outbound,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+struct NetworkUpdate {
+    #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
+    internet: Option<bool>,
+    #[serde(flatten)]
+    outbound: Outbound,
     #[serde(flatten)]
     others: Others,
 }
@@ -114,7 +128,7 @@ async fn create(
     let lifecycle = request.lifecycle.unwrap_or_default();
     request.others.refuse()?;
     lifecycle.others.refuse()?;
-    let Traffic { allow_public_traffic, mask_request_host: host, others } =
+    let Traffic { allow_public_traffic, mask_request_host: host, outbound, others } =
         request.network.unwrap_or_default();
     others.refuse()?;
     if host
@@ -141,8 +155,15 @@ async fn create(
     // The SDKs' timeouts kill. The daemon's own default TTL keeps the action that it was set with.
     let is_daemons = request.timeout.is_none() && service.config.idle.ttl.is_some();
     let timeout = request.timeout.or((Sdk::of(&headers) == Sdk::E2b && !is_daemons).then_some(Timeout::E2B));
+    let template = request.template.map(|name| listing::template_name(&service, name));
+    let source = service.templates.store.get(template.as_deref().unwrap_or("default"))?;
+    let is_open = request.internet.unwrap_or(source.record.profile.network == Network::Outbound);
+    // A snapshot's policy would otherwise decide.
+    let overrides = request.internet.is_some() && source.record.gateway.is_some();
+    drop(source);
     let spec = Spec::try_from(CreateRequest {
-        template: request.template.map(|name| listing::template_name(&service, name)),
+        template,
+        gateway: (overrides || !outbound.is_empty()).then(|| outbound.into_changes(is_open)).transpose()?,
         metadata: request.metadata,
         env: request.env_vars,
         network: request.internet.map(|is_wanted| if is_wanted { Network::Outbound } else { Network::None }),
@@ -221,6 +242,14 @@ async fn set_timeout(Sandbox(sandbox): Sandbox, Body(request): Body<Timed>) -> R
     Ok(StatusCode::NO_CONTENT)
 }
 
+/// What the request leaves out is cleared.
+async fn update_network(Sandbox(sandbox): Sandbox, Body(request): Body<NetworkUpdate>) -> Reply<StatusCode> {
+    request.others.refuse()?;
+    let is_open = request.internet.unwrap_or(sandbox.profile().network == Network::Outbound);
+    sandbox.set_policy(request.outbound.into_changes(is_open)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 async fn fork(
     State(service): Service,
     Sandbox(sandbox): Sandbox,
@@ -233,7 +262,7 @@ async fn fork(
         return Err(Code::BadRequest.with(format!("count must be from 1 to {MOST_FORKS}")).into());
     }
     let mut forks = Vec::new();
-    for view in service.factory.fork(sandbox.clone(), count, sandbox.info().metadata).await? {
+    for view in service.factory.fork(sandbox.clone(), count, sandbox.info().metadata, None).await? {
         let timed = async {
             let Some(timeout) = request.timeout else { return Ok(view) };
             timeout.set_on(&*service.sandboxes.get(view.id.as_str())?).await

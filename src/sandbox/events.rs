@@ -18,17 +18,17 @@ const BACKLOG: usize = 4096;
 pub struct Event {
     pub time: String,
     /// `create`, `pause`, `resume`, `merge`, `trim`, `pack`, `snapshot`, `rollback`, `reboot`,
-    /// `adopt`, `busy`, `idle`, `fail`, `kill`,
+    /// `adopt`, `busy`, `idle`, `refuse`, `fail`, `kill`,
     /// `template_progress`, `template_build`, `template_remove`, `cape_state` or `lost`. `trim` frees blocks of a disk that
     /// are no longer in use, and `adopt` is a new daemon taking over a running sandbox. `busy` is a guest being found
-    /// at work, and `idle` is the end of that. More kinds may be added.
+    /// at work, and `idle` is the end of that. `refuse` is the gateway turning a connection or a request away. More kinds may be added.
     pub event: String,
     /// The sandbox.
     pub id: Option<Id>,
     /// The sandbox's state afterwards.
     pub state: Option<StateName>,
     pub template: Option<String>,
-    /// The reason, if no client asked for the operation. For `busy`, the kind of work. For `template_progress`, the step that the build has reached.
+    /// The reason, if no client asked for the operation. For `busy`, the kind of work. For `refuse`, the rule. For `template_progress`, the step that the build has reached.
     pub detail: Option<String>,
     pub duration_ms: Option<f64>,
     /// Set if the operation failed.

@@ -3,13 +3,14 @@
 use std::{path::PathBuf, sync::Arc};
 
 use futures_util::future::{join_all, try_join_all};
+use torpor_gateway::PolicyChanges;
 use torpor_protocol::Env;
 use torpor_system::{blocking, detached, entry::Entry, size::Size, timestamp};
 use torpor_vmm::net::Network;
 
 use super::{
-    Handle, IdleAction, Labels, Registry, SandboxInfo, Templates, TimerChanges, owner::Owner,
-    record::SandboxRecord, timers::Timers,
+    Handle, IdleAction, Labels, Registry, SandboxInfo, Templates, TimerChanges, gateway::check_policy,
+    owner::Owner, record::SandboxRecord, timers::Timers,
 };
 use crate::{
     backend::{
@@ -41,6 +42,8 @@ pub struct Spec {
     pub timers: TimerChanges,
     /// Unset, it is the template's.
     pub network: Option<Network>,
+    /// To the snapshot's policy. If neither is set, its connections do not go through the gateway.
+    pub gateway: Option<PolicyChanges>,
     /// For that backend, in place of a template.
     pub cape: cape::Order,
     pub ports: super::Ports,
@@ -71,6 +74,11 @@ impl Factory {
             profile.defaults.user = Some(E2B_USER.into());
         }
         profile.network = spec.network.unwrap_or(profile.network);
+        let mut policy = template.record.gateway.clone();
+        if let Some(changes) = spec.gateway {
+            policy =
+                Some(check_policy(changes, policy.unwrap_or_default(), &profile, &self.registry.gateway)?);
+        }
         let record = SandboxRecord {
             created_at: timestamp(),
             backend: spec.backend,
@@ -81,6 +89,8 @@ impl Factory {
             profile,
             timers: self.timers(spec.timers, spec.backend),
             ports: spec.ports,
+            gateway: policy.map(Arc::new),
+            first_call: None,
         };
         let mut views = self.create_all(template, record, 1).await?;
         Ok(views.remove(0))
@@ -107,12 +117,12 @@ impl Factory {
             created_at: timestamp(),
             backend: Backend::Cape,
             template: order.image.clone().unwrap_or("default".into()),
-            parent: None,
             vmm: cape::NAME.into(),
             metadata: spec.metadata,
             profile: VmProfile { shape, agent: order.bundle.is_none(), defaults, ..VmProfile::default() },
             timers: self.timers(spec.timers, spec.backend),
             ports: spec.ports,
+            ..SandboxRecord::default()
         };
         record.check_idle()?;
         let entry = Entry::fresh(&self.dir);
@@ -120,23 +130,33 @@ impl Factory {
         Ok(self.start_all(vec![(entry, machine)], record).await?.remove(0))
     }
 
-    /// Gives `count` copies of a sandbox as it is now, with `labels` in place of its own, or none.
+    /// Gives `count` copies of a sandbox as it is now or as it was at a `call`, with `labels` in place of its own, or none.
     pub async fn fork(
         &self,
         parent: Arc<Handle>,
         count: usize,
         labels: Labels,
+        call: Option<u64>,
     ) -> anyhow::Result<Vec<SandboxInfo>> {
         parent.record().backend.check_saves("fork")?;
         let (templates, id) = (self.templates.clone(), parent.id.clone());
-        let (Draft(copy), original) =
-            detached(async move { templates.capture(&parent, String::new()).await }).await?;
+        let first_call = call.or(parent.gate.get().map(|gate| gate.first_call_of_a_fork()));
+        let (copy, original) = match call {
+            Some(number) => (templates.checkpoint_of_call(&parent, number)?, parent.record()),
+            None => {
+                let (Draft(copy), original) =
+                    detached(async move { templates.capture(&parent, String::new()).await }).await?;
+                (copy, original.record)
+            }
+        };
         let record = SandboxRecord {
             parent: Some(id),
             metadata: labels,
             created_at: timestamp(),
-            timers: original.record.timers.for_a_copy(),
-            ..(*original.record).clone()
+            timers: original.timers.for_a_copy(),
+            profile: copy.record.profile.clone(),
+            first_call,
+            ..(*original).clone()
         };
         let forks = self.create_all(copy.clone(), record, count).await;
         // Its links to the forks' files go before they are measured.
@@ -181,7 +201,7 @@ impl Factory {
         machines: Vec<(Entry, AnyMachine)>,
         record: SandboxRecord,
     ) -> anyhow::Result<Vec<SandboxInfo>> {
-        let spawn = |(entry, machine)| Owner::spawn(&self.registry, entry, record.clone(), machine);
+        let spawn = |(entry, machine)| Owner::spawn(&self.templates, entry, record.clone(), machine);
         let mut unclaimed = Unclaimed(machines.into_iter().map(spawn).collect());
         let created = try_join_all(unclaimed.0.iter().map(|handle| handle.create())).await;
         let handles = std::mem::take(&mut unclaimed.0);

@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use torpor_common::files;
+use torpor_gateway::{Vault, VaultFile};
 use torpor_snapshot::fsck::{Finding, Findings, Kind, Remedy};
 use torpor_system::{
     LONGEST_WAIT,
@@ -43,6 +44,7 @@ impl Plausible for SandboxRecord {
         ensure!(idle_ttl.max(kill_unused) <= Some(LONGEST_WAIT), "its idle TTL is over a year");
         // The host's clock may have been set back, even to 1970.
         ensure!(left <= Some(200 * LONGEST_WAIT), "its deadline is centuries away");
+        self.gateway.iter().try_for_each(|policy| policy.check())?;
         // On CAPE the shape is only what was asked of the pool, and nothing is charged for it.
         if self.backend == Backend::Microvm { self.profile.check() } else { Ok(()) }
     }
@@ -73,9 +75,15 @@ impl Report {
         let mut report = Self::default();
         report.findings.survey(root, |path| {
             dirs.contains(path)
-                || ["lost+found", "vmms", scheduler::RESERVE_FILE].iter().any(|name| path.ends_with(name))
+                || ["lost+found", "vmms", scheduler::RESERVE_FILE, torpor_gateway::DIR]
+                    .iter()
+                    .any(|name| path.ends_with(name))
         });
         binaries::fsck(&root.join("vmms"), &mut report.findings);
+        let vault = VaultFile::path_in(&root.join(torpor_gateway::DIR));
+        if vault.exists() {
+            report.findings.loaded(&vault, durable::load::<Vault>(&vault));
+        }
         let [vm, proof] = ["vm", binaries::PROOF_FILE].map(|name| scratch.join(name));
         let draft = torpor_system::durable::draft_of(&proof);
         report.findings.survey(scratch, |path| [&vm, &proof, &draft].contains(&path));

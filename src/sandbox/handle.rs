@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::SystemTime,
@@ -13,6 +13,7 @@ use tokio::{
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
+use torpor_gateway::{Gate, PolicyChanges};
 use torpor_system::{
     blocking,
     error::{Code, Coded, stopping},
@@ -27,7 +28,7 @@ use crate::{
     backend::{Guest, Logs, SnapshotSizes, State},
     metrics::Metrics,
     scheduler::{Activity, Asker, Demand, Grant, InUse, Request, Scheduler},
-    template::{Draft, Template},
+    template::{Defaults, Draft, Template},
 };
 
 /// Requests that may wait for one sandbox's owner.
@@ -62,6 +63,7 @@ pub enum Command {
     Rollback(Option<Arc<Template>>, Option<Grant>, Reply<Woken<SandboxInfo>>),
     /// With whether it is forced.
     Reboot(bool, Option<Grant>, Reply<Woken<SandboxInfo>>),
+    SetPolicy(Box<PolicyChanges>, Reply<SandboxInfo>),
     /// Changes its record.
     Amend(Box<Amendment>, Reply<SandboxInfo>),
 }
@@ -79,6 +81,9 @@ pub struct Handle {
     pub(super) waiters: Arc<()>,
     /// And this, for each that is connected to the guest.
     pub(super) seats: Arc<()>,
+    /// And this, for each that follows a terminal.
+    pub(super) viewers: Arc<()>,
+    pub(super) gate: OnceLock<Arc<Gate>>,
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) events: Events,
     pub(super) stopping: CancellationToken,
@@ -149,12 +154,7 @@ impl Handle {
     pub(super) async fn another_client(&self) -> anyhow::Result<GuestClient> {
         self.until(|state| *state != State::Creating).await;
         let (guest, in_use) = self.wake(Command::Connect).await?;
-        Ok(GuestClient {
-            guest,
-            defaults: self.record().profile.defaults.clone(),
-            seat: None,
-            _in_use: Some(in_use),
-        })
+        Ok(GuestClient { guest, defaults: self.defaults(&self.record()), seat: None, _in_use: Some(in_use) })
     }
 
     /// A client that does not wake the sandbox or reset its idle timer, if the sandbox is running now.
@@ -163,15 +163,16 @@ impl Handle {
         let is_live =
             |guest: &Guest| published.status.state == State::Running && guest.ended.borrow().is_none();
         let guest = published.guest.clone().filter(is_live)?;
-        Some(GuestClient {
-            guest,
-            defaults: published.record.profile.defaults.clone(),
-            seat: None,
-            _in_use: None,
-        })
+        Some(GuestClient { guest, defaults: self.defaults(&published.record), seat: None, _in_use: None })
     }
 
-    /// The same, once something else has woken it.
+    fn defaults(&self, record: &SandboxRecord) -> Defaults {
+        let mut defaults = record.profile.defaults.clone();
+        defaults.env.extend(self.gate.get().into_iter().flat_map(|gate| gate.env()));
+        defaults
+    }
+
+    /// As [`Self::client_if_running`], once something else has woken it.
     pub async fn when_running(&self) -> anyhow::Result<GuestClient> {
         let mut published = self.published.subscribe();
         loop {
@@ -267,6 +268,11 @@ impl Handle {
     pub async fn keep(&self) -> anyhow::Result<SandboxInfo> {
         self.record().backend.check_saves("pause")?;
         self.ask(Command::Keep).await
+    }
+
+    /// Its connections go through the gateway from now on. A paused sandbox stays paused.
+    pub async fn set_policy(&self, changes: PolicyChanges) -> anyhow::Result<SandboxInfo> {
+        self.ask(|reply| Command::SetPolicy(changes.into(), reply)).await
     }
 
     pub async fn set_labels(&self, labels: Labels) -> anyhow::Result<SandboxInfo> {

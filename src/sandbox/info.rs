@@ -4,6 +4,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use torpor_gateway::Policy;
 use torpor_protocol::Findings;
 use torpor_system::id::Id;
 use torpor_vmm::net::Network;
@@ -93,6 +94,9 @@ pub struct SandboxInfo {
     pub charged_bytes: u64,
     /// Null on CAPE, where the pool decides.
     pub network: Option<Network>,
+    /// Set if its connections go through the gateway.
+    #[schema(value_type = Option<Policy>)]
+    pub gateway: Option<Arc<Policy>>,
     pub idle_ttl_s: Option<f64>,
     pub idle_action: IdleAction,
     /// Whether it is kept awake, whatever its guest does.
@@ -126,11 +130,13 @@ impl Published {
             (State::Running, _) => match work.filter(|_| activity.is_working()) {
                 Some(work) => work.into(),
                 None if is_pinned => Why::Pinned,
+                None if is_surveyed && activity.users() == 0 && activity.calls() > 0 => Why::Model,
                 None if is_surveyed && activity.users() == 0 => Why::Idle,
                 None => Why::Request,
             },
             (State::Paused, None) => Why::User,
             (State::Paused, Some(sleep)) if sleep.has_work || self.is_roused => Why::WaitingForRoom,
+            (State::Paused, Some(_)) if activity.calls() > 0 => Why::Model,
             (State::Paused, Some(sleep)) => match sleep.cause {
                 Cause::Idle => Why::Idle,
                 Cause::Eviction | Cause::Saving => Why::Evicted,
@@ -166,6 +172,7 @@ impl Published {
             vcpus: record.profile.shape.vcpus,
             memory_bytes: record.profile.shape.memory.0,
             network: (record.backend == Backend::Microvm).then_some(record.profile.network),
+            gateway: record.gateway.clone(),
             idle_ttl_s: record.timers.active_ttl().map(|ttl| ttl.as_secs_f64()),
             idle_action: record.timers.idle_action,
             kill_at: record.timers.kill_at.map(|at| humantime::format_rfc3339_micros(at).to_string()),

@@ -23,6 +23,7 @@ mod events;
 mod exec;
 mod factory;
 pub mod fsck;
+mod gateway;
 mod handle;
 mod info;
 mod owner;

@@ -205,7 +205,8 @@ impl Handle {
         let (info, outputs) = self.open(&reading, is_owner, limit).await?;
         // A pid may have gone to another process by the next connection.
         let reading = Reading { process: info.id.clone(), is_passive: reading.follow, ..reading };
-        let state = (self.clone(), reading, outputs, seat);
+        let viewer = (info.terminal && reading.follow).then(|| self.viewers.clone());
+        let state = (self.clone(), reading, outputs, (seat, viewer));
         let outputs =
             stream::try_unfold(state, move |(sandbox, mut reading, mut outputs, seat)| async move {
                 // The guest may have fallen asleep while this reader was not reading, with output still to send.

@@ -1,9 +1,10 @@
 //! What a sandbox was asked to be. Where its machine stands is the backend's to record.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
+use torpor_gateway::Policy;
 use torpor_system::{durable::Stored, id::Id};
 
 use super::timers::Timers;
@@ -28,6 +29,12 @@ pub struct SandboxRecord {
     pub timers: Timers,
     #[serde(default, skip_serializing_if = "Ports::is_default")]
     pub ports: Ports,
+    /// Set once its connections go through the gateway.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<Arc<Policy>>,
+    /// The number of its first call to a model, if it is a fork of a sandbox that has a gateway.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_call: Option<u64>,
 }
 
 /// How the E2B adapter serves the guest's ports.

@@ -1,13 +1,18 @@
 //! Taking over the sandboxes in a state directory, in whatever state the last daemon left them.
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 use tokio::time::timeout;
 use torpor_common::in_full;
 use torpor_system::{ask_for_time, entry::Entry, error::warn, process::Process};
 
-use super::{Registry, owner::Owner, record::SandboxRecord};
+use super::{Templates, owner::Owner, record::SandboxRecord};
 use crate::backend::{
     AnyMachine, Backend, State,
     cape::{self, Cape},
@@ -74,8 +79,22 @@ impl Recovered {
     }
 
     /// Gives each sandbox an owner, at once. The future waits a moment for those that were running to answer.
-    pub fn adopt(self, registry: &Arc<Registry>) -> impl Future<Output = ()> + use<> {
-        let spawn = |(entry, record, machine)| Owner::spawn(registry, entry, record, machine);
+    pub fn adopt(self, templates: &Arc<Templates>) -> impl Future<Output = ()> + use<> {
+        let gateway = &templates.registry.gateway;
+        let ids: HashSet<_> = self.0.iter().map(|(entry, ..)| entry.id.clone()).collect();
+        gateway.sweep(|id| ids.contains(id));
+        for template in templates.store.all().into_iter().filter(|template| template.record.call.is_some()) {
+            if !template.record.sandbox.as_ref().is_some_and(|id| ids.contains(id)) {
+                warn(templates.store.remove(&template.record.name), "cannot tidy up");
+            }
+        }
+        let spawn = |(entry, mut record, machine): (Entry, SandboxRecord, _)| {
+            record
+                .gateway
+                .iter_mut()
+                .for_each(|policy| gateway.load_values(&entry.id, Arc::make_mut(policy)));
+            Owner::spawn(templates, entry, record, machine)
+        };
         let handles = Vec::from_iter(self.0.into_iter().map(spawn));
         async move {
             let answers = handles.iter().map(|handle| handle.until(|state| *state != State::Unconfirmed));

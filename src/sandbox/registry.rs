@@ -7,6 +7,7 @@ use std::{
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use torpor_common::lock;
+use torpor_gateway::Gateway;
 use torpor_system::{error::Code, id::Id};
 
 use super::{Handle, SandboxInfo, StateName, events::Events};
@@ -17,6 +18,7 @@ use crate::{
 
 pub struct Registry {
     pub scheduler: Arc<Scheduler>,
+    pub gateway: Arc<Gateway>,
     pub events: Events,
     /// Cancelled when the daemon stops. Owners finish what they are doing, and leave their VMMs running.
     pub stopping: CancellationToken,
@@ -30,9 +32,10 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(scheduler: Arc<Scheduler>, stopping: CancellationToken) -> Arc<Self> {
+    pub fn new(scheduler: Arc<Scheduler>, gateway: Arc<Gateway>, stopping: CancellationToken) -> Arc<Self> {
         Arc::new(Self {
             scheduler,
+            gateway,
             events: Events::default(),
             stopping,
             pauses_at_stop: false.into(),

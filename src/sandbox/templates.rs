@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
+use torpor_gateway::Policy;
 use torpor_snapshot::{Checkpoint, VmDir};
 use torpor_system::{
     blocking, detached,
@@ -89,10 +90,9 @@ impl Templates {
             .draft(TemplateRecord {
                 name,
                 created_at: timestamp(),
-                sandbox: None,
                 vmm,
                 profile,
-                root_key: None,
+                ..TemplateRecord::default()
             })
             .await?;
         let vm_dir = draft.0.vm_dir();
@@ -172,10 +172,12 @@ impl Templates {
     pub(super) async fn capture(&self, sandbox: &Handle, name: String) -> anyhow::Result<(Draft, Original)> {
         let mut draft = self.draft_of(sandbox, name).await?;
         let original = sandbox.snapshot(draft.clone()).await?;
-        // A rollback or a reboot may have come first.
-        if original.record.profile != draft.0.record.profile {
-            let profile = original.record.profile.clone();
-            draft = blocking(move || draft.amend(|record| record.profile = profile).map(|()| draft)).await?;
+        // A rollback, a reboot or a change of policy may have come first.
+        let now =
+            (original.record.profile.clone(), original.record.gateway.as_deref().map(Policy::without_values));
+        if (&now.0, &now.1) != (&draft.0.record.profile, &draft.0.record.gateway) {
+            let amend = |record: &mut TemplateRecord| (record.profile, record.gateway) = now;
+            draft = blocking(move || draft.amend(amend).map(|()| draft)).await?;
         }
         Ok((draft, original))
     }
@@ -191,7 +193,8 @@ impl Templates {
             sandbox: Some(sandbox.id.clone()),
             vmm,
             profile,
-            root_key: None,
+            gateway: source.gateway.as_deref().map(Policy::without_values),
+            ..TemplateRecord::default()
         };
         Ok(self.draft(record).await?)
     }

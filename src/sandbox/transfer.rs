@@ -153,8 +153,14 @@ impl Services {
         let name = name.or(sandbox.is_none().then(|| template.name.clone())).unwrap_or_default();
         let (_, proven) = self.binaries().for_release(&contents.vmm).await?;
         let (vmm, profile) = (proven.vmm.name.clone(), template.profile.clone());
-        let record =
-            TemplateRecord { name, created_at: timestamp(), vmm: vmm.clone(), root_key: None, ..template };
+        let record = TemplateRecord {
+            name,
+            created_at: timestamp(),
+            vmm: vmm.clone(),
+            root_key: None,
+            call: None,
+            ..template
+        };
         if !record.name.is_empty() {
             crate::template::check_name(&record.name)?;
             self.templates.store.check_vacant(&record.name)?;
@@ -200,6 +206,8 @@ impl Services {
         });
         let checked =
             record.profile.check().and_then(|()| sandbox.iter().try_for_each(|(record, _)| record.check()));
+        let checked =
+            checked.and_then(|()| Ok(record.gateway.iter().try_for_each(torpor_gateway::Policy::check)?));
         let checked = checked.and_then(|()| contents.check(shape, parent.as_ref()));
         checked.map_err(|error| refusal(format!("{error:#}")))?;
 

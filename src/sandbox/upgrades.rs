@@ -51,7 +51,7 @@ impl Services {
                 .filter(|(old, _)| old.restores(&release))
                 .for_each(|(_, old)| old.sandboxes.push(handle.id.clone()));
         }
-        for template in self.templates.store.list() {
+        for template in self.templates.store.all() {
             let release = template.vm_dir().saved_by();
             is_whole &= release.is_ok();
             let Ok(Some(release)) = release else { continue };

@@ -57,7 +57,7 @@ impl Services {
             for handle in service.sandboxes.handles() {
                 usage.sandboxes.add(&handle.id, None, &service.factory.dir.join(handle.id.as_str()));
             }
-            for template in service.templates.store.list() {
+            for template in service.templates.store.all() {
                 let holders = if template.record.sandbox.is_some() {
                     &mut usage.snapshots
                 } else {

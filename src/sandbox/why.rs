@@ -24,6 +24,8 @@ pub enum Why {
     Pinned,
     /// Its guest only waits for input. If it is paused, its idle TTL ran out.
     Idle,
+    /// Its guest only waits for a model's reply, which will wake it if it is paused.
+    Model,
     /// A user paused it, and only a user's request will resume it.
     User,
     /// It was idle, and was paused to make room for another.

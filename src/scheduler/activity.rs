@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Mutex},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use tokio::{sync::Notify, time::Instant};
@@ -22,6 +22,8 @@ struct Use {
     /// Requests that a pause would cut short, and requests that only wait for a command.
     users: usize,
     waiters: usize,
+    /// Calls that its guest has made to a model, whose replies are not whole yet.
+    calls: usize,
     /// When it was last used, or last known to be working.
     last: Instant,
     last_by_clock: SystemTime,
@@ -34,6 +36,8 @@ struct Use {
     /// Set while it could be paused.
     tenure: Option<Tenure>,
     is_leaving: bool,
+    /// For how long it had had no VMM when `tenure` was last set.
+    paused: (Duration, Instant),
 }
 
 /// What the scheduler must know of a sandbox that is running.
@@ -45,10 +49,16 @@ pub struct Tenure {
     pub is_pinned: bool,
 }
 
-/// Keeps a sandbox from being killed for idleness. Unless it only waits, it also keeps the sandbox awake.
+/// Keeps a sandbox from being killed for idleness. A user also keeps it awake.
 pub struct InUse {
     activity: Arc<Activity>,
-    only_waits: bool,
+    kind: Kind,
+}
+
+enum Kind {
+    User,
+    Waiter,
+    Call,
 }
 
 impl Use {
@@ -59,6 +69,10 @@ impl Use {
     fn note_request(&mut self) {
         self.touch();
         (self.uses, self.last_request) = (self.uses + 1, self.last);
+    }
+
+    fn time_paused(&self) -> Duration {
+        self.paused.0 + if self.tenure.is_none() { self.paused.1.elapsed() } else { Duration::ZERO }
     }
 
     fn is_busy(&self) -> bool {
@@ -75,6 +89,7 @@ impl Activity {
         let use_of = Use {
             users: 0,
             waiters: 0,
+            calls: 0,
             last: Instant::now() - last_by_clock.elapsed().unwrap_or_default(),
             last_by_clock,
             last_request: Instant::now(),
@@ -83,6 +98,7 @@ impl Activity {
             stirs: 0,
             tenure: None,
             is_leaving: false,
+            paused: (Duration::ZERO, Instant::now()),
         };
         Arc::new(Self { use_of: use_of.into(), changed: Notify::new(), on_idle: Box::new(on_idle) })
     }
@@ -93,7 +109,7 @@ impl Activity {
         if use_of.users == 1 {
             self.changed.notify_one();
         }
-        InUse { activity: self.clone(), only_waits: false }
+        InUse { activity: self.clone(), kind: Kind::User }
     }
 
     /// For a request that waits for a command, and lives through a pause. The guest is taken to be working until it is seen not to be.
@@ -102,7 +118,25 @@ impl Activity {
         (use_of.waiters, use_of.is_working) = (use_of.waiters + 1, true);
         use_of.note_request();
         self.changed.notify_one();
-        InUse { activity: self.clone(), only_waits: true }
+        InUse { activity: self.clone(), kind: Kind::Waiter }
+    }
+
+    /// For a call that its guest makes to a model. The guest is soon looked at, since it is most likely only waiting now.
+    pub fn begin_call(self: &Arc<Self>) -> InUse {
+        let mut use_of = lock(&self.use_of);
+        use_of.calls += 1;
+        use_of.note_request();
+        self.changed.notify_one();
+        InUse { activity: self.clone(), kind: Kind::Call }
+    }
+
+    pub fn calls(&self) -> usize {
+        lock(&self.use_of).calls
+    }
+
+    /// For how long it has had no VMM under this daemon.
+    pub fn time_paused(&self) -> Duration {
+        lock(&self.use_of).time_paused()
     }
 
     pub fn users(&self) -> usize {
@@ -156,21 +190,25 @@ impl Activity {
         (!use_of.is_busy()).then_some(use_of.last)
     }
 
-    /// The same, if nobody is waiting for it either.
+    /// The same, if nobody is waiting for it, and it is waiting for no model.
     pub fn unused_since(&self) -> Option<Instant> {
-        self.idle_since().filter(|_| self.waiters() == 0)
+        self.idle_since().filter(|_| self.waiters() + self.calls() == 0)
     }
 
     /// Now, if it is in use or working.
     pub fn last_used(&self) -> SystemTime {
         let use_of = lock(&self.use_of);
-        if use_of.is_busy() || use_of.waiters > 0 { SystemTime::now() } else { use_of.last_by_clock }
+        if use_of.is_busy() || use_of.waiters + use_of.calls > 0 {
+            SystemTime::now()
+        } else {
+            use_of.last_by_clock
+        }
     }
 
     /// One that could not be paused now is no longer asked to.
     pub fn set_tenure(&self, tenure: Option<Tenure>) {
         let mut use_of = lock(&self.use_of);
-        use_of.tenure = tenure;
+        (use_of.paused, use_of.tenure) = ((use_of.time_paused(), Instant::now()), tenure);
         use_of.is_leaving &= tenure.is_some_and(|tenure| tenure.not_before <= Instant::now());
     }
 
@@ -204,18 +242,22 @@ impl Activity {
 impl Drop for InUse {
     fn drop(&mut self) {
         let mut use_of = lock(&self.activity.use_of);
-        if self.only_waits {
-            use_of.waiters -= 1;
-            // Its command has most likely ended. The guest is looked at before anything is done about that.
-            use_of.is_working &= use_of.waiters > 0;
-        } else {
-            use_of.users -= 1;
+        match self.kind {
+            Kind::User => use_of.users -= 1,
+            Kind::Call => use_of.calls -= 1,
+            Kind::Waiter => {
+                use_of.waiters -= 1;
+                // Its command has most likely ended. The guest is looked at before anything is done about that.
+                use_of.is_working &= use_of.waiters > 0;
+            }
         }
         use_of.note_request();
         let is_free = use_of.users == 0;
         drop(use_of);
         if is_free {
-            (self.activity.on_idle)();
+            if !matches!(self.kind, Kind::Call) {
+                (self.activity.on_idle)();
+            }
             self.activity.changed.notify_one();
         }
     }

@@ -26,7 +26,14 @@ impl Plausible for VmProfile {
 
 impl Plausible for TemplateRecord {
     fn check(&self) -> anyhow::Result<()> {
-        check_name(&self.name)?;
+        match self.sandbox.as_ref().zip(self.call) {
+            Some((sandbox, call)) => anyhow::ensure!(
+                self.name == super::Store::name_of_call(sandbox, call),
+                "its name is not its call's"
+            ),
+            None => check_name(&self.name)?,
+        }
+        self.gateway.iter().try_for_each(torpor_gateway::Policy::check)?;
         humantime::parse_rfc3339(&self.created_at).context("created_at is not a time")?;
         self.profile.check()
     }

@@ -85,7 +85,7 @@ impl VmProfile {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TemplateRecord {
     pub name: String,
     pub created_at: String,
@@ -98,6 +98,12 @@ pub struct TemplateRecord {
     /// A hash of what its root was made from, so that another build can share that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub root_key: Option<String>,
+    /// That sandbox's policy, which a sandbox that is made from this starts with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<torpor_gateway::Policy>,
+    /// Set if it is the checkpoint of that sandbox's call with this number. It is not listed, and goes with the sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<u64>,
 }
 
 impl Stored for TemplateRecord {

@@ -143,8 +143,25 @@ impl Store {
         lock(&self.nameless).is_empty()
     }
 
-    pub fn list(&self) -> Vec<Arc<Template>> {
+    /// With the checkpoints of calls.
+    pub fn all(&self) -> Vec<Arc<Template>> {
         lock(&self.by_name).values().cloned().collect()
+    }
+
+    pub fn list(&self) -> Vec<Arc<Template>> {
+        lock(&self.by_name).values().filter(|template| template.record.call.is_none()).cloned().collect()
+    }
+
+    /// The name of the checkpoint of a call. No user can choose such a name.
+    pub fn name_of_call(sandbox: &Id, number: u64) -> String {
+        format!("{sandbox}/{number}")
+    }
+
+    /// The checkpoints of a sandbox's calls, by their numbers.
+    pub fn calls_of(&self, sandbox: &Id) -> BTreeMap<u64, Arc<Template>> {
+        let by_name = lock(&self.by_name);
+        let own = by_name.range(format!("{sandbox}/")..format!("{sandbox}0"));
+        own.filter_map(|(_, template)| Some((template.record.call?, template.clone()))).collect()
     }
 
     /// Finds a template by name or by id.

@@ -235,7 +235,7 @@ def test_a_watcher_sees_a_write(sandbox):
 
 def test_the_rest_is_not_supported(daemon, sandbox):
     for call in (
-        sandbox.update_network,
+        lambda: sandbox.update_network({"allow_public_traffic": False}),
         lambda: Sandbox.create(distribution_scope=["node"]),
         lambda: Sandbox.create(metadata={"host-mount": '[{"hostPath": "/data", "mountPath": "/mnt"}]'}),
     ):

@@ -28,6 +28,7 @@ mod formats;
 mod forward;
 mod fsck;
 mod full_disk;
+mod gateway;
 mod hostile;
 mod hosts;
 mod images;

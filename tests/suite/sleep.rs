@@ -59,7 +59,7 @@ impl Sandbox<'_> {
         ));
     }
 
-    fn events(&self, event: &str, detail: &str) -> usize {
+    pub fn events(&self, event: &str, detail: &str) -> usize {
         self.host.log().matches(&format!("INFO {event} id={} detail=\"{detail}", self.id)).count()
     }
 }

@@ -9,6 +9,7 @@
 
 mod address;
 mod codec;
+pub mod gateway;
 pub mod mux;
 mod process;
 mod secret;
@@ -68,6 +69,8 @@ pub enum Operation {
     /// handshake comes.
     Flush,
     Survey(Survey),
+    /// After [`Reply::Attached`], the connection carries the gateway's tunnel.
+    Attach(gateway::Attach),
 }
 
 /// Something that an agent may be able to do. A template keeps the agent that it was built with.
@@ -89,6 +92,8 @@ pub enum Ability {
     Tethering,
     /// Answers [`Operation::Survey`], and heeds [`Hello::slept`].
     Surveys,
+    /// Answers [`Operation::Attach`], and heeds [`Hello::gateway`].
+    Gateway,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -117,6 +122,7 @@ impl Ability {
             Self::Surveys => {
                 "staying awake for a job that is counting down, and sleeping while a command only waits"
             }
+            Self::Gateway => "the gateway (models, secrets and outbound rules)",
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -133,7 +139,7 @@ impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
         use Ability::*;
-        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys].into())
+        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys, Gateway].into())
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -173,9 +179,16 @@ pub struct Hello {
     /// for any tethered process, so the agent kills them.
     #[serde(default)]
     pub ends_tethers: bool,
+    /// Set with that after a fork or a rollback. A guest that is waiting for a model then sends its call again, so its
+    /// tethered processes are detached and not killed.
+    #[serde(default)]
+    pub spares_callers: bool,
     /// For how long the guest has just been asleep with nothing to do. Commands' timeouts count that time.
     #[serde(default)]
     pub slept: Duration,
+    /// Set if the guest's connections are to go through the gateway. That cannot be undone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<gateway::Setup>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -295,6 +308,10 @@ pub enum Reply {
     Changes(Vec<Change>),
     Load(Load),
     Findings(Findings),
+    Attached {
+        /// Whether the agent did not know the session.
+        is_new: bool,
+    },
     Done,
     Refused {
         reason: Refusal,

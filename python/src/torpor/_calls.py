@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from stat import S_IFIFO
 from typing import Any
@@ -27,9 +27,12 @@ from .models import (
     FileChange,
     Logs,
     Metrics,
+    Model,
+    ModelCall,
     Output,
     Process,
     Sandbox,
+    Secret,
     Session,
     Template,
 )
@@ -96,7 +99,7 @@ class Calls:
         """Create a sandbox from a template or a snapshot, and return once it can run commands.
 
         `template` defaults to the one named `default`. `options` are the other fields of the API's request,
-        such as `metadata`, `env` and `idle_ttl_s`.
+        such as `metadata`, `env`, `idle_ttl_s` and `gateway`.
         """
         return _one(Sandbox, "POST", "/v1/sandboxes", {"template": template, **options})
 
@@ -177,12 +180,13 @@ class Calls:
         return _one(Template, "POST", _route(id, "snapshots"), {"name": name, "replace": replace or None})
 
     @call
-    def rollback(self, id: str, snapshot: str | None = None) -> Call[Sandbox]:
+    def rollback(self, id: str, snapshot: str | None = None, *, call: int | None = None) -> Call[Sandbox]:
         """Restore a sandbox's memory and disk from a snapshot, given by name or id.
 
-        With no `snapshot`, the sandbox goes back to its last pause.
+        With `call`, it goes back to that kept call to a model, and sends it again. With neither, it goes back
+        to its last pause.
         """
-        return _one(Sandbox, "POST", _route(id, "rollback"), {"snapshot": snapshot})
+        return _one(Sandbox, "POST", _route(id, "rollback"), {"snapshot": snapshot, "call": call})
 
     @call
     def diff(self, id: str, other: str | None = None) -> Call[builtins.list[FileChange]]:
@@ -193,12 +197,61 @@ class Calls:
         return _many(FileChange, "GET", _route(id, "diff", other=other))
 
     @call
-    def fork(self, id: str, count: int = 1, *, metadata: Env | None = None) -> Call[builtins.list[Sandbox]]:
+    def fork(
+        self, id: str, count: int = 1, *, metadata: Env | None = None, call: int | None = None
+    ) -> Call[builtins.list[Sandbox]]:
         """Fork the sandbox `count` times. If any fork fails, none is kept.
 
         Each fork starts with a copy of the sandbox's memory and disk. `metadata` adds to its labels.
+        With `call`, the forks go on from that kept call to a model, and each sends it again.
         """
-        return _many(Sandbox, "POST", _route(id, "fork"), {"count": count, "metadata": metadata})
+        return _many(
+            Sandbox, "POST", _route(id, "fork"), {"count": count, "metadata": metadata, "call": call}
+        )
+
+    @call
+    def set_gateway(self, id: str, **changes: object) -> Call[Sandbox]:
+        """Change what a sandbox may reach, without waking it.
+
+        The keywords are `models`, `secrets`, `allow`, `deny`, `rules` and `keep_calls`. One that is omitted
+        is not changed.
+        """
+        return _one(Sandbox, "PUT", _route(id, "gateway"), changes)
+
+    @call
+    def calls(self, id: str, *, bodies: bool = False) -> Call[builtins.list[ModelCall]]:
+        """List a sandbox's calls to models. With `bodies`, kept calls have their requests and replies."""
+        return _many(ModelCall, "GET", _route(id, "calls", bodies=bodies))
+
+    @call
+    def models(self) -> Call[builtins.list[Model]]:
+        """List the models that sandboxes may be given."""
+        return _many(Model, "GET", "/v1/models")
+
+    @call
+    def add_model(self, name: str, url: str, *, api: str = "openai", key: str | None = None) -> Call[Model]:
+        """Add a model, or replace the one of that name. `url` is the base URL that its SDK would take."""
+        return _one(Model, "PUT", _path("models", name), {"url": url, "api": api, "key": key})
+
+    @call
+    def remove_model(self, name: str) -> Call[None]:
+        """Remove a model. Calls to it are refused from now on."""
+        return _done("DELETE", _path("models", name))
+
+    @call
+    def secrets(self) -> Call[builtins.list[Secret]]:
+        """List the secrets that sandboxes may be given, without their values."""
+        return _many(Secret, "GET", "/v1/secrets")
+
+    @call
+    def add_secret(self, name: str, value: str, *, hosts: Sequence[str]) -> Call[Secret]:
+        """Add a secret, or replace the one of that name. Only `hosts` are ever sent it."""
+        return _one(Secret, "PUT", _path("secrets", name), {"value": value, "hosts": hosts})
+
+    @call
+    def remove_secret(self, name: str) -> Call[None]:
+        """Remove a secret. Its placeholder is sent as it is from now on."""
+        return _done("DELETE", _path("secrets", name))
 
     @call
     def snapshot_sizes(self, id: str) -> Call[dict[str, Any] | None]:

@@ -46,6 +46,51 @@ class Sandbox:
     charged_bytes: int = field(default=0, compare=False)
     #: Whether it is kept awake, whatever its guest does.
     pinned: bool = False
+    #: Its models, secrets and outbound rules, if its connections go through the gateway.
+    gateway: dict[str, Any] | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model that sandboxes may call. Its key stays in the daemon."""
+
+    name: str
+    url: str
+    api: Literal["openai", "anthropic"]
+    has_key: bool
+
+
+@dataclass(frozen=True)
+class Secret:
+    """A secret that the gateway puts in place of `placeholder`, in HTTPS requests to `hosts`."""
+
+    name: str
+    hosts: list[str]
+    placeholder: str
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """A call that a sandbox has made to a model. `duration_s` is None until the reply is whole."""
+
+    number: int
+    model: str
+    path: str
+    started_at: str
+    duration_s: float | None
+    #: For how much of that time the sandbox was paused.
+    asleep_s: float
+    status: int | None
+    input_tokens: int | None
+    output_tokens: int | None
+    #: Why the reply did not come whole.
+    error: str | None
+    #: Whether the sandbox can be forked from this call, or rolled back to it.
+    has_checkpoint: bool
+    #: The bodies of a call that was kept, if they were asked for. Each is parsed if it is JSON.
+    request: Any = None
+    reply: Any = None
+    is_truncated: bool = False
 
 
 @dataclass(frozen=True)

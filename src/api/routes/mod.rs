@@ -4,6 +4,7 @@ mod archives;
 mod exec;
 mod files;
 mod forward;
+mod gateway;
 mod host;
 mod kept;
 mod observe;
@@ -37,6 +38,7 @@ pub fn all() -> Router {
         processes::routes(),
         files::routes(),
         forward::routes(),
+        gateway::routes(),
         templates::routes(),
         archives::routes(),
         observe::routes(),
@@ -51,7 +53,12 @@ fn json_lines(items: impl Stream<Item = impl Serialize> + Send + 'static) -> Res
 
 /// Serialises a batch at a time, as the client reads, so a long array is never held whole.
 fn json_array(items: impl Iterator<Item: Serialize + Send> + Send + 'static) -> Response {
-    let batches = stream::iter(items).chunks(64).enumerate().map(|(index, batch)| {
+    json_array_of(stream::iter(items).chunks(64))
+}
+
+/// No batch may be empty.
+fn json_array_of(batches: impl Stream<Item = Vec<impl Serialize>> + Send + 'static) -> Response {
+    let batches = batches.enumerate().map(|(index, batch)| {
         let mut json = serde_json::to_string(&batch)?;
         json.pop();
         json.replace_range(..1, if index == 0 { "" } else { "," });

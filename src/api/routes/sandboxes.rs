@@ -155,7 +155,11 @@ async fn rollback(
     Body(request): Body<RollbackRequest>,
 ) -> Reply<Json<SandboxInfo>> {
     sandbox.info().backend.check_saves("rollback")?;
-    let snapshot = request.snapshot.map(|name| service.templates.store.get(&name)).transpose()?;
+    let snapshot = match (request.snapshot, request.call) {
+        (Some(_), Some(_)) => return Err(Code::BadRequest.with("give either snapshot or call").into()),
+        (None, Some(number)) => Some(service.templates.checkpoint_of_call(&sandbox, number)?),
+        (name, None) => name.map(|name| service.templates.store.get(&name)).transpose()?,
+    };
     Ok(Json(sandbox.rollback(snapshot).await?))
 }
 
@@ -181,7 +185,8 @@ async fn logs(Sandbox(sandbox): Sandbox) -> Json<Logs> {
 
 /// Fork a running or paused sandbox `count` times. The original is unchanged.
 ///
-/// The forks inherit its labels, environment and timers. If any fork fails, or the client disconnects first, none is
+/// The forks inherit its labels, environment, timers and policy, and each sends again any call to a model that has had no reply yet.
+/// If any fork fails, or the client disconnects first, none is
 /// kept.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Option<ForkRequest>,
     responses((status = 201, description = "Each answers commands", body = [SandboxInfo])))]
@@ -198,7 +203,7 @@ async fn fork(
     labels.extend(request.metadata.unwrap_or_default());
     Ok((
         StatusCode::CREATED,
-        Json(service.factory.fork(sandbox, count, wire::check_labels(Some(labels))?).await?),
+        Json(service.factory.fork(sandbox, count, wire::check_labels(Some(labels))?, request.call).await?),
     ))
 }
 

@@ -34,7 +34,7 @@ async fn build_template(
     ConnectInfo(caller): ConnectInfo<Caller>,
     Body(recipe): Body<TemplateRequest>,
 ) -> Reply<(StatusCode, Json<Template>)> {
-    if !caller.uid.is_some_and(|uid| uid == 0 || uid == nix::unistd::geteuid().as_raw()) {
+    if !caller.is_operator() {
         let message = "a build reads host files with the daemon's rights, so only root or the daemon's user may ask for one";
         return Err(Code::Forbidden.with(message).into());
     }

@@ -1,12 +1,14 @@
 //! Requests and replies, and the limits on what a request may hold.
 
 mod build;
+mod gateway;
 mod guest;
 mod process;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use torpor_gateway::PolicyChanges;
 use torpor_protocol::Env;
 use torpor_snapshot::Method;
 use torpor_system::{
@@ -21,6 +23,7 @@ use utoipa::ToSchema;
 use self::guest::check_env;
 pub use self::{
     build::TemplateRequest,
+    gateway::{CallsQuery, ModelInfo, SecretInfo},
     guest::{ExecLine, ExecReply, ExecRequest, FileQuery, check_session},
     process::{InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
 };
@@ -77,6 +80,9 @@ pub struct CreateRequest {
     pub pinned: Option<bool>,
     /// For `microvm`. The default is the template's.
     pub network: Option<Network>,
+    /// For `microvm`: sends its connections through the gateway. It changes the policy that a snapshot has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<PolicyChanges>,
     /// For `cape`. The default is the pool's.
     pub image: Option<String>,
     /// For `cape`. The default is 0.
@@ -146,6 +152,9 @@ pub struct SnapshotRequest {
 pub struct RollbackRequest {
     /// A name or an id. Without it, the sandbox goes back to its last pause.
     pub snapshot: Option<String>,
+    /// In place of a snapshot: the number of one of its kept calls, which it then sends again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize, utoipa::IntoParams)]
@@ -169,6 +178,9 @@ pub struct RebootRequest {
 pub struct ForkRequest {
     /// From 1, the default, to 1000.
     pub count: Option<usize>,
+    /// The number of one of its kept calls, from which the forks go on. The default is the present.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<u64>,
     /// Labels to add to the parent's.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<BTreeMap<String, String>>)]
@@ -302,8 +314,10 @@ impl CreateRequest {
         if self.template.as_ref().is_some_and(|name| name != "default") {
             return refuse("the backend cape takes an image, and no template".into());
         }
-        if self.network.is_some() {
-            return refuse("network is only for the backend microvm; on CAPE the pool decides".into());
+        if self.network.is_some() || self.gateway.is_some() {
+            return refuse(
+                "network is only for the backend microvm, and so is gateway; on CAPE the pool decides".into(),
+            );
         }
         for (field, text) in texts {
             let unusable =
@@ -357,6 +371,7 @@ impl TryFrom<CreateRequest> for Spec {
             timers: IdleRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s, pinned }
                 .try_into()?,
             network: request.network,
+            gateway: request.gateway,
             cape,
             ..Self::default()
         })

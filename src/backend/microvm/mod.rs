@@ -15,6 +15,7 @@ use async_trait::async_trait;
 use futures_util::future::OptionFuture;
 use tokio::{sync::watch, task::JoinHandle};
 use torpor_common::{files, in_full};
+use torpor_gateway::Gate;
 use torpor_protocol::{Abilities, Ability};
 use torpor_snapshot::{Checkpoint, Method, ProvenVmm, VmDir};
 use torpor_system::{
@@ -61,7 +62,9 @@ pub struct MicroVm {
     vm_dir: VmDir,
     memory: Size,
     agent: bool,
+    /// What its network device leads to. That is nothing, once it has a gate.
     network: Network,
+    gate: Option<Arc<Gate>>,
     cpu_features: Arc<str>,
     cell: Cell,
     /// Until the first start.
@@ -77,6 +80,8 @@ pub struct MicroVm {
     has_tap: bool,
     /// Whether this daemon has greeted this guest, and so may have clients that wait for its commands.
     has_greeted: bool,
+    /// Whether this daemon has made it from a snapshot or rolled it back, and has not only taken it over.
+    is_rewound: bool,
     /// Set from a pause that torpor chose until the guest has answered again.
     sleep: Option<Sleep>,
     gauge: Arc<Gauge>,
@@ -110,7 +115,7 @@ impl Run {
 
 impl MicroVm {
     pub fn new(host: Arc<Host>, entry: &Entry, profile: &VmProfile, template: Arc<Template>) -> Self {
-        Self { template: Some(template), ..Self::blank(host, entry, profile) }
+        Self { template: Some(template), is_rewound: true, ..Self::blank(host, entry, profile) }
     }
 
     fn blank(host: Arc<Host>, entry: &Entry, profile: &VmProfile) -> Self {
@@ -127,6 +132,7 @@ impl MicroVm {
             memory: profile.shape.memory,
             agent: profile.agent,
             network: profile.network,
+            gate: None,
             cpu_features: profile.cpu_features.clone(),
             template: None,
             state: State::Creating,
@@ -137,6 +143,7 @@ impl MicroVm {
             disk_bytes: 0,
             has_tap: false,
             has_greeted: false,
+            is_rewound: false,
             sleep: None,
             gauge: Gauge::new(profile.shape.memory, profile.agent),
             resident: None,

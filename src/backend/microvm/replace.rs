@@ -175,7 +175,7 @@ impl MicroVm {
         })
         .await?;
         self.set_profile(profile);
-        (self.has_greeted, self.sleep) = (false, None);
+        (self.has_greeted, self.is_rewound, self.sleep) = (false, true, None);
         self.come_to_rest(why).await;
         self.resident = None;
         Ok(())

@@ -1,8 +1,11 @@
 //! Getting a guest to answer: from a template, from a pause, or from an earlier daemon.
 
+use std::sync::Arc;
+
 use anyhow::Context;
 use nix::sys::signal::SIGCONT;
 use torpor_common::files;
+use torpor_gateway::Gate;
 use torpor_snapshot::{Checkpoint, ProvenVmm};
 use torpor_system::{
     blocking, durable,
@@ -164,7 +167,9 @@ impl MicroVm {
             nonce: &nonce,
             network: self.network == Network::Outbound,
             sandbox: Some(&self.id),
+            gateway: self.gate.as_ref().map(|gate| gate.setup()),
             ends_tethers: !self.has_greeted,
+            spares_callers: self.is_rewound,
             slept: self.sleep.as_ref().map(Sleep::time_idle).unwrap_or_default(),
         };
         let greeting = guest.handshake(introduction).await?;
@@ -175,6 +180,22 @@ impl MicroVm {
         }
         self.fail(AMNESIA.into()).await;
         Err(Code::SandboxFailed.error(AMNESIA))
+    }
+
+    /// From its next start, or from [`Self::tell_of_gateway`], its only way out is through that gate.
+    pub fn use_gateway(&mut self, gate: Arc<Gate>) {
+        (self.gate, self.network) = (Some(gate), Network::None);
+    }
+
+    /// Cuts off the network that it has had, and tells a guest that is running what the gateway needs of it now.
+    pub async fn tell_of_gateway(&mut self) -> anyhow::Result<()> {
+        tokio::task::block_in_place(|| self.cell.unplug())?;
+        if self.state != State::Running {
+            return Ok(());
+        }
+        self.greet()
+            .await
+            .map_err(|error| classify(error, "tell the guest of the new policy, which is in force"))
     }
 
     /// Goes back to the checkpoint, to which the guest has added nothing.

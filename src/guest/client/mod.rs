@@ -25,6 +25,7 @@ use tokio_util::{
 use torpor_common::random;
 use torpor_protocol::{
     Codec, DATA_BYTES, Env, FileEntry, FileRequest, Frame, Hello, Operation, Reply, Request, Secret, VERSION,
+    gateway::{Attach, Setup, Tunnel},
 };
 use torpor_system::{id::Id, output::tame};
 use torpor_vmm::{Channel, Vmm};
@@ -45,7 +46,9 @@ pub struct Introduction<'a> {
     pub network: bool,
     pub sandbox: Option<&'a Id>,
     pub ends_tethers: bool,
+    pub spares_callers: bool,
     pub slept: Duration,
+    pub gateway: Option<Setup>,
 }
 
 /// The way to one guest agent.
@@ -107,7 +110,8 @@ impl Endpoint {
     pub async fn greet(&self, introduction: Introduction<'_>) -> Result<Greeting, Error> {
         let (mut requests, mut replies) = self.connect().await?;
         let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let Introduction { nonce, network, sandbox, ends_tethers, slept } = introduction;
+        let Introduction { nonce, network, sandbox, ends_tethers, spares_callers, slept, gateway } =
+            introduction;
         let sandbox = sandbox.map(Id::to_string);
         let hello = Hello {
             entropy: random(),
@@ -116,7 +120,9 @@ impl Endpoint {
             network,
             sandbox,
             ends_tethers,
+            spares_callers,
             slept,
+            gateway,
         };
         send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {
@@ -133,6 +139,18 @@ impl Endpoint {
             Reply::Done => Ok(()),
             _ => Err(Error::Confused),
         }
+    }
+
+    /// Carries the gateway's tunnel until the connection breaks.
+    pub async fn carry(&self, tunnel: &Tunnel, attach: Attach) -> Result<(), Error> {
+        let (mut requests, mut replies) = self.open(Operation::Attach(attach)).await?;
+        let Frame::Message(Reply::Attached { is_new }) = replies.next_promptly().await? else {
+            return Err(Error::Confused);
+        };
+        if is_new {
+            tunnel.begin_again(false);
+        }
+        Ok(tunnel.carry::<_, Request>(&mut replies.frames, &mut requests).await?)
     }
 
     /// Connects to a port on the guest's loopback, and sends `input` there. The stream ends after

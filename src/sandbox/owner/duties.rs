@@ -122,7 +122,7 @@ impl Owner {
     }
 
     fn has_expired(&self) -> bool {
-        self.handle.activity.waiters() == 0
+        self.handle.activity.unused_since().is_some()
             && self.has_been_idle_for(self.handle.record().timers.kill_after_idle())
     }
 

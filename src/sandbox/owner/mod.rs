@@ -2,11 +2,12 @@
 
 mod duties;
 mod operations;
+mod policy;
 mod replace;
 mod sleep;
 mod survey;
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::{Arc, OnceLock, atomic::Ordering};
 
 use futures_util::future::OptionFuture;
 use tokio::{
@@ -24,7 +25,8 @@ use torpor_system::{
 
 use self::{sleep::Alarm, survey::Surveyed};
 use super::{
-    Event, Registry, SandboxInfo,
+    Event, Registry, SandboxInfo, Templates,
+    gateway::Carrier,
     handle::{BUG, Command, Handle, Killer, QUEUE, Reply, Woken},
     info::Published,
     record::SandboxRecord,
@@ -36,6 +38,7 @@ use crate::{
 
 pub struct Owner {
     registry: Arc<Registry>,
+    templates: Arc<Templates>,
     handle: Arc<Handle>,
     entry: Entry,
     machine: AnyMachine,
@@ -48,6 +51,8 @@ pub struct Owner {
     running_since: Option<Instant>,
     surveyed: Option<Surveyed>,
     alarm: Alarm,
+    /// Set once its connections go through the gateway.
+    carrier: Option<Carrier>,
     /// When it last woke by itself.
     roused_at: Option<Instant>,
     /// When it is to be packed, if it is still paused by then.
@@ -66,11 +71,12 @@ enum Leave {
 impl Owner {
     /// Lists the sandbox and starts its task.
     pub fn spawn(
-        registry: &Arc<Registry>,
+        templates: &Arc<Templates>,
         entry: Entry,
         record: SandboxRecord,
         machine: AnyMachine,
     ) -> Arc<Handle> {
+        let registry = &templates.registry;
         let ((sender, commands), (killer, kills)) = (mpsc::channel(QUEUE), mpsc::unbounded_channel());
         let activity = registry.scheduler.activity(record.timers.unused_since);
         let handle = Arc::new(Handle {
@@ -88,12 +94,16 @@ impl Owner {
             activity,
             waiters: Arc::default(),
             seats: Arc::default(),
+            viewers: Arc::default(),
+            gate: OnceLock::new(),
             scheduler: registry.scheduler.clone(),
             events: registry.events.clone(),
             stopping: registry.stopping.clone(),
         });
         let mut owner = Self {
             registry: registry.clone(),
+            templates: templates.clone(),
+            carrier: None,
             handle: handle.clone(),
             entry,
             alarm: Alarm::after_restart(machine.status().sleep.as_ref()),
@@ -107,6 +117,7 @@ impl Owner {
             pack_at: None,
             creator: None,
         };
+        owner.apply_policy();
         owner.publish();
         registry.insert(handle.clone());
         registry.tasks.spawn(owner.live(kills));
@@ -229,6 +240,7 @@ impl Owner {
         self.handle.published.send_modify(|published| published.guest = None);
         let released = self.machine.destroy().await;
         (self.holding, self.alarm) = (None, Alarm::default());
+        OptionFuture::from(self.carrier.take().map(Carrier::remove)).await;
         let _ = fault::step("kill.stopped");
         if released.is_err() {
             let _ = self.report("kill", None, start, released);

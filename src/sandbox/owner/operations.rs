@@ -36,6 +36,9 @@ impl Owner {
             Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
             Command::Rollback(snapshot, room, reply) => drop(reply.send(self.rollback(snapshot, room).await)),
             Command::Reboot(force, room, reply) => drop(reply.send(self.reboot(force, room).await)),
+            Command::SetPolicy(changes, reply) => {
+                drop(reply.send(self.set_policy(*changes).await.map(|()| self.info())))
+            }
             Command::Amend(change, reply) => {
                 let amended = self.amend(change).await;
                 self.publish();
@@ -96,8 +99,11 @@ impl Owner {
         let has_files = record.backend.saves() && record.profile.agent;
         let created = async {
             blocking({
-                let entry = entry.clone();
-                move || entry.begin(&*record)
+                let (entry, gateway) = (entry.clone(), self.registry.gateway.clone());
+                move || {
+                    entry.begin(&*record)?;
+                    record.gateway.iter().try_for_each(|policy| gateway.store_values(&entry.id, policy))
+                }
             })
             .await?;
             fault::step("create.begun")?;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
+use torpor_gateway::PolicyChanges;
 use torpor_system::error::Coded;
 
 use super::Owner;
 use crate::{
     backend::{Request, State, microvm::classify},
-    sandbox::{SandboxInfo, handle::Woken},
+    sandbox::{SandboxInfo, gateway::Carrier, handle::Woken},
     scheduler::Grant,
     template::Template,
 };
@@ -22,10 +23,18 @@ impl Owner {
         self.permits(Request::Rollback).await?;
         // A sandbox that sleeps with nothing to do stays paused, as one that a user has paused does.
         let is_awaited = self.handle.activity.waiters() > 0 || self.handle.record().timers.is_pinned;
-        let is_wanted = self.machine.status().sleep.is_some_and(|sleep| sleep.has_work || is_awaited);
+        let has_call = snapshot.as_ref().is_some_and(|snapshot| snapshot.record.call.is_some());
+        let is_wanted =
+            self.machine.status().sleep.is_some_and(|sleep| sleep.has_work || is_awaited || has_call);
         let will_run = self.handle.state() != State::Paused || is_wanted;
         if will_run && let Some(needs_room) = self.keep_or_settle_in(room).await {
             return Ok(needs_room);
+        }
+        // The snapshot's guest sends its connections to the gateway, and nothing would answer them.
+        if self.carrier.is_none()
+            && snapshot.as_ref().is_some_and(|snapshot| snapshot.record.gateway.is_some())
+        {
+            self.set_policy(PolicyChanges::default()).await?;
         }
         let (start, name, own) = (
             Instant::now(),
@@ -89,6 +98,9 @@ impl Owner {
         will_run: bool,
     ) -> anyhow::Result<Woken<SandboxInfo>> {
         self.surveyed = None;
+        if outcome.is_ok() {
+            self.carrier.iter().for_each(Carrier::begin_again);
+        }
         if outcome.is_ok() && will_run {
             self.emit(event, detail, start, outcome)?;
             self.resume(None).await?;

@@ -19,6 +19,8 @@ use crate::{
 
 /// The least and the most time from a use to the first survey.
 const FIRST: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
+/// The same from a call to a model. Until the guest has been found to be only waiting, nobody else can have its room.
+const AFTER_CALL: Duration = Duration::from_millis(50);
 /// The most time between two surveys of a guest that is working, and the time between two of one that is not.
 const WHILE_WORKING: Duration = Duration::from_secs(30);
 const WHILE_IDLE: Duration = Duration::from_secs(60);
@@ -50,6 +52,7 @@ impl Owner {
         let timers = &self.handle.record().timers;
         let ttl = timers.pause_after_idle().into_iter().chain(timers.kill_after_idle()).min();
         let first = ttl.map_or(FIRST.1, |ttl| (ttl / 4).clamp(FIRST.0, FIRST.1));
+        let first = if self.handle.activity.calls() > 0 { AFTER_CALL } else { first };
         let due = match self.fresh_survey() {
             Some(last) if last.findings.work.is_some() || self.handle.activity.is_working() => {
                 last.at + ((last.at - last.working_since) / 4).clamp(first, WHILE_WORKING)

@@ -7,6 +7,7 @@ mod family;
 mod files;
 mod flush;
 mod forward;
+mod gateway;
 mod load;
 mod log;
 mod process;
@@ -75,6 +76,7 @@ pub struct Server {
     gauge: load::Gauge,
     flushes: flush::Flushes,
     surveyor: survey::Surveyor,
+    gateway: tokio::sync::OnceCell<Arc<gateway::Gateway>>,
     /// The id of the sandbox, as of the last handshake that gave one.
     sandbox: Mutex<Option<String>>,
     runtime: tokio::runtime::Handle,
@@ -96,6 +98,7 @@ impl Server {
             gauge: load::Gauge::default(),
             flushes: flush::Flushes::default(),
             surveyor: survey::Surveyor::default(),
+            gateway: tokio::sync::OnceCell::new(),
             sandbox: Mutex::default(),
             runtime: tokio::runtime::Handle::current(),
         }))
@@ -153,6 +156,37 @@ impl Server {
         }
     }
 
+    async fn greet(self: &Arc<Self>, hello: Hello) -> io::Result<Reply> {
+        self.flushes.release();
+        clock::add_sleep(hello.slept, &hello.nonce);
+        hello.sandbox.iter().for_each(|id| *lock(&self.sandbox) = Some(id.clone()));
+        let gateway = self.gateway.get();
+        // Connections that it made over a network device end when it goes over to the gateway.
+        let may_have_peers = hello.network || hello.gateway.is_some() && gateway.is_none();
+        let has_calls = gateway.is_some_and(|gateway| gateway.has_calls());
+        let setup = hello.gateway.filter(|setup| gateway.is_none_or(|open| !open.is_prepared(*setup)));
+        // This reseeds the generator, which must come before any key is made.
+        let nonce = self.platform.greet(hello.clone())?;
+        match hello.ends_tethers {
+            true if hello.spares_callers && has_calls => self.processes.detach_tethered(),
+            true => self.processes.end_tethered(),
+            false => {}
+        }
+        if let Some(setup) = setup {
+            self.runtime.spawn(gateway::Gateway::prepare(self.clone(), setup)).await??;
+        }
+        if may_have_peers && self.platform.owns_machine() && self.surveyor.ask_for_probes() {
+            let server = self.clone();
+            self.runtime.spawn(async move { server.surveyor.probe().await });
+        }
+        Ok(Reply::Welcome {
+            version: VERSION,
+            nonce,
+            abilities: Abilities::current(),
+            savings: self.platform.savings(),
+        })
+    }
+
     async fn answer(
         self: &Arc<Self>,
         operation: Option<Operation>,
@@ -165,24 +199,7 @@ impl Server {
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         };
         match operation {
-            Operation::Hello(hello) => {
-                self.flushes.release();
-                if hello.ends_tethers {
-                    self.processes.end_tethered();
-                }
-                clock::add_sleep(hello.slept, &hello.nonce);
-                if hello.network && self.platform.owns_machine() && self.surveyor.ask_for_probes() {
-                    let server = self.clone();
-                    self.runtime.spawn(async move { server.surveyor.probe().await });
-                }
-                hello.sandbox.iter().for_each(|id| *lock(&self.sandbox) = Some(id.clone()));
-                Ok(Reply::Welcome {
-                    version: VERSION,
-                    nonce: self.platform.greet(hello)?,
-                    abilities: Abilities::current(),
-                    savings: self.platform.savings(),
-                })
-            }
+            Operation::Hello(hello) => self.greet(hello).await,
             Operation::Flush => flush::run(self, incoming, outgoing).await.map(|()| Reply::Done),
             Operation::Exec(_) => Err(io::ErrorKind::Unsupported.into()),
             Operation::File(request) => {
@@ -196,7 +213,14 @@ impl Server {
             Operation::Watch(id, action) => self.watchers.answer(self, id, action).await,
             Operation::Survey(survey) => {
                 let leaders = (!self.platform.owns_machine()).then(|| self.processes.leaders());
-                self.surveyor.answer(survey, leaders).await.map(Reply::Findings)
+                self.surveyor
+                    .answer(survey, leaders, self.gateway.get().map(Arc::as_ref))
+                    .await
+                    .map(Reply::Findings)
+            }
+            Operation::Attach(attach) => {
+                let gateway = self.gateway.get().ok_or(io::ErrorKind::NotConnected)?;
+                gateway.attach(attach, incoming, outgoing).await.map(|()| Reply::Done)
             }
             Operation::Load => self.gauge.read().map(Reply::Load),
             Operation::Forward { port } => forward::run(port, incoming, outgoing).await.map(|()| Reply::Done),

@@ -31,7 +31,7 @@ use super::{
     invalid,
 };
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const AFTER_PROFILE: &str = include_str!("after-profile.sh");
 /// What a shell runs once its profile has.
 pub const PREAMBLE: &str = r#"eval "${TORPOR_SETUP-}"; "#;
@@ -121,6 +121,7 @@ fn describe(server: &Server, exec: &Exec, account: &Account, streams: Streams) -
     let shell = if has_bash { "/bin/bash" } else { "/bin/sh" };
     let mut inherited = server.platform.before_command()?;
     inherited.extend(lock(&server.image_env).clone());
+    inherited.extend(server.gateway.get().into_iter().flat_map(|gateway| gateway.env()));
 
     let mut command = Command::new(shell);
     command.env_clear().envs([("PATH", DEFAULT_PATH), ("SHELL", shell), ("LANG", "C.UTF-8")]);

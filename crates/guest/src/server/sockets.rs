@@ -2,7 +2,7 @@
 //!
 //! A socket is borrowed only for a moment, since its owner could not close it meanwhile.
 
-use std::{os::fd::AsRawFd, time::Duration};
+use std::{collections::HashMap, net::SocketAddr, os::fd::AsRawFd, time::Duration};
 
 use procfs::process::{FDInfo, FDTarget, all_processes};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -23,13 +23,22 @@ pub enum Use {
     Connected,
     /// One that is being made, or has sent what its peer has not acknowledged. The kernel will send that again.
     Sends,
+    /// One on which a model has been called, and has not finished its reply.
+    Calls,
 }
 
+/// The uses of the sockets whose connections the gateway carries, by their own addresses.
+pub type Carried = HashMap<SocketAddr, Use>;
+
 /// Gives nothing for a descriptor that is none of those.
-pub fn use_of(pid: i32, open: &FDInfo) -> Option<Use> {
+pub fn use_of(pid: i32, open: &FDInfo, carried: &Carried) -> Option<Use> {
     let socket = borrow(pid, open)?;
     if socket.is_listener().ok()? {
         return Some(Use::Listens);
+    }
+    let own = socket.local_addr().ok()?.as_socket()?;
+    if let Some(purpose) = carried.get(&(own.ip().to_canonical(), own.port()).into()) {
+        return Some(*purpose);
     }
     outside(&socket).map(|info| match info.tcpi_state == CONNECTING || info.tcpi_unacked > 0 {
         true => Use::Sends,

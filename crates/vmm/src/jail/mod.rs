@@ -194,12 +194,17 @@ impl Cell {
     pub async fn rewire(&mut self, network: Network, pid: i32) -> anyhow::Result<()> {
         let (namespace, jail) = (Namespace::of(pid)?, self.jail.clone());
         self.namespace = Some(match network {
-            Network::None => namespace,
+            Network::None => blocking(move || namespace.unplug().map(|()| namespace)).await?,
             Network::Outbound => {
                 blocking(move || namespace.filter(&jail.network).map(|()| namespace)).await?
             }
         });
         Ok(())
+    }
+
+    /// Leaves its tap leading nowhere. This blocks.
+    pub fn unplug(&self) -> anyhow::Result<()> {
+        self.namespace.as_ref().map_or(Ok(()), Namespace::unplug)
     }
 
     /// Makes a directory for a VMM to create files in. What the daemon puts there, it cannot replace.

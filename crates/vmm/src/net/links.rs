@@ -57,6 +57,18 @@ pub fn raise(name: &str, address: Option<(Ipv4Addr, u8)>) -> anyhow::Result<()> 
     .with_context(|| format!("cannot bring {name} up"))
 }
 
+/// Removes a device, if it exists.
+pub fn remove(name: &str) -> anyhow::Result<()> {
+    match if_nametoindex(name) {
+        Err(Errno::ENODEV) => Ok(()),
+        index => {
+            let index = index?;
+            ask(async |kernel| kernel.link().del(index).execute().await)
+                .with_context(|| format!("cannot remove {name}"))
+        }
+    }
+}
+
 pub fn add_default_route(via: Ipv4Addr) -> anyhow::Result<()> {
     let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(via).build();
     ask(async |kernel| kernel.route().add(route).execute().await).context("cannot add a route")

@@ -14,6 +14,7 @@ use torpor_system::fault;
 
 use super::{
     DOWNLINK, GATEWAY_MAC, Network, Settings, TAP, Tripwire, UPLINK, firewall, links, rules,
+    settings::own_addresses,
     tools::{in_new_namespace, inside, nft, this_namespace},
     tripwire,
 };
@@ -55,11 +56,14 @@ impl Namespace {
         Ok(Tripwire::new(inside(&self.0, || Ok(tripwire::open()?))?)?)
     }
 
+    /// Removes its link to the host, if it has one.
+    pub fn unplug(&self) -> anyhow::Result<()> {
+        inside(&self.0, || links::remove(UPLINK))
+    }
+
     /// Puts today's rules in force, in the namespace and on the host.
     pub fn filter(&self, settings: &Settings) -> anyhow::Result<()> {
-        let addresses =
-            nix::ifaddrs::getifaddrs()?.filter_map(|found| Some(found.address?.as_sockaddr_in()?.ip()));
-        let host: Vec<_> = addresses.filter(|address| !settings.range.contains(address)).collect();
+        let host: Vec<_> = own_addresses()?.filter(|address| !settings.range.contains(address)).collect();
         let resolver = settings.resolver();
         inside(&self.0, || nft(&[], &rules::for_sandbox(settings, resolver, &host)).map(drop))?;
         nft(&[], &rules::for_host(settings, resolver))?;

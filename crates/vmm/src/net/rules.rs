@@ -4,23 +4,11 @@ use std::net::Ipv4Addr;
 
 use torpor_protocol::{GATEWAY, GUEST};
 
-use super::{DOWNLINK, Settings, TAP, UPLINK, settings::Allowed};
+use super::{
+    DOWNLINK, Settings, TAP, UPLINK,
+    settings::{Allowed, CLOSED},
+};
 
-/// What is not the public internet. Clouds keep their credentials at link-local addresses, in the
-/// shared range and, on Azure, at the one public address here.
-const CLOSED: [&str; 11] = [
-    "0.0.0.0/8",
-    "10.0.0.0/8",
-    "100.64.0.0/10",
-    "127.0.0.0/8",
-    "168.63.129.16",
-    "169.254.0.0/16",
-    "172.16.0.0/12",
-    "192.0.0.0/24",
-    "192.168.0.0/16",
-    "198.18.0.0/15",
-    "224.0.0.0/3",
-];
 /// Guests take every link for 1500 bytes, and clouds and VPNs have smaller ones.
 const CLAMP: &str = "tcp flags syn / syn,rst tcp option maxseg size set rt mtu";
 const PORT: &str = "meta l4proto { tcp, udp } th dport";

@@ -1,11 +1,29 @@
 //! The `[network]` table.
 
-use std::net::Ipv4Addr;
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddrV4},
+};
 
 use anyhow::ensure;
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 
+/// What is not the public internet. Clouds keep their credentials at link-local addresses, in the
+/// shared range and, on Azure, at the one public address here.
+pub(super) const CLOSED: [&str; 11] = [
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "168.63.129.16/32",
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.0.0.0/24",
+    "192.168.0.0/16",
+    "198.18.0.0/15",
+    "224.0.0.0/3",
+];
 /// The second is behind systemd-resolved's stub, which listens on loopback.
 const RESOLVER_FILES: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
 
@@ -41,6 +59,18 @@ impl Settings {
         Ok(())
     }
 
+    /// Whether a guest may connect to an address. The firewall's rules say the same.
+    pub fn is_open(&self, place: SocketAddrV4) -> io::Result<bool> {
+        let address = place.ip();
+        let opens = |allowed: &Allowed| {
+            allowed.addresses.contains(address) && allowed.port.is_none_or(|port| port == place.port())
+        };
+        let is_public =
+            !CLOSED.iter().flat_map(|range| range.parse()).any(|range: Ipv4Net| range.contains(address));
+        Ok(!self.range.contains(address)
+            && (self.allow.iter().any(opens) || is_public && !own_addresses()?.any(|own| own == *address)))
+    }
+
     /// Where guests' DNS queries go.
     pub fn resolver(&self) -> Option<Ipv4Addr> {
         let first_in = |file: &&str| {
@@ -51,6 +81,11 @@ impl Settings {
         };
         self.dns.or_else(|| RESOLVER_FILES.iter().find_map(first_in))
     }
+}
+
+/// The host's addresses.
+pub(super) fn own_addresses() -> io::Result<impl Iterator<Item = Ipv4Addr>> {
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|found| Some(found.address?.as_sockaddr_in()?.ip())))
 }
 
 impl TryFrom<String> for Allowed {

@@ -46,6 +46,8 @@ class Handle:
     set_idle = _remote(Calls.set_idle, repeats=True)
     pin = _remote(Calls.pin, repeats=True)
     set_kill = _remote(Calls.set_kill, repeats=True)
+    set_gateway = _remote(Calls.set_gateway, repeats=True)
+    calls = _remote(Calls.calls, repeats=True)
     snapshot = _remote(Calls.snapshot)
     rollback = _remote(Calls.rollback, repeats=True)
     diff = _remote(Calls.diff, repeats=True)
@@ -79,9 +81,12 @@ class Handle:
         """Return the output that a process has written so far, starting at the byte `offset`."""
         return list(self._ask("call", "output", (process,), {"offset": offset}, repeats=True))
 
-    def fork(self, count: int = 1, *, metadata: Mapping[str, str] | None = None) -> list[Handle]:
+    def fork(
+        self, count: int = 1, *, metadata: Mapping[str, str] | None = None, call: int | None = None
+    ) -> list[Handle]:
         """Fork the sandbox `count` times. The forks stay on its host, where they share its memory."""
-        return [Handle(id, self.host) for id in self._ask("call", "fork", (count,), {"metadata": metadata})]
+        forks = self._ask("call", "fork", (count,), {"metadata": metadata, "call": call})
+        return [Handle(id, self.host) for id in forks]
 
     def move(self, host: str) -> None:
         """Pause the sandbox and move it to `host`. After an error it is intact on one of the two hosts."""

@@ -141,6 +141,26 @@ impl Processes {
         }
     }
 
+    /// Makes every tethered process a detached one. Each gets a new id, so its old client cannot end it.
+    pub fn detach_tethered(&self) {
+        for process in lock(&self.all).iter_mut().filter(|process| process.is_tethered) {
+            process.log.disown();
+            let info = ProcessInfo { id: hex::encode(torpor_common::random::<8>()), ..process.info.clone() };
+            let input = Input { queue: lock(&process.input).queue.take(), last_tokens: VecDeque::new() };
+            let (log, signals) = (process.log.clone(), process.signals.clone());
+            let (input, terminal) = (input.into(), Mutex::default());
+            *process = Arc::new(Process {
+                info,
+                is_awaited: false,
+                is_tethered: false,
+                log,
+                input,
+                signals,
+                terminal,
+            });
+        }
+    }
+
     /// The pids of its sessions' shells, and of the commands that it remembers.
     pub fn leaders(&self) -> Vec<i32> {
         let shells = self.sessions.list().into_iter().map(|session| session.pid);

@@ -8,6 +8,7 @@ mod waits;
 
 use std::{io, time::Duration};
 
+use futures_util::future::OptionFuture;
 use procfs::{Current, Meminfo};
 use tokio::{
     sync::{Mutex, watch},
@@ -16,7 +17,7 @@ use tokio::{
 use torpor_protocol::{Findings, Survey, Work};
 
 use self::scan::{Role, Scan, Seen};
-use super::{clock, sockets};
+use super::{clock, gateway::Gateway, sockets};
 
 /// A server or a client is working if it has used a fifth of a CPU, and at least this much time.
 const LEAST_CPU: Duration = Duration::from_millis(50);
@@ -39,10 +40,17 @@ type Verdict = Option<(Work, Option<String>)>;
 
 impl Surveyor {
     /// `leaders` is as for [`Scan::take`].
-    pub async fn answer(&self, survey: Survey, leaders: Option<Vec<i32>>) -> io::Result<Findings> {
+    pub async fn answer(
+        &self,
+        survey: Survey,
+        leaders: Option<Vec<i32>>,
+        gateway: Option<&Gateway>,
+    ) -> io::Result<Findings> {
         let is_probing =
             timeout(PEERS_WAIT, self.probes_due.subscribe().wait_for(|due| *due == 0)).await.is_err();
-        let (mut last, scan) = (self.last.lock().await, || Scan::take(leaders.as_deref(), survey.is_awaited));
+        let carried = || gateway.map(Gateway::clients).unwrap_or_default();
+        let (mut last, scan) =
+            (self.last.lock().await, || Scan::take(leaders.as_deref(), survey.is_awaited, &carried()));
         // A scan takes time, and could miss work that moves from one process to another. The CPU times of two show that.
         let before = last.take().filter(|_| survey.looks_back).map_or_else(scan, Ok)?;
         let mut now = scan()?;
@@ -52,9 +60,12 @@ impl Surveyor {
             let before = std::mem::replace(&mut now, scan()?);
             verdict = compare(&before, &now);
         }
+        let is_sending = OptionFuture::from(gateway.map(Gateway::is_sending)).await == Some(true);
+        // The kernel does not say whose an alarm is. During a call it is most likely a timeout on the caller.
+        let heeds_alarms = leaders.is_none() && !now.has_callers;
         let (work, process) = verdict
-            .or(is_probing.then_some((Work::Network, None)))
-            .or_else(|| (leaders.is_none() && waits::is_any_alarm_set()).then_some((Work::Timer, None)))
+            .or((is_probing || is_sending).then_some((Work::Network, None)))
+            .or_else(|| (heeds_alarms && waits::is_any_alarm_set()).then_some((Work::Timer, None)))
             .unzip();
         let (memory, seen) = (Meminfo::current().map_err(io::Error::other)?, || now.processes.values());
         let findings = Findings {

@@ -1,6 +1,10 @@
 //! One look at every process: its role, the CPU time that it has used, and what it is waiting for.
 
-use std::{collections::HashMap, io, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    time::Duration,
+};
 
 use nix::{
     time::clock_getcpuclockid,
@@ -11,7 +15,7 @@ use tokio::time::Instant;
 use torpor_protocol::Work;
 
 use super::waits::{self, Wait};
-use crate::server::sockets::{self, Use};
+use crate::server::sockets::{self, Carried, Use};
 
 /// A server's own timers are usually no longer than the first. A timeout on a peer is usually longer than the second.
 const TICK: Duration = Duration::from_secs(1);
@@ -26,7 +30,7 @@ pub enum Role {
     Job,
     /// It has a connection to the outside, and may be waiting for its peer.
     Client,
-    /// It listens on a socket, is a fork of a process that does, or waits for its standard input.
+    /// It listens on a socket, is a fork of a process that does, or waits for its standard input or for a model.
     Server,
 }
 
@@ -50,6 +54,8 @@ pub struct Scan {
     /// Bytes that have gone to or from the disks, and bytes that have come from the network.
     pub disk_bytes: u64,
     pub network_bytes: u64,
+    /// Whether any process is waiting for a model.
+    pub has_callers: bool,
 }
 
 impl Role {
@@ -67,7 +73,7 @@ impl Role {
 impl Scan {
     /// `leaders` is set if the agent does not own the machine. It has the pids of the agent's commands, and only their
     /// groups and sessions, and the agent's own session, are then looked at. The agent's own group has only its helpers.
-    pub fn take(leaders: Option<&[i32]>, is_awaited: bool) -> io::Result<Self> {
+    pub fn take(leaders: Option<&[i32]>, is_awaited: bool, carried: &Carried) -> io::Result<Self> {
         let (at, own) = (Instant::now(), Pid::this());
         // This spares reading the state of each kernel thread, which has no session.
         let is_wanted = |pid: &Pid| match (getsid(Some(*pid)), leaders) {
@@ -84,20 +90,25 @@ impl Scan {
         let found = pids.map(Pid::from_raw).filter(|pid| *pid != own && is_wanted(pid));
         let stats: HashMap<_, _> =
             found.flat_map(|pid| Process::new(pid.as_raw())?.stat()).map(|stat| (stat.pid, stat)).collect();
-        let looks: HashMap<_, _> = stats.keys().filter_map(|pid| Some((*pid, Look::at(*pid)?))).collect();
+        let looks: HashMap<_, _> =
+            stats.keys().filter_map(|pid| Some((*pid, Look::at(*pid, carried)?))).collect();
 
         // A parent's pid may have been reused during the scan, and make a circle.
         let line =
             |pid| std::iter::successors(stats.get(&pid), |stat| stats.get(&stat.ppid)).take(stats.len());
         let is_a_fork = |stat: &&Stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
         let listens = |pid| looks.get(&pid).is_some_and(|look| look.sockets.contains(&Use::Listens));
+        // A caller's ancestors are waiting for it, often with timeouts of their own.
+        let callers = looks.iter().filter(|(_, look)| look.sockets.contains(&Use::Calls));
+        let callers: HashSet<_> = callers.flat_map(|(pid, _)| line(*pid)).map(|stat| stat.pid).collect();
         let judge = |(pid, look): (&i32, &Look)| {
+            let calls = callers.contains(pid);
             let serves = listens(*pid) || line(*pid).take_while(is_a_fork).any(|fork| listens(fork.ppid));
-            ((*pid, stats[pid].starttime), look.judge(&stats[pid], serves, is_awaited))
+            ((*pid, stats[pid].starttime), look.judge(&stats[pid], serves || calls, is_awaited && !calls))
         };
         let processes = looks.iter().map(judge).collect();
         let (disk_bytes, network_bytes) = if leaders.is_none() { traffic() } else { (0, 0) };
-        Ok(Self { at, processes, disk_bytes, network_bytes })
+        Ok(Self { at, processes, disk_bytes, network_bytes, has_callers: !callers.is_empty() })
     }
 }
 
@@ -111,7 +122,7 @@ struct Look {
 
 impl Look {
     /// Gives nothing if the process has ended.
-    fn at(pid: i32) -> Option<Self> {
+    fn at(pid: i32, carried: &Carried) -> Option<Self> {
         let (process, mut look) = (Process::new(pid).ok()?, Self::default());
         for task in process.tasks().ok()?.flatten() {
             let Ok(Stat { state, .. }) = task.stat() else { continue };
@@ -125,7 +136,7 @@ impl Look {
                 FDTarget::AnonInode(kind) if kind == "[timerfd]" => {
                     look.waits.extend(waits::of_timerfd(pid, open.fd))
                 }
-                _ => look.sockets.extend(sockets::use_of(pid, &open)),
+                _ => look.sockets.extend(sockets::use_of(pid, &open, carried)),
             }
         }
         if look.states.iter().all(|state| *state == 'Z') {
