@@ -36,6 +36,9 @@ pub struct Import {
     /// Another name for a template or a snapshot
     #[arg(long)]
     name: Option<String>,
+    /// Let it use this host's models and secrets that have the names of those that it had
+    #[arg(long)]
+    keep_keys: bool,
 }
 
 impl Export {
@@ -80,7 +83,8 @@ impl Import {
             let file = fs_err::File::open(&self.file)?.into_file();
             Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE))
         };
-        let path = format!("/v1/import?{}", serde_urlencoded::to_string([("name", self.name)])?);
+        let query = [("name", self.name), ("keep_keys", Some(self.keep_keys.to_string()))];
+        let path = format!("/v1/import?{}", serde_urlencoded::to_string(query)?);
         let imported: ImportReply = client.send(Method::POST, &path, body).await?.json().await?;
         if *json { output::json(&imported) } else { Ok(output::line(imported.id)?) }
     }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Context as _;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::{Value, json};
+use serde_json::{Value, json, value::RawValue};
 use torpor_gateway::{Api, Call, MOST_KEPT_CALLS, Pattern};
 use torpor_system::output::{self, or_none};
 
@@ -172,10 +172,11 @@ impl Secret {
 
 pub async fn calls(Context { client, json }: &Context, id: &str) -> anyhow::Result<()> {
     let path = format!("/v1/sandboxes/{}/calls?bodies={json}", resolve(client, id).await?);
-    let calls: Vec<Call> = client.get(&path).await?;
     if *json {
-        return output::json(&calls);
+        // A body may be nested more deeply than a parser allows, so each call is printed as it is.
+        return output::json(&client.get::<Vec<Box<RawValue>>>(&path).await?);
     }
+    let calls: Vec<Call> = client.get(&path).await?;
     let seconds = |time: f64| format!("{time:.1}s");
     let row = |call: Call| {
         let is_open = call.duration_s.is_none();

@@ -84,7 +84,7 @@ impl Outbound {
             && !self.rules.as_ref().is_some_and(has_rules)
     }
 
-    /// It replaces both lists and all rules. `is_open` says whether what it does not mention can be reached.
+    /// It replaces both lists, all rules, and the secrets. `is_open` says whether what it does not mention can be reached.
     pub fn into_changes(self, is_open: bool) -> Result<PolicyChanges, Coded> {
         let (mut allow, deny) = (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
         let mut secrets = Vec::new();
@@ -105,12 +105,11 @@ impl Outbound {
             let nothing = allow.is_empty().then_some(Pattern::ALL);
             (allow, Vec::from_iter(nothing))
         };
-        let secrets = Some(secrets).filter(|secrets| !secrets.is_empty());
         Ok(PolicyChanges {
             allow: Some(allow),
             deny: Some(deny),
             rules: Some(rules),
-            secrets,
+            secrets: Some(secrets),
             ..PolicyChanges::default()
         })
     }

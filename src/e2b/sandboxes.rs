@@ -157,7 +157,13 @@ async fn create(
     let timeout = request.timeout.or((Sdk::of(&headers) == Sdk::E2b && !is_daemons).then_some(Timeout::E2B));
     let template = request.template.map(|name| listing::template_name(&service, name));
     let source = service.templates.store.get(template.as_deref().unwrap_or("default"))?;
-    let is_open = request.internet.unwrap_or(source.record.profile.network == Network::Outbound);
+    let is_confined = source
+        .record
+        .gateway
+        .as_ref()
+        .is_some_and(|policy| !policy.allow.is_empty() || !policy.deny.is_empty());
+    let is_open =
+        request.internet.unwrap_or(source.record.profile.network == Network::Outbound && !is_confined);
     // A snapshot's policy would otherwise decide.
     let overrides = request.internet.is_some() && source.record.gateway.is_some();
     drop(source);

@@ -75,6 +75,9 @@ impl Factory {
         }
         profile.network = spec.network.unwrap_or(profile.network);
         let mut policy = template.record.gateway.clone();
+        if spec.network == Some(Network::None) {
+            policy.iter_mut().for_each(|policy| policy.allow.clear());
+        }
         if let Some(changes) = spec.gateway {
             policy =
                 Some(check_policy(changes, policy.unwrap_or_default(), &profile, &self.registry.gateway)?);

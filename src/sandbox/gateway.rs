@@ -48,6 +48,7 @@ pub fn check_policy(
 /// The task that carries a sandbox's tunnel whenever its guest runs.
 pub struct Carrier {
     pub gate: Arc<Gate>,
+    tunnel: Tunnel,
     hooks: Arc<SandboxHooks>,
     /// Changes when the guest has gone back in time, so that its streams are not the host's any more.
     rewinds: watch::Sender<()>,
@@ -72,11 +73,22 @@ impl Carrier {
             templates: templates.clone(),
             is_gone: Default::default(),
         });
-        let (rewinds, rewound) = watch::channel(());
+        let ((rewinds, rewound), tunnel) = (watch::channel(()), Tunnel::host());
         // A new sandbox is a copy of another, and sends that one's unanswered calls as its own.
         let resends = handle.state() == State::Creating;
-        let task = AbortOnDropHandle::new(tokio::spawn(carry(gate.clone(), hooks.clone(), rewound, resends)));
-        Self { gate: gate.clone(), hooks, rewinds, task }
+        let task = AbortOnDropHandle::new(tokio::spawn(carry(
+            gate.clone(),
+            tunnel.clone(),
+            hooks.clone(),
+            rewound,
+            resends,
+        )));
+        Self { gate: gate.clone(), tunnel, hooks, rewinds, task }
+    }
+
+    /// Until it is, the guest has not heard what has come for it, or what has become of its calls.
+    pub fn is_attached(&self) -> bool {
+        self.tunnel.has_line()
     }
 
     /// Call it before the guest runs again.
@@ -95,13 +107,14 @@ impl Carrier {
 
 async fn carry(
     gate: Arc<Gate>,
+    tunnel: Tunnel,
     hooks: Arc<SandboxHooks>,
     mut rewound: watch::Receiver<()>,
     mut resends: bool,
 ) {
     let shared: Arc<dyn Hooks> = hooks.clone();
     while !hooks.is_gone.is_cancelled() && rewound.has_changed().is_ok() {
-        let (tunnel, attach) = (Tunnel::host(), Attach { session: Id::random().to_string(), resends });
+        let attach = Attach { session: Id::random().to_string(), resends };
         let stale = rewound.clone();
         tokio::select! {
             () = hooks.is_gone.cancelled() => {}

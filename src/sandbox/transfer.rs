@@ -139,14 +139,20 @@ impl Services {
         })
     }
 
-    /// `name` is for a template or a snapshot, in place of its own.
+    /// `name` is for a template or a snapshot, in place of its own. An archive may be a stranger's, so it gets this
+    /// host's models and secrets only if it `keeps_keys`.
     pub async fn import(
         &self,
         from: impl Read + Send + 'static,
         name: Option<String>,
+        keeps_keys: bool,
     ) -> anyhow::Result<Imported> {
         let (header, rest) = blocking(move || archive::open::<Header, _>(from)).await?;
-        let Header { template, sandbox, parent, cpu_features, mut contents } = header;
+        let Header { mut template, mut sandbox, parent, cpu_features, mut contents } = header;
+        let own = sandbox.iter_mut().filter_map(|(record, _)| record.gateway.as_mut().map(Arc::make_mut));
+        for policy in own.chain(&mut template.gateway).filter(|_| !keeps_keys) {
+            (policy.models, policy.secrets) = (Vec::new(), Vec::new());
+        }
         if name.is_some() && sandbox.is_some() {
             return Err(Code::BadRequest.error("the archive holds a sandbox, which has no name"));
         }

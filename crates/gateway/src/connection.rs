@@ -5,6 +5,7 @@ use std::io;
 use bytes::Bytes;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
 use torpor_protocol::gateway::{Destination, Note, Piece, Stream, out_of_place};
 
 use crate::{
@@ -13,8 +14,8 @@ use crate::{
     terms::{Passage, Terms},
 };
 
-/// The first byte of a TLS handshake.
-const TLS: u8 = 0x16;
+/// The first bytes of TLS records. Some servers skip other records that come before a handshake.
+const TLS: std::ops::RangeInclusive<u8> = 0x14..=0x17;
 const LARGEST_HELLO: usize = 64 << 10;
 
 pub async fn serve(visit: &Visit, destination: Destination) -> io::Result<()> {
@@ -48,6 +49,7 @@ pub async fn splice(
     opening: impl Future<Output = io::Result<(Vec<Bytes>, bool)>>,
 ) -> io::Result<()> {
     let (Visit { stream, hooks, .. }, (from, mut to)) = (visit, tokio::io::split(upstream));
+    let has_said_all = CancellationToken::new();
     let sent = async {
         let (pieces, has_ended) = opening.await?;
         let written = async {
@@ -56,14 +58,14 @@ pub async fn splice(
             }
             if has_ended { to.shutdown().await } else { stream.copy_to(&mut to).await }
         };
-        // A peer that has stopped listening may still have something to say, so the rest is discarded.
-        if written.await.is_err() && !has_ended {
-            stream.copy_to(tokio::io::sink()).await?;
-        }
-        Ok(())
+        let Err(error) = written.await else { return Ok(()) };
+        // A peer that has stopped listening may still have something to say. The guest gets that before the error.
+        let discard = async { tokio::join!(stream.copy_to(tokio::io::sink()), std::future::pending::<()>()) };
+        has_said_all.run_until_cancelled(discard).await;
+        Err(error)
     };
-    let both = async { tokio::try_join!(sent, stream.copy_from(from, || hooks.stir())) };
-    visit.unless_closed(both).await.map(drop)
+    let said = async { stream.copy_from(from, || hooks.stir()).await.inspect(|()| has_said_all.cancel()) };
+    visit.unless_closed(async { tokio::try_join!(sent, said) }).await.map(drop)
 }
 
 /// Reads the guest's first piece, or a whole TLS ClientHello. Gives that, the name in it, and whether the guest has ended.
@@ -78,7 +80,7 @@ async fn read_opening(stream: &Stream) -> io::Result<(Vec<Bytes>, Option<String>
             _ => return Err(out_of_place()),
         };
         pieces.push(bytes.clone());
-        if pieces[0][0] != TLS {
+        if !TLS.contains(&pieces[0][0]) {
             return Ok((pieces, None, false));
         }
         let mut rest = &bytes[..];

@@ -8,11 +8,15 @@ use http::{
     header::{CONTENT_LENGTH, UPGRADE},
 };
 use http_body_util::{BodyExt, Empty, StreamBody};
-use hyper::body::{Frame, Incoming};
+use hyper::body::{Body as _, Frame, Incoming};
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
+use tokio_util::io::{ReaderStream, StreamReader};
 use torpor_common::in_full;
-use torpor_protocol::gateway::{Destination, Note, Piece, RequestHead};
+use torpor_protocol::{
+    DATA_BYTES,
+    gateway::{Destination, Note, Piece, RequestHead},
+};
 
 use crate::{
     Scheme, calls, connection,
@@ -50,8 +54,14 @@ pub async fn serve(visit: &Visit, head: RequestHead) -> io::Result<()> {
         let mut response = response.await?;
         if is_websocket && response.status() == StatusCode::SWITCHING_PROTOCOLS {
             mask.headers(response.headers_mut());
-            visit.send(Note::Response { status: 101, headers: response.headers().into() }).await?;
+            visit
+                .send(Note::Response { status: 101, headers: response.headers().into(), has_body: false })
+                .await?;
             let upstream = TokioIo::new(hyper::upgrade::on(response).await.map_err(io::Error::other)?);
+            let (from, to) = tokio::io::split(upstream);
+            let masked =
+                ReaderStream::with_capacity(from, DATA_BYTES).map_ok(|bytes| mask.pass_at_once(bytes));
+            let upstream = tokio::io::join(StreamReader::new(masked), to);
             return connection::splice(visit, upstream, async { Ok((Vec::new(), false)) }).await;
         }
         let mut pieces = pin!(pieces(response, mask));
@@ -126,7 +136,11 @@ fn pieces(response: Response<Incoming>, mask: Mask) -> impl Stream<Item = io::Re
     let (mut head, body) = response.into_parts();
     headers::remove_hop_by_hop(&mut head.headers);
     mask.headers(&mut head.headers);
-    let first = Note::Response { status: head.status.as_u16(), headers: (&head.headers).into() };
+    let first = Note::Response {
+        status: head.status.as_u16(),
+        headers: (&head.headers).into(),
+        has_body: !body.is_end_stream(),
+    };
     let rest = stream::try_unfold(Some((body, mask)), async |open| {
         let Some((mut body, mut mask)) = open else { return io::Result::Ok(None) };
         let broken = |error| io::Error::other(format!("the reply broke off: {}", in_full(error)));

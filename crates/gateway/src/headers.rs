@@ -6,14 +6,16 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{
-        ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION, TE,
-        TRANSFER_ENCODING, UPGRADE,
+        ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION,
+        SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
     },
 };
 
 use crate::{Api, Hidden, Secret, mask::Mask, refusal, terms::Route};
 
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+/// A header with one of these in its name is taken to hold a secret. Others, such as `Accept`, have values that replies need.
+const CREDENTIALS: [&str; 6] = ["auth", "cookie", "key", "password", "secret", "token"];
 /// These are about one connection, and so end at the gateway.
 static HOP_BY_HOP: [HeaderName; 7] = [
     CONNECTION,
@@ -44,6 +46,7 @@ pub fn prepare(headers: &mut HeaderMap, route: &Route, is_websocket: bool) -> io
     if is_websocket {
         headers.extend([(CONNECTION, value("Upgrade")?), (UPGRADE, value("websocket")?)]);
     }
+    let mut hidden = Vec::new();
     for (name, Hidden(text)) in route.rule.iter().flat_map(|rule| &rule.headers) {
         let lost = || {
             refusal(format!(
@@ -54,8 +57,11 @@ pub fn prepare(headers: &mut HeaderMap, route: &Route, is_websocket: bool) -> io
             HeaderName::try_from(name).map_err(io::Error::other)?,
             value(text.as_deref().ok_or_else(lost)?)?,
         );
+        // The last word is the credential, in a value such as `Bearer abc`.
+        let is_credential = CREDENTIALS.iter().any(|word| name.to_ascii_lowercase().contains(word));
+        let credential = text.as_deref().filter(|_| is_credential).and_then(|text| text.rsplit(' ').next());
+        hidden.extend(credential.map(Into::into));
     }
-    let mut hidden = Vec::new();
     for (name, secret) in &route.secrets {
         hidden.push(secret.value.clone());
         for header in headers.values_mut() {
@@ -73,6 +79,7 @@ pub fn prepare(headers: &mut HeaderMap, route: &Route, is_websocket: bool) -> io
     // A compressed reply could be searched neither for secrets nor for its count of tokens.
     if route.model.is_some() || !hidden.is_empty() {
         headers.insert(ACCEPT_ENCODING, value("identity")?);
+        headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     }
     Ok(Mask::new(hidden))
 }

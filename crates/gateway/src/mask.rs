@@ -45,10 +45,17 @@ impl Mask {
         bytes.extend_from_slice(&piece);
         self.overwrite(&mut bytes);
         let longest = self.secrets.iter().map(String::len).max().unwrap_or_default();
-        let may_start =
-            |at: &usize| self.secrets.iter().any(|secret| secret.as_bytes().starts_with(&bytes[*at..]));
-        let safe = (bytes.len().saturating_sub(longest)..bytes.len()).find(may_start).unwrap_or(bytes.len());
-        self.held = bytes.split_off(safe);
+        // What is held must not depend on a secret's characters, or a guest could guess those one at a time. No secret
+        // has a line break, so a server-sent event is never held.
+        let held = bytes.iter().rev().take(longest - 1).take_while(|byte| !byte.is_ascii_control()).count();
+        self.held = bytes.split_off(bytes.len() - held);
+        bytes.freeze()
+    }
+
+    /// For a WebSocket, whose messages cannot be held back. It misses a secret that is split between two pieces.
+    pub fn pass_at_once(&self, piece: Bytes) -> Bytes {
+        let mut bytes = BytesMut::from(piece);
+        self.overwrite(&mut bytes);
         bytes.freeze()
     }
 
@@ -63,6 +70,13 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    #[test]
+    fn what_is_held_back_does_not_show_whether_a_guess_was_right() {
+        let passed =
+            ["line\nsk-a", "line\nsk-b"].map(|guess| Mask::new(vec!["sk-abcdef".into()]).pass(guess.into()));
+        assert_eq!(passed, ["line\n"; 2]);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]

@@ -121,8 +121,8 @@ impl Terms {
 
     pub fn route(&self, head: &RequestHead, headers: &HeaderMap) -> io::Result<Route<'_>> {
         let (dialled, path) = (&head.destination, Path::of(&head.target));
-        if head.method == "CONNECT" || !head.target.starts_with('/') {
-            return Err(refusal(format!("a request to {dialled} must be for a path")));
+        if head.method == "CONNECT" || !head.target.starts_with('/') || head.target.contains('#') {
+            return Err(refusal(format!("a request to {dialled} must be for a path, with no # in it")));
         }
         let host = headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
         let other_host = host.filter(|host| plain(host.host()) != dialled.host);
@@ -137,37 +137,50 @@ impl Terms {
             )));
         }
         if let Some((name, model, Base { scheme, destination, .. })) = model {
-            let model = Some((name, model));
+            let (model, rule) =
+                (Some((name, model)), self.rule_for(&destination, scheme, &head.method, &path)?);
             return Ok(Route {
                 scheme,
                 destination,
                 other_host: None,
                 model,
-                rule: None,
+                rule: rule.filter(|_| scheme == Scheme::Https),
                 secrets: Vec::new(),
             });
         }
         self.check_allowed(dialled)?;
         other_host.iter().try_for_each(|host| self.check_named(dialled, host.host()))?;
-        let mut rules =
-            self.policy.rules.iter().enumerate().filter(|(_, rule)| rule.covers(dialled)).peekable();
-        if path.climbs && rules.peek().is_some() {
-            return Err(refusal(format!("{dialled} has rules, so a path there may not have . or .. in it")));
-        }
-        let rule = rules.find(|(_, rule)| rule.matches(scheme, &head.method, &path.decoded));
-        if let Some((index, _)) = rule.filter(|(_, rule)| rule.deny) {
-            let request = format!("{:.16} {dialled}{:.200}", head.method, path.decoded);
-            return Err(refusal(format!("rule {} of the sandbox denies {request}", index + 1)));
-        }
+        let rule = self.rule_for(dialled, scheme, &head.method, &path)?;
         let is_secure = scheme == Scheme::Https;
         Ok(Route {
             scheme,
             destination: dialled.clone(),
             other_host: other_host.map(|host| host.to_string()),
             model: None,
-            rule: rule.map(|(_, rule)| rule).filter(|_| is_secure),
+            rule: rule.filter(|_| is_secure),
             secrets: if is_secure { self.secrets_for(dialled) } else { Vec::new() },
         })
+    }
+
+    /// Fails if the rule denies the request.
+    fn rule_for(
+        &self,
+        dialled: &Destination,
+        scheme: Scheme,
+        method: &str,
+        path: &Path,
+    ) -> io::Result<Option<&Rule>> {
+        let mut rules =
+            self.policy.rules.iter().enumerate().filter(|(_, rule)| rule.covers(dialled)).peekable();
+        if path.climbs && rules.peek().is_some() {
+            return Err(refusal(format!("{dialled} has rules, so a path there may not have . or .. in it")));
+        }
+        let rule = rules.find(|(_, rule)| rule.matches(scheme, method, &path.decoded));
+        if let Some((index, _)) = rule.filter(|(_, rule)| rule.deny) {
+            let request = format!("{:.16} {dialled}{:.200}", method, path.decoded);
+            return Err(refusal(format!("rule {} of the sandbox denies {request}", index + 1)));
+        }
+        Ok(rule.map(|(_, rule)| rule))
     }
 
     /// Of several models with one URL, the one whose placeholder the request has is taken, or else the first.

@@ -19,6 +19,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use rustls::{ClientConfig, RootCertStore};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -34,6 +35,11 @@ const OWN_CONNECTIONS: usize = 16;
 const LOOKUPS: usize = 8;
 /// For each address of a name.
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
+/// A program's own keep-alive probes end at its guest agent. Without these, a peer that has vanished would hang it.
+const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(30))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
 const IDLE_CONNECTION: Duration = Duration::from_secs(30);
 
 /// The host's own roots, or those that `SSL_CERT_FILE` names.
@@ -62,6 +68,8 @@ pub struct Quota {
     /// How many of the gateway's shared connections it may take.
     borrowed: Arc<Semaphore>,
     lookups: Arc<Semaphore>,
+    /// The HTTP client goes on dialling after a request has found another connection, so those are counted too.
+    diallings: Arc<Semaphore>,
 }
 
 #[derive(Clone)]
@@ -78,9 +86,10 @@ pub struct Connection {
 
 impl Quota {
     pub fn new(gateway: Arc<Gateway>) -> Arc<Self> {
-        let [own, borrowed, lookups] = [OWN_CONNECTIONS, MOST_STREAMS - OWN_CONNECTIONS, LOOKUPS]
-            .map(|count| Semaphore::new(count).into());
-        Arc::new(Self { gateway, own, borrowed, lookups })
+        let [own, borrowed, lookups, diallings] =
+            [OWN_CONNECTIONS, MOST_STREAMS - OWN_CONNECTIONS, LOOKUPS, 2 * MOST_STREAMS]
+                .map(|count| Semaphore::new(count).into());
+        Arc::new(Self { gateway, own, borrowed, lookups, diallings })
     }
 
     async fn take(&self) -> io::Result<Vec<OwnedSemaphorePermit>> {
@@ -110,6 +119,8 @@ impl Dialler {
     /// The addresses that are checked are the ones that are dialled, so a name cannot change its meaning in between.
     pub async fn connect(&self, destination: &Destination) -> io::Result<Connection> {
         let unreachable = |cause: io::Error| io::Error::other(format!("cannot reach {destination}: {cause}"));
+        let crowded = |_| unreachable(io::Error::other("the sandbox has too many connections waiting"));
+        let _dialling = self.quota.diallings.try_acquire().map_err(crowded)?;
         let mut failure = io::Error::other(format!("{destination} has no IPv4 address"));
         let mut addresses = self.quota.resolve(destination).await.map_err(unreachable)?;
         addresses.retain(|address| self.guard.is_none() || address.is_ipv4());
@@ -124,7 +135,10 @@ impl Dialler {
                 .await
                 .unwrap_or_else(|late| Err(late.into()))
             {
-                Ok(socket) => return socket.set_nodelay(true).map(|()| Connection { socket, _permits }),
+                Ok(socket) => {
+                    SockRef::from(&socket).set_tcp_keepalive(&KEEP_ALIVE)?;
+                    return socket.set_nodelay(true).map(|()| Connection { socket, _permits });
+                }
                 Err(cause) => failure = unreachable(cause),
             }
         }

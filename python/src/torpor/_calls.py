@@ -565,13 +565,17 @@ class Calls:
         return Stream(Request("GET", _path("templates", name, "export", thin=thin)), lambda piece: [piece])
 
     @call
-    def import_archive(self, archive: Contents, *, name: str | None = None) -> Call[str]:
+    def import_archive(
+        self, archive: Contents, *, name: str | None = None, keep_keys: bool = False
+    ) -> Call[str]:
         """Import an archive from `export` or `export_template`, and return the id of what it held.
 
-        The id is a new one. `name` renames an imported template or snapshot.
+        The id is a new one. `name` renames an imported template or snapshot. With `keep_keys`, it may use
+        the models and secrets of this host that have the names of those that it had.
         """
         return Call(
-            [Request("POST", _path("import", name=name), archive)], lambda text: str(parse(text)["id"])
+            [Request("POST", _path("import", name=name, keep_keys=keep_keys), archive)],
+            lambda text: str(parse(text)["id"]),
         )
 
 

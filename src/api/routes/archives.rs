@@ -48,6 +48,8 @@ struct ExportQuery {
 struct ImportQuery {
     /// For a template or a snapshot. The default is its own.
     name: Option<String>,
+    /// Lets it use this host's models and secrets that have the names of those that it had. The default is false.
+    keep_keys: Option<bool>,
 }
 
 pub fn routes() -> Router {
@@ -106,7 +108,10 @@ async fn import(
     body: Body,
 ) -> Reply<(StatusCode, Json<ImportReply>)> {
     let (_turn, from) = (turn()?, StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
-    let reply = match service.import(SyncIoBridge::new(from), query.name).await? {
+    let reply = match service
+        .import(SyncIoBridge::new(from), query.name, query.keep_keys == Some(true))
+        .await?
+    {
         Imported::Sandbox(view) => ImportReply { id: view.id.clone(), sandbox: Some(*view), template: None },
         Imported::Template(new) => {
             ImportReply { id: new.id().clone(), sandbox: None, template: Some(new.as_ref().into()) }

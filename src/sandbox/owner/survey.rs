@@ -69,9 +69,13 @@ impl Owner {
         let uses = activity.uses();
         let start = (Instant::now(), meter.cpu());
         let guest = self.machine.guest().ok().filter(|guest| guest.abilities.has(Ability::Surveys));
+        let has_gateway = guest.as_ref().is_some_and(|guest| guest.abilities.has(Ability::Gateway));
+        let lacks_news = has_gateway && self.carrier.as_ref().is_some_and(|carrier| !carrier.is_attached());
         let answer = OptionFuture::from(guest.as_ref().map(|guest| self.ask(guest))).await.flatten();
         let mut findings = match answer {
-            Some(findings) => findings,
+            Some(findings) => {
+                Findings { work: findings.work.or(lacks_news.then_some(Work::Network)), ..findings }
+            }
             None => self.guess(start, guest.is_some()).await,
         };
         findings.work =

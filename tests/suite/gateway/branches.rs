@@ -6,7 +6,7 @@ use super::{
     finish, has,
     world::{World, in_world},
 };
-use crate::fixture::{Sandbox, Tier, names, refused, stdout, until};
+use crate::fixture::{Sandbox, Stored, Tier, names, refused, stdout, until};
 
 tiers!(qemu, real: [an_agent_is_forked_at_any_call_and_each_fork_gets_its_own_reply]);
 
@@ -67,11 +67,14 @@ fn an_agent_is_forked_at_any_call_and_each_fork_gets_its_own_reply(tier: Tier) {
             1,
             "no checkpoint of call 1; those of calls 2 to 4 are kept",
         );
-        // The first checkpoint also has all that Python did before its first call.
+        let added = |kept: &Value| {
+            let stored = Stored::of(&host.state.join("templates").join(kept["id"].as_str().unwrap()));
+            stored.pages().last().unwrap().metadata().unwrap().len()
+        };
         let sizes =
-            Vec::from_iter(sandbox.stored().pages().iter().map(|layer| layer.metadata().unwrap().len()));
+            Vec::from_iter(host.get("/v1/usage")["snapshots"]["each"].as_array().unwrap().iter().map(added));
         eprintln!("bytes of RAM that each checkpoint added: {sizes:?}");
-        assert!(sizes.len() >= 4 && sizes[1..4].iter().all(|size| *size < 4 << 20));
+        assert!(sizes.len() == 3 && sizes.iter().all(|size| *size < 4 << 20));
         assert_eq!(host.get("/v1/templates").as_array().unwrap().len(), 1);
 
         host.crash_and_restart();

@@ -1,7 +1,5 @@
 //! The programs that agents use, with no setting of their own.
 
-use std::process::Command;
-
 use super::{KEY, has, world::in_world};
 use crate::fixture::{Host, Tier, stdout};
 
@@ -52,11 +50,12 @@ fn tools_trust_the_gateway_and_websockets_pass(tier: Tier) {
             mkdir m-1.dist-info; printf 'Metadata-Version: 2.1\nName: m\nVersion: 1\n' >m-1.dist-info/METADATA
             echo 'Wheel-Version: 1.0' >m-1.dist-info/WHEEL; python3 -m zipfile -c m-1-py3-none-any.whl m-1.dist-info
             head -c 3000000 /dev/urandom >large; cksum <large";
-        let sum = stdout(Command::new("sh").args(["-ec", publish]).current_dir(&world.dir).output().unwrap());
+        let sandbox = host.create();
+        let sum = sandbox.run(&format!("set -e; mkdir /files; cd /files; {publish}"));
+        stdout(host.cli(&["cp", &format!("{}:/files/.", sandbox.id), world.dir.path().to_str().unwrap()]));
         host.add_with_key(&["secret", "add", "TOKEN", "--host", "git.example.com"], KEY);
 
         // The guest has no Java, so this only shows what `keytool` is asked to do.
-        let sandbox = host.create();
         sandbox.run("printf '#!/bin/sh\necho \"$@\" >/keytool.log\n' >/usr/local/bin/keytool; chmod +x /usr/local/bin/keytool");
         stdout(host.cli(&["update", &sandbox.id, "--allow", "*.example.com", "--secret", "TOKEN"]));
         has(&sandbox.run("cat /keytool.log"), "-importcert -noprompt -cacerts");

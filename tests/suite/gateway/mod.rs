@@ -4,6 +4,7 @@ mod branches;
 mod clients;
 mod commands;
 mod models;
+mod readme;
 mod rules;
 mod secrets;
 mod sleep;

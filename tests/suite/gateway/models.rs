@@ -183,6 +183,16 @@ fn a_model_that_fails_or_is_removed_says_so_and_a_new_key_is_used_at_once() {
         assert_eq!(world.requests(), [Value::Null; 0]);
 
         host.add_with_key(&["model", "add", "gpt", "--url", "https://api.example.com/v1"], "sk-rotated");
+        sandbox.set_gateway(
+            json!({ "rules": [{ "host": "api.example.com", "path": "/v1/files*", "deny": true }] }),
+        );
+        has(&sandbox.curl("$OPENAI_BASE_URL/files/1"), "rule 1 of the sandbox denies");
+        stdout(host.cli(&["export", &sandbox.id, "--output", "archive"]));
+        for (options, models) in [(&[][..], json!([])), (&["--keep-keys"], json!(["gpt"]))] {
+            let id = stdout(host.cli(&[&["import", "archive"], options].concat()));
+            assert_eq!(host.sandbox(&json!({ "id": id.trim() })).get("")["gateway"]["models"], models);
+        }
+
         let (client, call) = (sandbox.begin("ask x"), world.next_call());
         assert_eq!(call.request["authorization"], "Bearer sk-rotated");
         stdout(host.cli(&["model", "rm", "gpt"]));

@@ -148,6 +148,12 @@ fn no_trick_with_names_or_addresses_gets_past_the_lists(tier: Tier) {
 
         has(&sandbox.curl("-H 'Host: leak.example.com' a.example.org"), "asks for leak.example.com");
 
+        // A client may close its half first, and one that only writes learns that its peer has gone.
+        let half = "import socket; s = socket.create_connection(('a.example.org', 80)); s.send(b'GET / HTTP/1.0\\r\\n\\r\\n'); s.shutdown(1); print(s.recv(15))";
+        has(&sandbox.run(&format!("python3 -c \"{half}\"")), "200 OK");
+        assert_eq!(world.requests().len(), 1);
+        sandbox.run("! yes >/dev/tcp/a.example.org/8000");
+
         // Nothing is asked of any DNS server, and the guest's own servers still have every port.
         sandbox.run(&format!(
             "getent hosts leak.example.net; echo leak >/dev/udp/{PUBLIC}/53; ! getent hosts database"

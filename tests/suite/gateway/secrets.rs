@@ -82,7 +82,9 @@ fn a_rules_headers_last_through_a_restart_and_a_fork_and_are_in_no_record() {
         assert_eq!(sandbox.get("")["gateway"]["rules"][2]["headers"], json!({ "Authorization": null }));
         host.crash_and_restart();
         for sandbox in [&sandbox.fork(1)[0], &sandbox] {
-            sandbox.curl("-H 'Authorization: own' https://api.example.com/admin http://api.example.com");
+            let echoed =
+                sandbox.curl("-H 'Authorization: own' https://api.example.com/admin http://api.example.com");
+            has(&echoed, &"*".repeat(KEY.len()));
             assert_eq!(
                 Vec::from_iter(world.requests().iter().map(|request| request["authorization"].clone())),
                 [KEY, "own"]
@@ -98,7 +100,10 @@ fn a_rules_headers_last_through_a_restart_and_a_fork_and_are_in_no_record() {
         has(&sandbox.curl("--path-as-is api.example.com/x/../admin/x"), "may not have . or ..");
         has(&sandbox.curl("-p -H 'Host: api.example.com' b.example.com/admin/x"), "has rules of its own");
 
-        let copy = host.create_with(json!({ "template": sandbox.snapshot() }));
+        let snapshot = sandbox.snapshot();
+        let cut_off = host.create_with(json!({ "template": snapshot, "network": "none" }));
+        has(&cut_off.curl("api.example.com"), "allow list");
+        let copy = host.create_with(json!({ "template": snapshot }));
         has(&copy.curl("https://api.example.com"), "does not keep the value of Authorization");
         assert_eq!(world.requests(), [Value::Null; 0]);
         let holders = || {

@@ -10,7 +10,7 @@ use std::{
 
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 use torpor_common::{files, lock};
 use torpor_system::{blocking, error::warn, timestamp};
 use utoipa::ToSchema;
@@ -49,17 +49,20 @@ pub struct Call {
 /// Each is JSON if it parses as that, and otherwise text, as server-sent events are.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Bodies {
-    request: Value,
-    reply: Value,
+    #[schema(value_type = Value)]
+    request: Box<RawValue>,
+    #[schema(value_type = Value)]
+    reply: Box<RawValue>,
     /// Whether they were too large to be kept whole.
     is_truncated: bool,
 }
 
 impl Bodies {
-    pub fn of(request: &[u8], reply: &[u8], is_truncated: bool) -> Self {
+    pub fn of(request: &[u8], reply: &[u8], is_truncated: bool) -> serde_json::Result<Self> {
+        // Parsed, a guest's JSON could take a hundred times its size.
         let read =
-            |bytes| serde_json::from_slice(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into());
-        Self { request: read(request), reply: read(reply), is_truncated }
+            |bytes| serde_json::from_slice(bytes).or_else(|_| to_raw_value(&String::from_utf8_lossy(bytes)));
+        Ok(Self { request: read(request)?, reply: read(reply)?, is_truncated })
     }
 }
 
@@ -125,7 +128,11 @@ impl Log {
     /// Stores a call that has ended, and removes the files of those that are now too old.
     pub async fn retire(&self, number: u64, keep: u64) {
         self.store(number).await;
-        lock(&self.state).1.remove(&number);
+        let next = {
+            let (next, open) = &mut *lock(&self.state);
+            open.remove(&number);
+            *next
+        };
         let dir = self.dir.clone();
         let removed = blocking(move || {
             let stale = if keep > 0 { numbers(&dir, ".bodies") } else { Vec::new() };
@@ -133,9 +140,10 @@ impl Log {
                 .into_iter()
                 .filter(|old| old.saturating_add(keep) <= number)
                 .map(|old| format!("{old}.bodies"));
-            let unlisted = number
-                .checked_sub(LISTED)
+            // One that has taken long may itself be too old by now.
+            let unlisted = [number.checked_sub(LISTED), (next - number > LISTED).then_some(number)]
                 .into_iter()
+                .flatten()
                 .flat_map(|old| ["json", "bodies"].map(|end| format!("{old}.{end}")));
             stale.chain(unlisted).try_for_each(|name| files::remove(&dir.join(name)))
         });

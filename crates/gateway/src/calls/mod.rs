@@ -104,7 +104,8 @@ pub async fn carry(
         call.asleep_s = hooks.time_paused().saturating_sub(slept).as_secs_f64();
         call.error = outcome.as_ref().err().map(|error| tame(&format!("{:.400}", error.to_string())));
         let is_cut = request.is_cut || reply.is_cut;
-        gate.log.end(call, (keep > 0).then(|| Bodies::of(&request.bytes, &reply.bytes, is_cut)));
+        gate.log
+            .end(call, (keep > 0).then(|| Bodies::of(&request.bytes, &reply.bytes, is_cut).ok()).flatten());
         outcome
     };
     let delivered = async {

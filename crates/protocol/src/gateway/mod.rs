@@ -65,6 +65,7 @@ pub enum Note {
     Response {
         status: u16,
         headers: Headers,
+        has_body: bool,
     },
     Trailers(Headers),
     /// With the rule that forbids it.

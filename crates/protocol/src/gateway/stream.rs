@@ -247,6 +247,10 @@ impl Stream {
         self.shared.is_settled()
     }
 
+    pub fn has_unread(&self) -> bool {
+        !lock(&self.shared.flow).inbox.is_empty()
+    }
+
     /// Waits until the other end has read more, and says whether there is still more for it to read.
     pub async fn progress(&self) -> bool {
         let before = lock(&self.shared.flow).acked;

@@ -36,6 +36,8 @@ struct Inner {
     news: Notify,
     /// A stream has come or gone.
     census: Notify,
+    /// Has a clone for each line that is being carried.
+    lines: Arc<()>,
 }
 
 #[derive(Default)]
@@ -85,6 +87,10 @@ impl Tunnel {
         Stream { id, shared, tunnel: self.clone() }
     }
 
+    pub fn has_line(&self) -> bool {
+        Arc::strong_count(&self.0.lines) > 1
+    }
+
     /// Whether the other end has read all that was sent on every stream.
     pub fn is_settled(&self) -> bool {
         lock(&self.0.state).streams.values().all(|stream| stream.is_settled())
@@ -129,6 +135,7 @@ impl Tunnel {
         from: &mut (impl futures_util::Stream<Item = io::Result<Frame<Heard>>> + Unpin),
         to: &mut (impl Sink<Frame<Said>, Error = io::Error> + Unpin),
     ) -> io::Result<()> {
+        let _counted = self.0.lines.clone();
         let line = {
             let mut state = lock(&self.0.state);
             state.streams.values().for_each(|stream| stream.change(|flow| flow.reconnect()));

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use rustls::server::ResolvesServerCertUsingSni;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader},
@@ -14,6 +15,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 use torpor_protocol::gateway::{Destination, MODEL_DOMAIN, Note, Stream, out_of_place};
 
 use super::{
@@ -63,7 +65,8 @@ pub async fn serve(gateway: Arc<Gateway>, mut socket: TcpStream, client: SocketA
     socket.set_nodelay(true)?;
     let dialled = socket.local_addr()?;
     if dialled == gateway.address {
-        return requests::serve(gateway, socket, client, Service::Proxy).await;
+        let service = Service::Proxy(socket2::SockRef::from(&socket).try_clone()?.into());
+        return requests::serve(gateway, socket, client, service).await;
     }
     let name = match (dialled.ip(), &gateway.names) {
         (IpAddr::V4(address), Some(names)) => names.name_of(address),
@@ -105,24 +108,32 @@ pub async fn splice(
     client: SocketAddr,
 ) -> io::Result<()> {
     let (_listed, (from, to)) = (gateway.note_client(client, Use::Connected), tokio::io::split(socket));
+    let (mut has_sent_all, has_heard_all) = (false, CancellationToken::new());
     let sent = async {
-        // All that the peer said is passed on, even if it has stopped listening.
+        let copied = async {
+            stream.copy_from(from, || {}).await?;
+            has_sent_all = true;
+            while stream.progress().await {}
+            io::Result::Ok(())
+        };
+        // All that the peer said is passed on, even if it has stopped listening. Only news of that follows its end mark.
         tokio::select! {
-            () = stream.closed() => return Ok(()),
-            copied = stream.copy_from(from, || {}) => copied?,
+            biased;
+            () = stream.closed() => Ok(()),
+            _ = has_heard_all.cancelled().then(|()| stream.receive()) => Ok(()),
+            copied = copied => copied,
         }
-        while stream.progress().await {}
-        Ok(())
     };
     let received = async {
-        let copied = stream.copy_to(to).await;
+        let copied = stream.copy_to(to).await.inspect(|()| has_heard_all.cancel());
         copied.inspect_err(|error| {
             if error.kind() == io::ErrorKind::Other {
                 gateway.note_refusal(&error.to_string());
             }
         })
     };
-    tokio::try_join!(sent, received).map(drop)
+    tokio::try_join!(sent, received)?;
+    if has_sent_all { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
 }
 
 /// Speaks HTTP to the client, over TLS if it begins with that.

@@ -11,7 +11,7 @@ mod trust;
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr},
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
@@ -20,7 +20,7 @@ use tokio::{net::TcpSocket, sync::OnceCell};
 use torpor_common::lock;
 use torpor_protocol::{
     Env, Frame, Reply,
-    gateway::{Attach, Setup, Tunnel},
+    gateway::{Attach, Setup, Stream, Tunnel},
 };
 
 use self::{authority::Authority, names::Names};
@@ -42,9 +42,16 @@ pub struct Gateway {
     names: Option<Arc<Names>>,
     /// With the variables that make programs trust it.
     authority: OnceCell<(Authority, Env)>,
-    /// The addresses of the clients that have a stream open, and what each stream is for.
-    clients: Mutex<Vec<Weak<(SocketAddr, Use)>>>,
+    /// The clients that have a stream open.
+    clients: Mutex<Vec<Weak<Client>>>,
     owns_machine: bool,
+}
+
+struct Client {
+    address: SocketAddr,
+    purpose: Use,
+    /// The stream of its call. One that has yet to read what has come is not waiting for the model.
+    call: OnceLock<Arc<Stream>>,
 }
 
 impl Gateway {
@@ -132,7 +139,10 @@ impl Gateway {
     /// What each client that has a stream open is doing, by its socket's own address.
     pub fn clients(&self) -> Carried {
         let mut clients =
-            Vec::from_iter(lock(&self.clients).iter().filter_map(Weak::upgrade).map(|client| *client));
+            Vec::from_iter(lock(&self.clients).iter().filter_map(Weak::upgrade).map(|client| {
+                let is_behind = client.call.get().is_some_and(|stream| stream.has_unread());
+                (client.address, if is_behind { Use::Connected } else { client.purpose })
+            }));
         // A connection that carries both a call and another request counts as the call's.
         clients.sort_by_key(|(_, purpose)| *purpose == Use::Calls);
         clients.into_iter().collect()
@@ -151,8 +161,9 @@ impl Gateway {
     }
 
     /// Lists a client in [`Self::clients`] until the result is dropped.
-    fn note_client(&self, client: SocketAddr, purpose: Use) -> Arc<(SocketAddr, Use)> {
-        let (entry, mut all) = (Arc::new((client, purpose)), lock(&self.clients));
+    fn note_client(&self, address: SocketAddr, purpose: Use) -> Arc<Client> {
+        let (entry, mut all) =
+            (Arc::new(Client { address, purpose, call: OnceLock::new() }), lock(&self.clients));
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&entry));
         entry

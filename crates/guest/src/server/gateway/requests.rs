@@ -1,6 +1,6 @@
 //! Serving HTTP to a program in the guest. Each request goes to the host on a stream of its own.
 
-use std::{convert::Infallible, io, net::SocketAddr, pin::Pin, sync::Arc};
+use std::{convert::Infallible, io, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::stream;
@@ -35,7 +35,8 @@ pub enum Service {
         server_name: Option<String>,
         is_model: bool,
     },
-    Proxy,
+    /// With another descriptor of the connection, by which a tunnel that breaks resets it.
+    Proxy(Arc<socket2::Socket>),
     TurnedAway(Rebuff),
 }
 
@@ -46,6 +47,8 @@ pub fn serve(
     client: SocketAddr,
     service: Service,
 ) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send>> {
+    // A client that has closed its half may still want its reply. A model's is taken to have given up, to save the tokens.
+    let allows_half_close = matches!(service, Service::Opened { is_model: false, .. });
     let answer = service_fn(move |request| {
         let (gateway, service) = (gateway.clone(), service.clone());
         async move { Ok::<_, Infallible>(answer(gateway, request, client, service).await.unwrap_or_else(explain)) }
@@ -53,7 +56,7 @@ pub fn serve(
     let socket: Box<dyn Socket> = Box::new(socket);
     Box::pin(async move {
         let mut server = auto::Builder::new(TokioExecutor::new());
-        server.http1().auto_date_header(false);
+        server.http1().auto_date_header(false).half_close(allows_half_close);
         server.serve_connection_with_upgrades(TokioIo::new(socket), answer).await.map_err(io::Error::other)
     })
 }
@@ -86,7 +89,7 @@ async fn answer(
             reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             return Ok(reply);
         }
-        Service::Proxy => {
+        Service::Proxy(socket) => {
             let (uri, is_connect) = (request.uri(), request.method() == Method::CONNECT);
             let why = "a request to a proxy must be a CONNECT, or have an http:// URL".into();
             let host = uri.host().filter(|_| is_connect || uri.scheme_str() == Some("http"));
@@ -94,7 +97,7 @@ async fn answer(
             let is_model = host.ends_with(MODEL_DOMAIN);
             let destination = Destination { host, port: uri.port_u16().unwrap_or(80) };
             if is_connect {
-                return connect(gateway, request, client, destination).await;
+                return connect(gateway, request, client, destination, socket).await;
             }
             (destination, None, is_model)
         }
@@ -108,10 +111,14 @@ async fn connect(
     request: Request<Incoming>,
     client: SocketAddr,
     destination: Destination,
+    socket: Arc<socket2::Socket>,
 ) -> Result<Reply, Rebuff> {
     match connection::dial(&gateway, &destination, client).await {
         Verdict::TurnedAway(rebuff) => return Err(rebuff),
-        Verdict::Connected(stream) => splice_later(gateway, request, client, stream.into()),
+        Verdict::Connected(stream) => {
+            let spliced = splice(gateway, request, client, stream.into());
+            tokio::spawn(async move { spliced.await.or_else(|_| socket.set_linger(Some(Duration::ZERO))) });
+        }
         Verdict::Opened { is_model } => drop(tokio::spawn(async move {
             let socket = TokioIo::new(hyper::upgrade::on(request).await.map_err(io::Error::other)?);
             connection::open(gateway, socket, client, destination, is_model).await
@@ -121,11 +128,14 @@ async fn connect(
 }
 
 /// Joins the client's connection to a stream, once the reply to its request has been sent.
-fn splice_later(gateway: Arc<Gateway>, request: Request<Incoming>, client: SocketAddr, stream: Arc<Stream>) {
-    tokio::spawn(async move {
-        let socket = TokioIo::new(hyper::upgrade::on(request).await.map_err(io::Error::other)?);
-        connection::splice(&gateway, &stream, socket, client).await
-    });
+async fn splice(
+    gateway: Arc<Gateway>,
+    request: Request<Incoming>,
+    client: SocketAddr,
+    stream: Arc<Stream>,
+) -> io::Result<()> {
+    let socket = TokioIo::new(hyper::upgrade::on(request).await.map_err(io::Error::other)?);
+    connection::splice(&gateway, &stream, socket, client).await
 }
 
 async fn pass_on(
@@ -153,21 +163,25 @@ async fn pass_on(
     stream.send(Note::Request(head)).await.map_err(|error| failed(Err(error)))?;
 
     let stream = Arc::new(stream);
+    listed.call.get_or_init(|| stream.clone());
     let (upgrade, feeder) = match request.headers().contains_key(UPGRADE) && !has_body {
         true => (Some(request), None),
         false => {
             (None, Some(AbortOnDropHandle::new(tokio::spawn(feed(request.into_body(), stream.clone())))))
         }
     };
-    let (status, headers) = match stream.receive_note().await {
-        Ok(Note::Response { status, headers }) => (status, headers),
+    let (status, headers, has_body) = match stream.receive_note().await {
+        Ok(Note::Response { status, headers, has_body }) => (status, headers, has_body),
         other => return Err(failed(other)),
     };
     let mut reply = empty();
     *reply.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
     *reply.headers_mut() = headers.into_map().map_err(|error| failed(Err(error)))?;
     if let Some(request) = upgrade.filter(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        splice_later(gateway.clone(), request, client, stream);
+        tokio::spawn(splice(gateway.clone(), request, client, stream));
+        return Ok(reply);
+    }
+    if !has_body {
         return Ok(reply);
     }
     let frames = stream::try_unfold((stream, feeder, listed), async |held| {
