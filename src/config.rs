@@ -32,6 +32,7 @@ pub struct Config {
     pub cube: crate::observe::cube::Settings,
     pub qemu: QemuSettings,
     pub snapshots: Snapshots,
+    pub build: Build,
     pub admission: crate::scheduler::Settings,
     pub idle: Idle,
     pub network: net::Settings,
@@ -48,6 +49,16 @@ pub struct Snapshots {
     pub merge_threshold: Size,
     #[serde(with = "humantime_serde")]
     pub pack_after: Duration,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Build {
+    /// For cached steps, sizes and uploads.
+    #[serde(with = "humantime_serde")]
+    pub keep_unused: Duration,
+    /// Those that any client may pull from, besides the host's default one.
+    pub registries: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -86,6 +97,8 @@ pub struct Timeouts {
     pub guest: Duration,
     #[serde(with = "humantime_serde")]
     pub boot: Duration,
+    #[serde(with = "humantime_serde")]
+    pub build: Duration,
 }
 
 impl Default for Config {
@@ -101,6 +114,7 @@ impl Default for Config {
             cube: Default::default(),
             qemu: Default::default(),
             snapshots: Snapshots::default(),
+            build: Build::default(),
             admission: Default::default(),
             idle: Idle::default(),
             network: Default::default(),
@@ -112,6 +126,12 @@ impl Default for Config {
     }
 }
 
+impl Default for Build {
+    fn default() -> Self {
+        Self { keep_unused: Duration::from_secs(7 * 24 * 3600), registries: Vec::new() }
+    }
+}
+
 impl Default for Snapshots {
     fn default() -> Self {
         Self { method: Method::Diff, merge_threshold: Size::mib(32), pack_after: Duration::from_secs(300) }
@@ -120,8 +140,8 @@ impl Default for Snapshots {
 
 impl Default for Timeouts {
     fn default() -> Self {
-        let [vmm_call, vmm_snapshot, guest, boot] = [30, 300, 30, 180].map(Duration::from_secs);
-        Self { vmm_call, vmm_snapshot, guest, boot }
+        let [vmm_call, vmm_snapshot, guest, boot, build] = [30, 300, 30, 180, 7200].map(Duration::from_secs);
+        Self { vmm_call, vmm_snapshot, guest, boot, build }
     }
 }
 
@@ -146,12 +166,13 @@ impl Config {
     }
 
     fn check(&self) -> anyhow::Result<()> {
-        let Timeouts { vmm_call, vmm_snapshot, guest, boot } = self.timeouts;
+        let Timeouts { vmm_call, vmm_snapshot, guest, boot, build } = self.timeouts;
         for (key, value) in [
             ("timeouts.vmm_call", Some(vmm_call)),
             ("timeouts.vmm_snapshot", Some(vmm_snapshot)),
             ("timeouts.guest", Some(guest)),
             ("timeouts.boot", Some(boot)),
+            ("timeouts.build", Some(build)),
             ("admission.wait", Some(self.admission.wait)),
             ("admission.evict_after", Some(self.admission.evict_after)),
             ("gateway.deliver_within", Some(self.gateway.deliver_within)),

@@ -7,6 +7,7 @@
 mod api;
 mod backend;
 mod binaries;
+mod build;
 mod cli;
 mod config;
 mod daemon;

@@ -126,7 +126,7 @@ def agents(bench: Bench) -> Result:
             result["alone"] = {key: median(call[key] for call in calls) for key in ("asleep_s", "duration_s")}
             alone.kill()
             daemon.stop()
-            budget = str(int(2.5 * result["roomy"]["charged_bytes"]))
+            budget = str(int(2 * result["roomy"]["charged_bytes"]))
             daemon = Daemon(bench.setup, bench.linux_vmm, daemon.dir, budget=budget)
             result["cramped"] = crowd(daemon)
     finally:

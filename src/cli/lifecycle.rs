@@ -55,23 +55,32 @@ pub struct Create {
     /// What the guest can reach [default: the template's]
     #[arg(long, value_enum)]
     network: Option<Network>,
+    #[command(flatten)]
+    size: SizeFlags,
     /// The container image [default: the pool's]
     #[arg(long, help_heading = CAPE)]
     image: Option<String>,
     /// How many GPUs [default: 0]
     #[arg(long, value_name = "COUNT", help_heading = CAPE)]
     gpus: Option<u32>,
-    /// Cores, rounded up [default: cape.cpu, or the pool's]
-    #[arg(long, alias = "cpus", value_name = "CORES", value_parser = cores, help_heading = CAPE)]
-    cpu: Option<f64>,
-    /// Memory such as 16G, rounded up to whole GiB [default: cape.memory, or the pool's]
-    #[arg(long, value_name = "SIZE", help_heading = CAPE)]
-    memory: Option<Size>,
     /// Run this Agentix bundle, a directory on the nodes, in place of the guest agent
     #[arg(long, value_name = "DIR", help_heading = CAPE)]
     bundle: Option<String>,
     #[command(flatten)]
     policy: gateway::Policy,
+}
+
+#[derive(clap::Args)]
+struct SizeFlags {
+    /// Cores, rounded up
+    #[arg(long, aliases = ["cpus", "vcpus"], value_name = "CORES", value_parser = cores)]
+    cpu: Option<f64>,
+    /// Memory, such as 4G
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// The size of its sparse disk, such as 20G
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Size>,
 }
 
 #[derive(clap::Args)]
@@ -138,6 +147,8 @@ pub struct Reboot {
     /// Boot the disk even if it is damaged, or if the last writes to it are in memory that cannot be restored
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    size: SizeFlags,
 }
 
 #[derive(clap::Args)]
@@ -170,8 +181,9 @@ impl Create {
             gateway: None,
             image: self.image,
             gpus: self.gpus,
-            cpu: self.cpu,
-            memory: self.memory,
+            cpu: self.size.cpu,
+            memory: self.size.memory,
+            disk: self.size.disk,
             bundle: self.bundle,
             task_id: None,
         };
@@ -316,7 +328,9 @@ impl Update {
 impl Reboot {
     pub async fn run(self, Context { client, json }: &Context) -> anyhow::Result<()> {
         let path = format!("/v1/sandboxes/{}/reboot", resolve(client, &self.id).await?);
-        let view: SandboxInfo = client.post(&path, &RebootRequest { force: Some(self.force) }).await?;
+        let SizeFlags { cpu, memory, disk } = self.size;
+        let view: SandboxInfo =
+            client.post(&path, &RebootRequest { force: Some(self.force), cpu, memory, disk }).await?;
         if *json { output::json(&view) } else { Ok(()) }
     }
 }

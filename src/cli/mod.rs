@@ -4,6 +4,7 @@ mod archive;
 mod attach;
 mod copy;
 mod demo;
+mod dockerfile;
 mod doctor;
 mod exec;
 mod forward;

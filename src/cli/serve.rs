@@ -108,7 +108,11 @@ async fn prepare(service: &std::sync::Arc<Services>) -> anyhow::Result<()> {
         let profile = VmProfile { shape: sim::DEFAULT_SHAPE, agent: true, ..VmProfile::default() };
         service
             .templates
-            .build_with("default".into(), profile, false, |vm_dir, _| sim::default_payload(vm_dir))
+            .build_with(
+                crate::template::TemplateRecord { name: "default".into(), profile, ..Default::default() },
+                false,
+                |vm_dir, _| sim::default_payload(vm_dir),
+            )
             .await?;
     }
     Ok(())

@@ -12,7 +12,7 @@ use torpor_system::{
     size::Size,
 };
 
-use super::Context;
+use super::{Context, dockerfile};
 use crate::{
     api::{
         Client,
@@ -27,8 +27,15 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub enum Template {
-    /// Boot a kernel and a root once, and save the VM for sandboxes to start from
-    Build(Box<TemplateRequest>),
+    /// Boot a root, an image or what a Dockerfile builds, and save the VM for sandboxes to start from
+    Build {
+        #[command(flatten)]
+        request: Box<TemplateRequest>,
+        #[command(flatten)]
+        dockerfile: Box<dockerfile::Options>,
+    },
+    /// Remove the cached steps of builds, and the cached sizes of templates
+    Prune,
     /// Make the Debian guest that `build` uses by default, unless it is cached, and print where its kernel
     /// and root are
     ///
@@ -56,14 +63,19 @@ impl Template {
                 }
                 Ok([debian.kernel, debian.root].iter().try_for_each(|path| output::line(path.display()))?)
             }
-            Self::Build(mut recipe) => {
+            Self::Prune => client.delete("/v1/builds/cache").await,
+            Self::Build { request: mut recipe, dockerfile: mut options } => {
                 // A daemon that is not there should not take a download to notice.
                 client.get::<serde_json::Value>("/v1/templates").await?;
-                let _pulled = find_image(&mut recipe).await?;
-                if recipe.kernel.is_none() {
-                    recipe.complete(fetch(recipe.flavour()).await?);
-                }
-                let built = build(client, &recipe).await?;
+                let built = if let Some(dir) = options.dir.take() {
+                    dockerfile::build(client, dir, *options, *recipe).await?
+                } else {
+                    let _pulled = find_image(&mut recipe).await?;
+                    if recipe.kernel.is_none() {
+                        recipe.complete(fetch(recipe.flavour()).await?);
+                    }
+                    build(client, &recipe).await?
+                };
                 built.notes.iter().for_each(output::note);
                 advice(&built).for_each(output::note);
                 if *json { output::json(&built) } else { Ok(output::line(built.name)?) }
@@ -112,8 +124,8 @@ async fn find_image(recipe: &mut TemplateRequest) -> anyhow::Result<Option<Pulle
     let Some(image) = &recipe.image else { return Ok(None) };
     if ["Dockerfile", "Containerfile"].iter().any(|name| image.join(name).is_file()) {
         anyhow::bail!(
-            "{image:?} is a directory with a Dockerfile, which torpor does not build; run `docker build -t NAME` on \
-             it and give --image NAME, or give --image docker://NAME for an image in a registry"
+            "{image:?} is a directory with a Dockerfile; to build that, leave out --image, as in `torpor template build \
+             NAME DIR`, or give --image docker://NAME for an image in a registry"
         );
     }
     // A directory that only happens to have an image's name, as `python` might, is not meant.

@@ -61,7 +61,12 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
         store: blocking(|| Store::open(templates)).await?.into(),
         registry: registry.clone(),
         microvms: microvms.clone(),
+        scratch: config.state_dir.join(crate::sandbox::BUILDS_DIR),
+        turns: Default::default(),
     });
+    let left = templates.scratch.clone();
+    blocking(move || torpor_common::files::remove(&left)).await?;
+    tokio::spawn(templates.clone().expire(config.build.keep_unused));
     let watching = scheduler.watch_memory()?;
     let adopted = recovered.adopt(&templates);
     // Each VM that is running has its claim by now.

@@ -71,6 +71,8 @@ pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -
             true
         }
         None if has_access => ["/files", "/health"].contains(&path) || errors::is_connect(path),
+        // Its handler checks the token in its path.
+        None if path.starts_with(super::builds::UPLOADS) => request.method() == Method::PUT,
         None if path == "/files" => accept_signature(&site, id, &mut request)?,
         None => path == "/health" && id.is_none() && is_anonymous,
     };

@@ -51,11 +51,13 @@ impl Key {
     }
 }
 
-/// What a token opens, in one sandbox.
+/// What a token opens.
 #[derive(Clone, Copy)]
 pub enum Scope {
-    /// Its commands, files and ports.
+    /// One sandbox's commands, files and ports.
     Access = 1,
-    /// Its ports.
+    /// One sandbox's ports.
     Traffic = 2,
+    /// The upload of a build's files that has one hash.
+    Upload = 3,
 }

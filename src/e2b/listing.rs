@@ -98,7 +98,7 @@ pub fn describe(site: &Site, view: &SandboxInfo) -> Value {
 
 /// The name that a template's sandboxes carry. e2b and its code interpreter each have a default of their own.
 pub fn template_name(service: &Services, wanted: String) -> String {
-    match service.templates.store.get(&wanted) {
+    match super::tags::find(service, &wanted) {
         Ok(template) => template.record.name.clone(),
         Err(_) if ["base", crate::template::CODE_INTERPRETER].contains(&&*wanted) => "default".into(),
         Err(_) => wanted,

@@ -5,6 +5,7 @@
 //! do, and [`errors`] puts that in the SDKs' form.
 
 mod access;
+mod builds;
 mod caller;
 mod code;
 mod commands;
@@ -21,6 +22,8 @@ mod ports;
 mod relay;
 mod sandboxes;
 mod snapshots;
+mod steps;
+mod tags;
 mod watch;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -60,6 +63,7 @@ struct Site {
     /// A sandbox's ports are at `PORT-ID.DOMAIN`.
     domain: Arc<str>,
     service: Arc<Services>,
+    builds: Arc<builds::Builds>,
 }
 
 pub struct Adapter {
@@ -89,6 +93,8 @@ impl Adapter {
             .merge(sandboxes::routes())
             .merge(listing::routes())
             .merge(snapshots::routes())
+            .merge(builds::routes())
+            .merge(tags::routes())
             .merge(commands::routes())
             .merge(files::routes())
             .merge(watch::routes())
@@ -96,7 +102,8 @@ impl Adapter {
             .method_not_allowed_fallback(refuse);
         let address = self.listener.local_addr()?;
         let domain = service.config.e2b.domain.clone().unwrap_or(format!("localhost:{}", address.port()));
-        let site = Site { key: self.key, domain: domain.into(), service: service.clone() };
+        let site =
+            Site { key: self.key, domain: domain.into(), service: service.clone(), builds: Arc::default() };
         let guard = |routes: Routes| {
             routes
                 .layer(from_fn_with_state(site.clone(), access::admit))

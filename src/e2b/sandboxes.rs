@@ -54,6 +54,9 @@ struct Create {
     timeout: Option<Timeout>,
     metadata: Option<Labels>,
     env_vars: Option<Env>,
+    cpu_count: Option<f64>,
+    #[serde(rename = "memoryMB")]
+    memory: Option<u32>,
     /// How e2b asks for a pause at the timeout.
     auto_pause: Option<bool>,
     /// How cubesandbox does.
@@ -172,6 +175,8 @@ async fn create(
         gateway: (overrides || !outbound.is_empty()).then(|| outbound.into_changes(is_open)).transpose()?,
         metadata: request.metadata,
         env: request.env_vars,
+        cpu: request.cpu_count,
+        memory: request.memory.map(|memory| torpor_system::size::Size::mib(memory.into())),
         network: request.internet.map(|is_wanted| if is_wanted { Network::Outbound } else { Network::None }),
         idle_ttl_s: timeout.map(|Timeout(ttl)| ttl.unwrap_or_default().as_secs_f64()),
         idle_action: lifecycle.on_timeout.or(asked).or((!is_daemons).then_some(IdleAction::Kill)),

@@ -16,8 +16,8 @@ use torpor_system::id::Id;
 use super::{
     Routes, Service,
     listing::{Order, page, template_name},
-    not_supported,
     options::Others,
+    tags,
 };
 use crate::{
     api::{
@@ -131,13 +131,8 @@ async fn inspect_template(State(service): Service, Segment(name): Segment) -> Re
 }
 
 async fn remove(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {
-    let template = service.templates.store.get(&name)?;
-    // The key cannot build one, so it must not be able to lose one.
-    if template.record.sandbox.is_none() {
-        return Err(not_supported("removing a built template through an SDK").into());
-    }
-    let id = template.id().to_string();
-    drop(template);
-    service.templates.remove(id).await?;
+    let family = tags::family(&service, &name);
+    let found = if family.is_empty() { vec![tags::find(&service, &name)?] } else { family };
+    tags::remove_all(&service, found).await?;
     Ok(StatusCode::NO_CONTENT)
 }

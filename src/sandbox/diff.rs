@@ -1,25 +1,17 @@
 //! Comparing a sandbox's files with those of a template, a snapshot or another sandbox.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Context;
-use torpor_diff::{Change, Files};
-use torpor_snapshot::{Checkpoint, Depth, Image, Part};
+use torpor_diff::Change;
+use torpor_snapshot::{Checkpoint, Part};
 use torpor_system::{
     blocking, detached,
     error::{Code, HostFault},
 };
 
 use super::{Handle, Services};
-use crate::template::Template;
-
-struct Reader(Image);
-
-impl torpor_diff::Image for Reader {
-    fn read_at(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        self.0.read_at(offset, bytes)
-    }
-}
+use crate::template::{Template, files_of};
 
 impl Services {
     /// Gives the files that differ from `other`'s, or else from those of the sandbox's own template. No guest takes part,
@@ -58,24 +50,13 @@ impl Services {
 }
 
 fn compare(before: &Checkpoint, after: &Checkpoint) -> anyhow::Result<Vec<Change>> {
-    let files = |checkpoint: &Checkpoint| {
-        let image = |part| {
-            let found = checkpoint
-                .image(part)?
-                .context(Code::Conflict.with("a bare kernel has no files to compare"))?;
-            anyhow::Ok(Box::new(Reader(found)))
-        };
-        let files = Files { root: image(Part::Root)?, disk: image(Part::Disk)? };
-        let unflushed = "a guest did not write its files out before it was saved, so its disk may lack some of them; \
-                         if it is a sandbox, resume it and try again, or reboot it";
-        anyhow::ensure!(checkpoint.is_flushed, Code::Conflict.with(unflushed));
-        checkpoint.without_memory().verify(Depth::Start).map(|()| files)
-    };
-    torpor_diff::compare(files(before)?, files(after)?, before.shares(after, Part::Root)).map_err(|error| {
-        if HostFault::of(error.as_ref()).is_some() {
-            error
-        } else {
-            error.context(Code::Conflict.with("cannot compare the files"))
-        }
-    })
+    torpor_diff::compare(files_of(before)?, files_of(after)?, before.shares(after, Part::Root)).map_err(
+        |error| {
+            if HostFault::of(error.as_ref()).is_some() {
+                error
+            } else {
+                error.context(Code::Conflict.with("cannot compare the files"))
+            }
+        },
+    )
 }

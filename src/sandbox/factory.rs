@@ -19,7 +19,7 @@ use crate::{
         microvm::{self, MicroVm},
     },
     config::Idle,
-    template::{Defaults, Draft, E2B_USER, Shape, Template, VmProfile},
+    template::{Defaults, Draft, E2B_USER, Shape, Sizing, Template, VmProfile},
 };
 
 pub struct Factory {
@@ -42,6 +42,7 @@ pub struct Spec {
     pub timers: TimerChanges,
     /// Unset, it is the template's.
     pub network: Option<Network>,
+    pub sizing: Sizing,
     /// To the snapshot's policy. If neither is set, its connections do not go through the gateway.
     pub gateway: Option<PolicyChanges>,
     /// For that backend, in place of a template.
@@ -67,7 +68,19 @@ impl Factory {
             return self.create_on_cape(spec).await;
         }
         let template = self.templates.store.get(spec.template.as_deref().unwrap_or("default"))?;
-        let mut profile = template.record.profile.clone();
+        let sized = self.templates.sized(template.clone(), spec.sizing, false).await?;
+        self.create_from(template, sized, spec).await
+    }
+
+    /// The sandbox is a clone of `sized`, and in all else it is `template`'s.
+    pub async fn create_from(
+        &self,
+        template: Arc<Template>,
+        sized: Arc<Template>,
+        spec: Spec,
+    ) -> anyhow::Result<SandboxInfo> {
+        let VmProfile { defaults, has_e2b_user, .. } = template.record.profile.clone();
+        let mut profile = VmProfile { defaults, has_e2b_user, ..sized.record.profile.clone() };
         profile.defaults.env.extend(spec.env);
         // A snapshot's files belong to the user that its sandbox had.
         if spec.prefers_e2b_user && profile.has_e2b_user && template.record.sandbox.is_none() {
@@ -87,7 +100,7 @@ impl Factory {
             backend: spec.backend,
             template: template.record.name.clone(),
             parent: None,
-            vmm: template.record.vmm.clone(),
+            vmm: sized.record.vmm.clone(),
             metadata: spec.metadata,
             profile,
             timers: self.timers(spec.timers, spec.backend),
@@ -95,7 +108,8 @@ impl Factory {
             gateway: policy.map(Arc::new),
             first_call: None,
         };
-        let mut views = self.create_all(template, record, 1).await?;
+        drop(template);
+        let mut views = self.create_all(sized, record, 1).await?;
         Ok(views.remove(0))
     }
 

@@ -75,7 +75,7 @@ impl Report {
         let mut report = Self::default();
         report.findings.survey(root, |path| {
             dirs.contains(path)
-                || ["lost+found", "vmms", scheduler::RESERVE_FILE, torpor_gateway::DIR]
+                || ["lost+found", "vmms", super::BUILDS_DIR, scheduler::RESERVE_FILE, torpor_gateway::DIR]
                     .iter()
                     .any(|name| path.ends_with(name))
         });

@@ -62,7 +62,7 @@ pub enum Command {
     /// With no snapshot, it is to the last pause.
     Rollback(Option<Arc<Template>>, Option<Grant>, Reply<Woken<SandboxInfo>>),
     /// With whether it is forced.
-    Reboot(bool, Option<Grant>, Reply<Woken<SandboxInfo>>),
+    Reboot(bool, crate::template::Sizing, Option<Grant>, Reply<Woken<SandboxInfo>>),
     SetPolicy(Box<PolicyChanges>, Reply<SandboxInfo>),
     /// Changes its record.
     Amend(Box<Amendment>, Reply<SandboxInfo>),
@@ -252,10 +252,10 @@ impl Handle {
     }
 
     /// Boots it afresh on its own disk. It is running afterwards.
-    pub async fn reboot(&self, force: bool) -> anyhow::Result<SandboxInfo> {
+    pub async fn reboot(&self, force: bool, sizing: crate::template::Sizing) -> anyhow::Result<SandboxInfo> {
         self.record().backend.check_saves("reboot")?;
         self.until(|state| *state != State::Creating).await;
-        Ok(self.wake(|room, reply| Command::Reboot(force, room, reply)).await?.0)
+        Ok(self.wake(|room, reply| Command::Reboot(force, sizing, room, reply)).await?.0)
     }
 
     /// This counts as use.

@@ -1,13 +1,19 @@
 //! Making templates: from files, and from sandboxes. Each finishes even if its client leaves.
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
 
 use tokio::time::Instant;
+use torpor_common::{files, lock};
 use torpor_gateway::Policy;
 use torpor_snapshot::{Checkpoint, VmDir};
 use torpor_system::{
     blocking, detached,
-    error::{Code, stopping},
+    error::{Code, stopping, warn},
     fault,
     jobs::{self, Ending},
     timestamp,
@@ -20,10 +26,16 @@ use crate::{
     template::{self, Draft, Payload, Progress, Recipe, Store, Template, TemplateRecord, VmProfile},
 };
 
+/// The directory in the state directory that holds the files of builds. Each start empties it.
+pub const BUILDS_DIR: &str = "builds";
+
 pub struct Templates {
     pub store: Arc<Store>,
     pub registry: Arc<Registry>,
     pub microvms: Arc<microvm::Host>,
+    pub scratch: PathBuf,
+    /// A lock for each cached template that is being looked for or made.
+    pub turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 /// A new template, and notes on what its build left out.
@@ -31,10 +43,16 @@ pub type Built = (Arc<Template>, Vec<String>);
 
 impl Templates {
     pub async fn build(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Built> {
-        let profile = recipe.check()?;
+        template::check_name(&recipe.name)?;
+        self.build_hidden(recipe).await
+    }
+
+    /// The same, under any name.
+    pub async fn build_hidden(self: &Arc<Self>, recipe: Recipe) -> anyhow::Result<Built> {
+        let record =
+            TemplateRecord { name: recipe.name.clone(), profile: recipe.check()?, ..Default::default() };
         let (agent, store) = (self.microvms.guest_agent.clone(), self.store.clone());
-        let (name, replace) = (recipe.name.clone(), recipe.replace);
-        self.build_with(name, profile, replace, move |vm_dir, progress| {
+        self.build_with(record, recipe.replace, move |vm_dir, progress| {
             recipe.lay_out(vm_dir, &agent, &store, progress)
         })
         .await
@@ -43,18 +61,18 @@ impl Templates {
     /// Builds a template whose disks and kernel `lay_out` provides.
     pub async fn build_with(
         self: &Arc<Self>,
-        name: String,
-        profile: VmProfile,
+        record: TemplateRecord,
         replace: bool,
         lay_out: impl FnOnce(&VmDir, &Progress) -> anyhow::Result<Payload> + Send + 'static,
     ) -> anyhow::Result<Built> {
+        let name = record.name.clone();
         if !replace {
             self.store.check_vacant(&name)?;
         }
         let templates = self.clone();
         detached(self.registry.tasks.track_future(async move {
             let start = Instant::now();
-            let built = templates.assemble(name.clone(), profile, replace, lay_out).await;
+            let built = templates.assemble(record, replace, lay_out).await;
             let event = Event::outcome("template_build", start.elapsed(), &built);
             templates.registry.events.emit(Event { template: Some(name), ..event });
             built
@@ -64,12 +82,11 @@ impl Templates {
 
     async fn assemble(
         &self,
-        name: String,
-        profile: VmProfile,
+        record: TemplateRecord,
         replace: bool,
         lay_out: impl FnOnce(&VmDir, &Progress) -> anyhow::Result<Payload> + Send + 'static,
     ) -> anyhow::Result<Built> {
-        let (events, template) = (self.registry.events.clone(), Some(name.clone()));
+        let (events, template) = (self.registry.events.clone(), Some(record.name.clone()));
         let progress: Progress = Arc::new(move |step| {
             events.emit(Event {
                 template: template.clone(),
@@ -77,7 +94,7 @@ impl Templates {
                 ..Event::new("template_progress")
             });
         });
-        let (binaries, shape) = (&self.microvms.binaries, profile.shape);
+        let (binaries, shape) = (&self.microvms.binaries, record.profile.shape);
         let vmm = binaries.proven().await?.vmm.name;
         let request = Request {
             demand: Demand::to_boot(shape.memory),
@@ -86,15 +103,7 @@ impl Templates {
             activity: None,
         };
         let _room = self.registry.scheduler.admit(request).await?;
-        let mut draft = self
-            .draft(TemplateRecord {
-                name,
-                created_at: timestamp(),
-                vmm,
-                profile,
-                ..TemplateRecord::default()
-            })
-            .await?;
+        let mut draft = self.draft(TemplateRecord { created_at: timestamp(), vmm, ..record }).await?;
         let vm_dir = draft.0.vm_dir();
         let booted = async {
             let (target, report) = (vm_dir.clone(), progress.clone());
@@ -145,7 +154,7 @@ impl Templates {
         if let Some(name) = &name {
             template::check_name(name)?;
             match self.store.get(name) {
-                // Only root can build one, so nobody else may lose one by a slip.
+                // A build takes long, so nobody may lose one by a slip.
                 Ok(old) if replace && old.record.sandbox.is_none() => {
                     return Err(Code::Conflict
                         .error(format!("{name:?} is a built template; remove it, or choose another name")));
@@ -162,9 +171,65 @@ impl Templates {
         .await
     }
 
+    /// Saves a build's sandbox as a hidden template.
+    pub async fn cache(
+        self: &Arc<Self>,
+        sandbox: Arc<Handle>,
+        name: String,
+    ) -> anyhow::Result<Arc<Template>> {
+        let service = self.clone();
+        detached(async move { service.publish(service.capture(&sandbox, name).await?.0, true).await }).await
+    }
+
+    /// Gives a template a second name, for a client. The two share all of their files.
+    pub async fn copy(&self, template: Arc<Template>, name: String) -> anyhow::Result<()> {
+        let record =
+            TemplateRecord { name, created_at: timestamp(), is_clients: true, ..template.record.clone() };
+        let store = self.store.clone();
+        blocking(move || {
+            let draft = store.draft(record)?;
+            template.checkpoint()?.link_into(&draft.0.vm_dir())?.commit()?;
+            store.publish(draft, true).map(drop)
+        })
+        .await
+    }
+
+    /// Waits until nobody else is making the cached template of that name, and keeps others waiting until it is dropped.
+    pub async fn turn_at(&self, name: &str) -> tokio::sync::OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = lock(&self.turns);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(name).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(name.into(), Arc::downgrade(&turn));
+            turn
+        };
+        turn.lock_owned().await
+    }
+
+    /// Holds the archives that the E2B SDKs have sent, by their hashes.
+    pub fn uploads(&self) -> PathBuf {
+        self.scratch.join("uploads")
+    }
+
+    /// Keeps removing what is cached and has not been used for so long, until the daemon stops.
+    pub async fn expire(self: Arc<Self>, unused: Duration) {
+        let period = unused.clamp(Duration::from_secs(1), Duration::from_secs(600));
+        while self.registry.stopping.run_until_cancelled(tokio::time::sleep(period)).await.is_some() {
+            let (store, uploads) = (self.store.clone(), self.uploads());
+            blocking(move || {
+                store.expire(unused);
+                let all =
+                    std::fs::read_dir(uploads).into_iter().flatten().flatten().map(|found| found.path());
+                all.filter(|path| files::is_unused_for(path, unused))
+                    .for_each(|path| warn(files::remove(&path), "cannot remove an upload"));
+            })
+            .await;
+        }
+    }
+
     pub async fn remove(&self, name: String) -> anyhow::Result<()> {
         let (templates, template) = (self.store.clone(), Some(name.clone()));
-        blocking(move || templates.remove(&name)).await?;
+        blocking(move || templates.remove(&name).map(|()| templates.expire(Duration::MAX))).await?;
         self.registry.events.emit(Event { template, ..Event::new("template_remove") });
         Ok(())
     }

@@ -195,11 +195,16 @@ impl Scheduler {
         }
     }
 
+    /// Refuses a guest that could never use all of its RAM.
+    pub fn check_fits(&self, ram: Size) -> anyhow::Result<()> {
+        let ceiling = lock(&self.ledger).budget.ceiling;
+        if ram.0 <= ceiling { Ok(()) } else { Err(limits::too_large(ram, Size(ceiling))) }
+    }
+
     /// Waits for room to run a VM, while other sandboxes are paused to make it.
     pub async fn admit(self: &Arc<Self>, request: Request) -> anyhow::Result<Grant> {
         let Request { demand: Demand { amounts: need, ram }, arrival, asker, activity } = request;
-        let ceiling = lock(&self.ledger).budget.ceiling;
-        anyhow::ensure!(ram.0 <= ceiling, limits::too_large(ram, Size(ceiling)));
+        self.check_fits(ram)?;
         let wait = LONGEST_QUEUE.try_get().into_iter().fold(self.limits.settings.wait, Duration::min);
         let deadline = arrival + if asker == Asker::Sleeper { torpor_system::LONGEST_WAIT } else { wait };
         let stage = Stage::Waiting { is_new: asker == Asker::Creator };

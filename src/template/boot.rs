@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use torpor_snapshot::{Captured, Checkpoint, Facts, Part, Purpose};
 use torpor_system::{
@@ -13,7 +14,7 @@ use torpor_system::{
 };
 use torpor_vmm::{Blueprint, Vmm, net::Network};
 
-use super::{Defaults, Progress, Shape, VmProfile, setup};
+use super::{Defaults, Progress, Shape, VmProfile, repair::repair, setup};
 use crate::{
     binaries::Binaries,
     guest::{Endpoint, Greeting, Introduction},
@@ -28,16 +29,41 @@ pub struct Payload {
     pub agent: bool,
     pub boot_wait: Duration,
     pub defaults: Defaults,
-    /// Whether the kernel's modules lack the indexes that kmod reads.
-    pub indexes_modules: bool,
-    /// Commands to run once it has booted.
-    pub setup: Vec<String>,
-    /// Whether to start the kernels for code cells after those.
-    pub starts_kernels: bool,
+    /// The image's. They are only kept, for a build that starts from the template.
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    /// Unset if it is not to be done, or if an earlier release kept no record of it.
+    pub setup: Option<Setup>,
+    /// Set if a guest has been on the disk before.
+    pub used: Option<Used>,
     pub network: Network,
     pub root_key: Option<String>,
     /// What the build leaves out.
     pub notes: Vec<String>,
+}
+
+/// What is done in a guest once it has booted.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Setup {
+    /// Whether the kernel's modules lack the indexes that kmod reads.
+    pub indexes_modules: bool,
+    pub commands: Vec<String>,
+    /// Whether to start the kernels for code cells after those.
+    pub starts_kernels: bool,
+}
+
+/// A disk that must be mended before it is booted.
+#[derive(Clone, Copy)]
+pub struct Used {
+    /// Whether it is now larger than its file system.
+    pub has_grown: bool,
+}
+
+impl Payload {
+    /// The set-up is not done again, since its files are on that disk.
+    pub fn on_used_disk(self, used: Used) -> Self {
+        Self { setup: None, used: Some(used), ..self }
+    }
 }
 
 /// What is known once a guest has booted.
@@ -76,6 +102,11 @@ pub async fn boot(
         )));
     }
     let mut cell = binaries.starter.jail.cell(Id::random().as_str(), shape.vcpus, shape.memory);
+    // The stand-in's disk is no file system.
+    if let Some(used) = payload.used.filter(|_| binaries.caveat().is_none()) {
+        repair(&cell, &vm_dir, used, patience).await?;
+    }
+    let Setup { indexes_modules, commands, starts_kernels } = payload.setup.unwrap_or_default();
     let network = payload.network == Network::Outbound;
     if network {
         cell.wire(payload.network).await?;
@@ -108,16 +139,16 @@ pub async fn boot(
             guest.set_image_env(std::mem::take(&mut defaults.env)).await?;
         }
         // Only a real guest's agent reports savings. The stand-in's commands run on the host.
-        if payload.indexes_modules && greeting.savings.is_some() {
+        if indexes_modules && greeting.savings.is_some() {
             progress("indexing the kernel's modules");
             let index = "[ ! -x /sbin/depmod ] || /sbin/depmod || :".into();
             setup::run(&guest, index, &Defaults::default(), patience).await?;
         }
-        for command in payload.setup {
+        for command in commands {
             progress(&format!("running {command:.60?}"));
             setup::run(&guest, command, &defaults, patience).await?;
         }
-        if payload.starts_kernels {
+        if starts_kernels {
             progress("starting the kernels for code cells");
             setup::start_kernels(&guest, &defaults, patience).await?;
         }

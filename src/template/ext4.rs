@@ -22,11 +22,12 @@ const ROOT_FEATURES: &str = "none,dir_index,dir_nlink,ext_attr,extent,extra_isiz
                              large_file,sparse_super,sparse_super2,uninit_bg";
 const OPTIONS: &str = "lazy_itable_init=1,num_backup_sb=0,root_owner=0:0";
 
-pub fn make_writable(image: &Path, size: Size) -> anyhow::Result<()> {
+/// Makes the empty disk of a guest that is about to boot.
+pub fn make_disk(vm_dir: &torpor_snapshot::VmDir, size: Size) -> anyhow::Result<()> {
     // Each pause discards the journal, which takes the longer the larger that is.
     let journal = if size < Size::mib(128) { "size=4" } else { "size=16" };
     let options = format!("{OPTIONS},lazy_journal_init=1");
-    mke2fs(image, size, &["-O", DISK_FEATURES, "-J", journal, "-E", &options].map(OsStr::new))
+    mke2fs(&vm_dir.raw_disk(), size, &["-O", DISK_FEATURES, "-J", journal, "-E", &options].map(OsStr::new))
 }
 
 /// Makes an image that holds `tree`, and has room for `later` too. The host's extended attributes are

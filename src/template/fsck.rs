@@ -31,7 +31,7 @@ impl Plausible for TemplateRecord {
                 self.name == super::Store::name_of_call(sandbox, call),
                 "its name is not its call's"
             ),
-            None => check_name(&self.name)?,
+            None => self.name.split('/').try_for_each(check_name)?,
         }
         self.gateway.iter().try_for_each(torpor_gateway::Policy::check)?;
         humantime::parse_rfc3339(&self.created_at).context("created_at is not a time")?;

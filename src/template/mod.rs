@@ -12,14 +12,16 @@ mod recipe;
 mod repair;
 mod root;
 mod setup;
+mod sizing;
 mod store;
 
-pub use boot::{Payload, boot};
+pub use boot::{Payload, Setup, Used, boot};
 pub use debian::{CODE_INTERPRETER, Debian, Flavour};
-pub use ext4::find_mke2fs;
-pub use recipe::Recipe;
-pub use repair::repair;
+pub use ext4::{find_mke2fs, make_disk};
+pub use recipe::{ENTRY_POINT_LOG, Recipe, Startup};
+pub use root::{Allowance, Attributes, Maker, Source, Tree, files_of, identify_image, is_archive, sha256};
 use serde::{Deserialize, Serialize};
+pub use sizing::Sizing;
 pub use store::{Draft, Store, Template};
 use torpor_protocol::{Abilities, Env, Savings};
 use torpor_snapshot::VmDir;
@@ -104,6 +106,24 @@ pub struct TemplateRecord {
     /// Set if it is the checkpoint of that sandbox's call with this number. It is not listed, and goes with the sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub call: Option<u64>,
+    /// Set if it was built from a Dockerfile. A build that has the same key would make the same template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build_key: Option<String>,
+    /// Whether it was built for a client who is not an operator.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_clients: bool,
+}
+
+impl TemplateRecord {
+    /// Whether torpor made it for its own use. No user can choose a name with a slash.
+    pub fn is_hidden(&self) -> bool {
+        self.name.contains('/')
+    }
+
+    /// Whether an operator built it.
+    pub fn is_operators(&self) -> bool {
+        self.sandbox.is_none() && !self.is_clients
+    }
 }
 
 impl Stored for TemplateRecord {

@@ -1,4 +1,4 @@
-//! Images that are given by name. This runs as the user who asked, with that user's credentials.
+//! Images that are given by name. For `--image` this runs as the user who asked, and for `FROM` in the daemon.
 
 use std::{
     net::IpAddr,
@@ -30,10 +30,7 @@ pub fn is_name(text: &str) -> bool {
 
 /// Takes the image from Docker's or Podman's store if it is there, and otherwise from its registry.
 pub fn pull(name: &str, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
-    // Images may be private.
-    let dir = cache()?.join("images");
-    fs::create_dir_all(cache()?)?;
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+    let dir = private_dir("images")?;
     let remote = name.strip_prefix("docker://");
     for engine in ["docker", "podman"].into_iter().filter(|_| remote.is_none()) {
         // By a name with no tag, `save` would take every tag.
@@ -49,7 +46,7 @@ pub fn pull(name: &str, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
         }
     }
     let name = remote.unwrap_or(name);
-    from_registry(name, &dir, note).with_context(|| {
+    from_registry(name, &dir, &[], note).with_context(|| {
         format!(
             "cannot pull {name}, and it is no file. If it is in a store that this user cannot reach, run \
              `docker save {name} -o image.tar` or the same with podman, and give --image image.tar"
@@ -57,8 +54,32 @@ pub fn pull(name: &str, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
     })
 }
 
+/// For a client who is not an operator, and so gets none of the host's images or credentials. A registry can send its
+/// client to any address, so only the host's default one and these `registries` are asked.
+pub fn pull_public(name: &str, registries: &[String], note: impl Fn(&str)) -> anyhow::Result<Pulled> {
+    let name = name.strip_prefix("docker://").unwrap_or(name);
+    // This is how Docker tells a registry from a user's name.
+    let is_host =
+        |first: &&str| first.contains(['.', ':']) || *first == "localhost" || *first != first.to_lowercase();
+    if let Some(host) = name.split_once('/').map(|(first, _)| first).filter(is_host) {
+        ensure!(
+            registries.iter().any(|listed| listed == host),
+            "only an operator may pull from {host}, unless build.registries lists it"
+        );
+    }
+    from_registry(name, &private_dir("public-images")?, &["--src-no-creds"], note)
+        .with_context(|| format!("cannot pull {name}"))
+}
+
+/// Images may be private.
+fn private_dir(name: &str) -> anyhow::Result<PathBuf> {
+    fs::create_dir_all(cache()?)?;
+    let dir = cache()?.join(name);
+    Ok(std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir).map(|()| dir)?)
+}
+
 /// All images share one OCI layout, so a layer is fetched once.
-fn from_registry(name: &str, dir: &Path, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
+fn from_registry(name: &str, dir: &Path, options: &[&str], note: impl Fn(&str)) -> anyhow::Result<Pulled> {
     let lock = fs::File::open(dir)?;
     lock.file().lock()?;
     let (image, tag) = (dir.join("layout"), hex::encode(name));
@@ -69,6 +90,7 @@ fn from_registry(name: &str, dir: &Path, note: impl Fn(&str)) -> anyhow::Result<
         let mut skopeo = Command::new(find_tool("skopeo", "skopeo")?);
         skopeo
             .args(["copy", "--remove-signatures"])
+            .args(options)
             .args(is_on_loopback(name).then_some("--src-tls-verify=false"));
         // A colon in the cache's own path would be taken for the start of the tag.
         skopeo

@@ -11,10 +11,11 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use anyhow::Context;
-use torpor_common::{in_full, lock};
+use torpor_common::{files, in_full, lock};
 use torpor_snapshot::{
     Checkpoint, Part, VmDir,
     fsck::{Findings, Kind},
@@ -143,13 +144,13 @@ impl Store {
         lock(&self.nameless).is_empty()
     }
 
-    /// With the checkpoints of calls.
+    /// With the hidden ones.
     pub fn all(&self) -> Vec<Arc<Template>> {
         lock(&self.by_name).values().cloned().collect()
     }
 
     pub fn list(&self) -> Vec<Arc<Template>> {
-        lock(&self.by_name).values().filter(|template| template.record.call.is_none()).cloned().collect()
+        lock(&self.by_name).values().filter(|template| !template.record.is_hidden()).cloned().collect()
     }
 
     /// The name of the checkpoint of a call. No user can choose such a name.
@@ -162,6 +163,31 @@ impl Store {
         let by_name = lock(&self.by_name);
         let own = by_name.range(format!("{sandbox}/")..format!("{sandbox}0"));
         own.filter_map(|(_, template)| Some((template.record.call?, template.clone()))).collect()
+    }
+
+    /// The name of another size of a template.
+    pub fn name_of_size(template: &Id, size: &str) -> String {
+        format!("size/{template}/{size}")
+    }
+
+    /// A hidden template that is only a cache. This counts as a use of it.
+    pub fn cached(&self, name: &str) -> Option<Arc<Template>> {
+        let found = lock(&self.by_name).get(name).cloned()?;
+        warn(files::touch(found.dir()), "cannot note that a cached template was used");
+        Some(found)
+    }
+
+    /// Removes the cached templates that have not been used for so long, and the sizes of templates that are gone. This blocks.
+    pub fn expire(&self, unused: Duration) {
+        for template in
+            self.all().into_iter().filter(|found| found.record.is_hidden() && found.record.call.is_none())
+        {
+            let parent = template.record.name.strip_prefix("size/").and_then(|rest| rest.split('/').next());
+            if files::is_unused_for(template.dir(), unused) || parent.is_some_and(|id| self.get(id).is_err())
+            {
+                warn(self.remove(template.id().as_str()), "cannot remove a cached template");
+            }
+        }
     }
 
     /// Finds a template by name or by id.
@@ -205,6 +231,15 @@ impl Store {
         }
     }
 
+    /// Refuses a name that a client who is not an operator may not take from its template.
+    pub fn check_replaceable(&self, name: &str) -> anyhow::Result<()> {
+        let refusal = || {
+            Code::Conflict
+                .error(format!("{name:?} is a template that an operator built; choose another name"))
+        };
+        if self.get(name).is_ok_and(|old| old.record.is_operators()) { Err(refusal()) } else { Ok(()) }
+    }
+
     /// Makes a directory for a new template. One with an empty name is named by its id.
     pub fn draft(&self, mut record: TemplateRecord) -> io::Result<Draft> {
         let entry = Entry::fresh(&self.dir);
@@ -219,7 +254,7 @@ impl Store {
     /// Gives a draft, whose checkpoint is committed already, its name.
     pub fn publish(&self, Draft(template): Draft, replace: bool) -> anyhow::Result<Arc<Template>> {
         // A build can spare the time to read its files again. A snapshot cannot.
-        if template.record.sandbox.is_none() {
+        if template.record.sandbox.is_none() && !template.record.is_hidden() {
             fsck::take_digests(&template.entry)?;
         }
         durable::sync_parent(&template.vm_dir().manifest())?;
@@ -228,6 +263,8 @@ impl Store {
         let _naming = lock(&self.naming);
         if !replace {
             self.check_vacant(&template.record.name)?;
+        } else if template.record.is_clients {
+            self.check_replaceable(&template.record.name)?;
         }
         template.entry.commit()?;
         template.entry.sync()?;

@@ -230,7 +230,6 @@ def test_the_async_client():
 
 def test_the_rest_is_not_supported(daemon, sandbox):
     for call in (
-        lambda: Sandbox.create(cpu_count=4),
         lambda: Sandbox.create(idempotency_key="once"),
         lambda: sandbox.pause(mode="filesystem"),
         lambda: sandbox.connect(on_resume="reboot"),

@@ -9,6 +9,7 @@ mod fixture;
 mod admission;
 mod api;
 mod archives;
+mod builds;
 mod cape;
 mod checkpoints;
 mod cli;

@@ -32,3 +32,14 @@ pub fn set_modified(path: &Path, (seconds, nanos): (i64, u32)) -> io::Result<()>
     let time = TimeSpec::new(seconds, nanos.into());
     Ok(utimensat(nix::fcntl::AT_FDCWD, path, &TimeSpec::UTIME_OMIT, &time, UtimensatFlags::NoFollowSymlink)?)
 }
+
+/// Notes that a file or a directory that is kept as a cache has been used now.
+pub fn touch(path: &Path) -> io::Result<()> {
+    std::fs::File::open(path)?.set_modified(std::time::SystemTime::now())
+}
+
+/// Whether it has not been changed or touched for so long.
+pub fn is_unused_for(path: &Path, time: std::time::Duration) -> bool {
+    let modified = std::fs::metadata(path).and_then(|found| found.modified());
+    modified.is_ok_and(|modified| modified.elapsed().unwrap_or_default() >= time)
+}

@@ -1,10 +1,11 @@
-//! Lists the files that differ between two sandboxes, by reading their disk images on the host.
+//! Reads sandboxes' disk images on the host: to list the files that differ between two, or to give all files of one.
 //!
 //! No guest takes part, and a guest may have written anything to its disk. What cannot be interpreted for
 //! certain is listed as changed or refused, and all work has a limit.
 
 mod attributes;
 mod overlay;
+mod read;
 mod volume;
 mod walk;
 
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use overlay::Overlay;
+pub use read::{File, Form};
 
 /// The bytes of an ext4 file system, which must not change during a comparison.
 pub trait Image: Send + 'static {
@@ -64,12 +66,27 @@ pub enum Kind {
 /// If both roots hold the same bytes, `have_same_root` skips whatever neither disk has touched. When an
 /// image cannot be read, its `io::Error` is in the error's chain.
 pub fn compare(before: Files, after: Files, have_same_root: bool) -> anyhow::Result<Vec<Change>> {
-    // ext4plus trusts some of what it reads. `volume` checks most of that first, but it cannot reach the
-    // count in a directory's hash index.
-    let work = panic::AssertUnwindSafe(|| {
+    guarded(|| {
         let before = Overlay::open(before).context("cannot read the earlier file system")?;
         let after = Overlay::open(after).context("cannot read the later file system")?;
         walk::changes(&before, &after, have_same_root)
-    });
-    panic::catch_unwind(work).unwrap_or_else(|_| Err(anyhow!("a file system is damaged")))
+    })
+}
+
+/// Gives `visit` every file, and each directory before what it holds. This blocks.
+///
+/// The paths `from_root` are as the root image has them, whatever the guest has done to them.
+pub fn read(
+    files: Files,
+    from_root: &[&str],
+    visit: impl FnMut(File) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    guarded(|| read::each(&Overlay::open(files)?, from_root, visit))
+}
+
+/// ext4plus trusts some of what it reads. `volume` checks most of that first, but it cannot reach the count in a
+/// directory's hash index.
+fn guarded<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    panic::catch_unwind(panic::AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(anyhow!("a file system is damaged")))
 }

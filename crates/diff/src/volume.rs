@@ -51,7 +51,7 @@ struct Reader {
 impl Reader {
     fn count(&mut self) -> anyhow::Result<()> {
         self.reads += 1;
-        ensure!(self.reads <= MOST_READS, "the comparison takes more than {MOST_READS} reads of one image");
+        ensure!(self.reads <= MOST_READS, "it takes more than {MOST_READS} reads of one image");
         Ok(())
     }
 
@@ -128,7 +128,11 @@ impl Volume {
             let size = inode.size_in_bytes();
             marks.is_doubtful |= has_no_data != (size < 60) || size > BLOCK as u64;
         }
-        Ok(Node { volume: self, inode, generation: number::<4>(&bytes, 0x64)?, attributes, marks })
+        // A time is 32 signed bits. A large inode has two more that count how often those have wrapped, and nanoseconds.
+        let extra = if number::<2>(&bytes, 0x80).unwrap_or(0) >= 12 { number::<4>(&bytes, 0x88)? } else { 0 };
+        let modified =
+            (i64::from(number::<4>(&bytes, 0x10)?.cast_signed()) + (i64::from(extra & 3) << 32), extra >> 2);
+        Ok(Node { volume: self, inode, modified, generation: number::<4>(&bytes, 0x64)?, attributes, marks })
     }
 }
 
@@ -153,6 +157,8 @@ pub struct Node<'a> {
     volume: &'a Volume,
     pub inode: Inode,
     pub generation: u32,
+    /// Seconds since 1970, and nanoseconds.
+    pub modified: (i64, u32),
     pub attributes: Attributes,
     pub marks: Marks,
 }

@@ -12,7 +12,7 @@ use crate::{
 
 const MOST_CHANGES: usize = 1_000_000;
 const MOST_PATH_BYTES: usize = 256 << 20;
-const LONGEST_PATH: usize = 4096;
+pub const LONGEST_PATH: usize = 4096;
 /// A larger file is listed as changed without being read. A sparse one of any size costs a guest nothing.
 const LARGEST_FILE: u64 = 16 << 30;
 

@@ -10,6 +10,7 @@
 mod calls;
 mod connection;
 mod exchange;
+mod fetch;
 mod gate;
 mod headers;
 mod mask;

@@ -71,6 +71,8 @@ pub enum Operation {
     Survey(Survey),
     /// After [`Reply::Attached`], the connection carries the gateway's tunnel.
     Attach(gateway::Attach),
+    /// Ends a build's step. It kills every process, and empties the page cache.
+    Settle,
 }
 
 /// Something that an agent may be able to do. A template keeps the agent that it was built with.
@@ -94,6 +96,8 @@ pub enum Ability {
     Surveys,
     /// Answers [`Operation::Attach`], and heeds [`Hello::gateway`].
     Gateway,
+    /// Answers [`Operation::Settle`] and [`FileAction::Unpack`], and heeds [`Exec::program`].
+    Builds,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -123,6 +127,7 @@ impl Ability {
                 "staying awake for a job that is counting down, and sleeping while a command only waits"
             }
             Self::Gateway => "the gateway (models, secrets and outbound rules)",
+            Self::Builds => "use as the base of a Dockerfile",
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -139,7 +144,10 @@ impl Abilities {
     /// Of the agent in this release.
     pub fn current() -> Self {
         use Ability::*;
-        Self([Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys, Gateway].into())
+        Self(
+            [Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys, Gateway, Builds]
+                .into(),
+        )
     }
 
     pub fn has(&self, ability: Ability) -> bool {
@@ -194,6 +202,10 @@ pub struct Hello {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Exec {
     pub command: String,
+    /// If this is not empty, it is run in place of `command`, as a container runtime would: with no shell, and with no
+    /// variables but `env` and `HOME`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub program: Vec<String>,
     pub user: Option<String>,
     pub cwd: Option<String>,
     pub env: Env,
@@ -278,6 +290,11 @@ pub enum FileAction {
     Remove,
     /// Replaces a file's metadata.
     Annotate(Metadata),
+    /// Unpacks the tar archive that follows into a directory, which is made if need be.
+    Unpack {
+        /// `USER[:GROUP]`, in place of the archive's owners.
+        owner: Option<String>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -360,8 +377,8 @@ impl Exit {
             (self.timed_out, "the command timed out, and was killed; raise --timeout (timeout_s)"),
             (
                 self.out_of_memory,
-                "the sandbox ran out of memory, and its kernel killed a process of this command; build the \
-                 template with a larger --memory",
+                "the sandbox ran out of memory, and its kernel killed a process of this command; create or \
+                 reboot it with a larger --memory",
             ),
             (self.disk_full, DISK_FULL),
             (self.session_ended, "the session's shell has ended, so its next command starts a new one"),
@@ -372,7 +389,7 @@ impl Exit {
 }
 
 pub const DISK_FULL: &str =
-    "the sandbox's disk filled up; remove files in it, or build the template with a larger --disk";
+    "the sandbox's disk filled up; remove files in it, or reboot it with a larger --disk";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

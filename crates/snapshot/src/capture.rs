@@ -69,10 +69,13 @@ impl Checkpoint {
     }
 
     /// Gives the same in `dir`, with this one's root and kernel, and a copy of all that its guest has on its disk.
-    pub fn copy_for_boot(&self, dir: &VmDir) -> anyhow::Result<Self> {
-        let disk = self.disk.as_ref().map(|disk| Disk { bytes: disk.bytes, layers: Vec::new() });
+    /// The copy has this many `bytes`, which are no fewer than the disk's.
+    pub fn copy_for_boot(&self, dir: &VmDir, bytes: u64) -> anyhow::Result<Self> {
+        let disk = self.disk.as_ref().map(|_| Disk { bytes, layers: Vec::new() });
         let copy = Self { disk, ..self.without_memory() }.link_into(dir)?;
-        self.write_disk(&dir.raw_disk()).map(|()| copy)
+        self.write_disk(&dir.raw_disk())?;
+        fs::File::options().write(true).open(dir.raw_disk())?.set_len(bytes)?;
+        Ok(copy)
     }
 
     /// Makes an empty file for RAM, and gives `blueprint` that and the disks. Gives the site for a VMM to boot it.

@@ -130,13 +130,24 @@ class Calls:
         return _one(Sandbox, "POST", _route(id, "resume"))
 
     @call
-    def reboot(self, id: str, *, force: bool = False) -> Call[Sandbox]:
+    def reboot(
+        self,
+        id: str,
+        *,
+        force: bool = False,
+        cpu: float | None = None,
+        memory: int | str | None = None,
+        disk: int | str | None = None,
+    ) -> Call[Sandbox]:
         """Boot a sandbox again from its own disk. Its files are kept, and its processes are lost.
 
         The reboot is refused if the disk is damaged, or if the latest writes to it exist only in saved memory
         that cannot be restored. Pass `force=True` to accept that loss.
+
+        `cpu`, `memory` and `disk` give it another size, in bytes or as text such as `"4G"`. A disk cannot shrink.
         """
-        return _one(Sandbox, "POST", _route(id, "reboot"), {"force": force})
+        body = {"force": force, "cpu": cpu, "memory": memory, "disk": disk}
+        return _one(Sandbox, "POST", _route(id, "reboot"), body)
 
     @call
     def kill(self, id: str) -> Call[None]:
@@ -210,7 +221,7 @@ class Calls:
         )
 
     @call
-    def set_gateway(self, id: str, **changes: object) -> Call[Sandbox]:
+    def set_gateway(self, /, id: str, **changes: object) -> Call[Sandbox]:
         """Change what a sandbox may reach, without waking it.
 
         The keywords are `models`, `secrets`, `allow`, `deny`, `rules` and `keep_calls`. One that is omitted

@@ -1,6 +1,7 @@
 //! The routes. Their doc comments are the API's description.
 
 mod archives;
+mod builds;
 mod exec;
 mod files;
 mod forward;
@@ -40,6 +41,7 @@ pub fn all() -> Router {
         forward::routes(),
         gateway::routes(),
         templates::routes(),
+        builds::routes(),
         archives::routes(),
         observe::routes(),
     ];

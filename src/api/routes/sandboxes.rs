@@ -173,7 +173,8 @@ async fn reboot(
     Sandbox(sandbox): Sandbox,
     Body(request): Body<wire::RebootRequest>,
 ) -> Reply<Json<SandboxInfo>> {
-    Ok(Json(sandbox.reboot(request.force == Some(true)).await?))
+    let sizing = crate::template::Sizing::asked(request.cpu, request.memory, request.disk)?;
+    Ok(Json(sandbox.reboot(request.force == Some(true), sizing).await?))
 }
 
 /// Give the last 64 KiB of the guest's console, and of the VMM's log. This wakes nothing.

@@ -32,13 +32,23 @@ pub fn routes() -> Router {
 async fn build_template(
     State(service): Service,
     ConnectInfo(caller): ConnectInfo<Caller>,
-    Body(recipe): Body<TemplateRequest>,
+    Body(mut recipe): Body<TemplateRequest>,
 ) -> Reply<(StatusCode, Json<Template>)> {
     if !caller.is_operator() {
         let message = "a build reads host files with the daemon's rights, so only root or the daemon's user may ask for one";
         return Err(Code::Forbidden.with(message).into());
     }
-    let (template, notes) = service.templates.build(recipe.try_into()?).await?;
+    if recipe.kernel.is_none() {
+        crate::template::check_name(&recipe.name)?;
+        let flavour = recipe.flavour();
+        recipe.complete(
+            torpor_system::blocking(move || {
+                crate::template::Debian::fetch(flavour, |step| tracing::info!("{step}"))
+            })
+            .await?,
+        );
+    }
+    let (template, notes) = service.templates.build(recipe.into()).await?;
     Ok((StatusCode::CREATED, Json(Template { notes, ..template.as_ref().into() })))
 }
 

@@ -3,13 +3,10 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use torpor_system::{
-    error::{Code, Coded},
-    size::Size,
-};
+use torpor_system::size::Size;
 use torpor_vmm::net::Network;
 
-use crate::template::{CODE_INTERPRETER, Debian, Flavour, Recipe};
+use crate::template::{CODE_INTERPRETER, Debian, Flavour, Recipe, Sizing, Startup};
 
 /// Paths are on the daemon's host.
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
@@ -20,11 +17,10 @@ pub struct TemplateRequest {
     #[arg(default_value_t = name())]
     #[serde(default = "name")]
     pub name: String,
-    /// A Linux bzImage, vmlinux or arm64 Image, or any other kernel that the VMM boots. `torpor template build`
-    /// defaults to Debian's cloud kernel, and to a small Debian root
+    /// A Linux bzImage, vmlinux or arm64 Image, or any other kernel that the VMM boots. The default is Debian's
+    /// cloud kernel, and with it a small Debian root
     #[arg(long, value_name = "FILE", value_parser = absolute)]
-    #[serde(deserialize_with = "Option::deserialize")]
-    #[schema(value_type = String)]
+    #[schema(value_type = Option<String>)]
     pub kernel: Option<PathBuf>,
     /// The root file system: a directory, or a tar archive that may be compressed. A kernel that is given with neither
     /// this nor an image makes a bare template, which cannot run commands
@@ -69,18 +65,16 @@ pub struct TemplateRequest {
     /// Extra parameters for the kernel's command line
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
-    /// Virtual CPUs
-    #[arg(long, alias = "cpus", default_value_t = vcpus())]
-    #[serde(default = "vcpus")]
-    pub vcpus: u8,
+    /// Virtual CPUs [default: 1]
+    #[arg(long, aliases = ["cpu", "cpus"])]
+    pub vcpus: Option<u8>,
     /// Guest RAM, in whole MiB [default: 512M, or 1G with kernels for code cells]
     #[arg(long, value_name = "SIZE")]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
-    /// The size of each sandbox's sparse writable disk
-    #[arg(long, value_name = "SIZE", default_value_t = disk())]
-    #[serde(default = "disk")]
-    pub disk: Size,
+    /// The size of each sandbox's sparse writable disk [default: 4G]
+    #[arg(long, value_name = "SIZE")]
+    pub disk: Option<Size>,
     /// How long a bare kernel runs before its snapshot, in seconds
     #[arg(long = "boot-wait", value_name = "SECONDS", default_value_t = boot_wait_s())]
     #[serde(default = "boot_wait_s")]
@@ -93,14 +87,6 @@ pub struct TemplateRequest {
 
 fn name() -> String {
     "default".into()
-}
-
-fn vcpus() -> u8 {
-    1
-}
-
-fn disk() -> Size {
-    Size::gib(4)
 }
 
 fn boot_wait_s() -> f64 {
@@ -135,29 +121,31 @@ impl TemplateRequest {
     }
 }
 
-impl TryFrom<TemplateRequest> for Recipe {
-    type Error = Coded;
-
-    fn try_from(request: TemplateRequest) -> Result<Self, Coded> {
-        let no_kernel = || Code::BadRequest.with("kernel must be a path; `torpor template fetch` gives one");
-        Ok(Self {
-            kernel: request.kernel.ok_or_else(no_kernel)?,
+impl From<TemplateRequest> for Recipe {
+    fn from(request: TemplateRequest) -> Self {
+        Self {
+            kernel: request.kernel.unwrap_or_default(),
             name: request.name,
             root: request.root,
             image: request.image,
             tag: request.tag,
-            entrypoint: request.entrypoint,
-            setup: request.setup,
-            code_kernels: request.code_kernels,
-            network: request.network,
+            startup: Startup {
+                entrypoint: request.entrypoint,
+                setup: request.setup,
+                code_kernels: request.code_kernels,
+                network: request.network,
+            },
             modules: request.modules,
             initramfs: request.initramfs,
             cmdline: request.cmdline,
-            vcpus: request.vcpus,
-            memory: request.memory.unwrap_or(Size::mib(if request.code_kernels { 1024 } else { 512 })),
-            disk: request.disk,
+            sizing: Sizing {
+                vcpus: request.vcpus,
+                memory: request.memory.or(request.code_kernels.then_some(Size::gib(1))),
+                disk: request.disk,
+            },
+            allowance: Default::default(),
             boot_wait_s: request.boot_wait_s,
             replace: request.replace,
-        })
+        }
     }
 }

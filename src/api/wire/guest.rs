@@ -99,7 +99,7 @@ impl TryFrom<ExecRequest> for Start {
         }
         let timeout = timeout_s.map(|timeout| seconds("timeout_s", timeout)).transpose()?;
         let timeout = timeout.filter(|timeout| !timeout.is_zero());
-        let exec = Exec { command, user, cwd, env: check_env(env)?, timeout, stdin: false };
+        let exec = Exec { command, user, cwd, env: check_env(env)?, timeout, ..Exec::default() };
         session.as_deref().map_or(Ok(()), check_session)?;
         let session = session.map(|name| InSession {
             name,

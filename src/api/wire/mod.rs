@@ -1,6 +1,7 @@
 //! Requests and replies, and the limits on what a request may hold.
 
 mod build;
+mod dockerfile;
 mod gateway;
 mod guest;
 mod process;
@@ -23,6 +24,7 @@ use utoipa::ToSchema;
 use self::guest::check_env;
 pub use self::{
     build::TemplateRequest,
+    dockerfile::{BuildLine, BuildRequest},
     gateway::{CallsQuery, ModelInfo, SecretInfo},
     guest::{ExecLine, ExecReply, ExecRequest, FileQuery, check_session},
     process::{InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
@@ -87,11 +89,14 @@ pub struct CreateRequest {
     pub image: Option<String>,
     /// For `cape`. The default is 0.
     pub gpus: Option<u32>,
-    /// For `cape`: cores, rounded up. The default is `cape.cpu`, or else the pool's.
+    /// Cores, rounded up. The default is the template's, and for `cape` it is `cape.cpu` or else the pool's.
     pub cpu: Option<f64>,
-    /// For `cape`: bytes, or text such as `16G`, rounded up to whole GiB. The default is `cape.memory`, or else the
-    /// pool's.
+    /// Bytes, or text such as `16G`. The default is the template's. For `cape` it is rounded up to whole GiB, and the
+    /// default is `cape.memory` or else the pool's.
     pub memory: Option<Size>,
+    /// For `microvm`: the size of its disk. The default is the template's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Size>,
     /// For `cape`: an Agentix bundle's directory on the nodes, to run in place of the guest agent.
     pub bundle: Option<String>,
     /// For `cape`: the request's task id. The default is its session key.
@@ -171,6 +176,10 @@ pub struct DiffQuery {
 pub struct RebootRequest {
     /// Boot the disk even if it is damaged, or if the last writes to it are in memory that cannot be restored.
     pub force: Option<bool>,
+    /// These three give it another size. Its disk cannot shrink.
+    pub cpu: Option<f64>,
+    pub memory: Option<Size>,
+    pub disk: Option<Size>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -301,11 +310,7 @@ impl CreateRequest {
         let refuse = |message: String| Err(Code::BadRequest.with(message));
         let texts = [("image", &self.image), ("bundle", &self.bundle), ("task_id", &self.task_id)];
         if self.backend != Some(Backend::Cape) {
-            let amounts = [
-                ("gpus", self.gpus.is_some()),
-                ("cpu", self.cpu.is_some()),
-                ("memory", self.memory.is_some()),
-            ];
+            let amounts = [("gpus", self.gpus.is_some())];
             let mut fields = texts.into_iter().map(|(field, text)| (field, text.is_some())).chain(amounts);
             return fields.find(|(_, given)| *given).map_or(Ok(cape::Order::default()), |(field, _)| {
                 refuse(format!("{field} is only for the backend cape; a microVM is as its template makes it"))
@@ -318,6 +323,9 @@ impl CreateRequest {
             return refuse(
                 "network is only for the backend microvm, and so is gateway; on CAPE the pool decides".into(),
             );
+        }
+        if self.disk.is_some() {
+            return refuse("disk is only for the backend microvm".into());
         }
         for (field, text) in texts {
             let unusable =
@@ -363,7 +371,12 @@ impl TryFrom<CreateRequest> for Spec {
     fn try_from(request: CreateRequest) -> Result<Self, Coded> {
         let cape = request.order()?;
         let CreateRequest { idle_ttl_s, idle_action, kill_after_s, kill_unused_s, pinned, .. } = request;
+        let sizing = match request.backend {
+            Some(Backend::Cape) => template::Sizing::default(),
+            _ => template::Sizing::asked(request.cpu, request.memory, request.disk)?,
+        };
         Ok(Self {
+            sizing,
             template: request.template,
             backend: request.backend.unwrap_or_default(),
             metadata: check_labels(request.metadata)?,

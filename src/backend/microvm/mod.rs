@@ -39,7 +39,7 @@ use crate::{
     guest::Endpoint,
     metrics::Meter,
     scheduler::{Amounts, Demand, Gauge, Resource, Scheduler, Share},
-    template::{Template, VmProfile},
+    template::{Shape, Template, VmProfile},
 };
 
 /// What all microVMs on this host share.
@@ -60,7 +60,7 @@ pub struct MicroVm {
     id: Id,
     host: Arc<Host>,
     vm_dir: VmDir,
-    memory: Size,
+    shape: Shape,
     agent: bool,
     /// What its network device leads to. That is nothing, once it has a gate.
     network: Network,
@@ -129,7 +129,7 @@ impl MicroVm {
             id: entry.id.clone(),
             host,
             vm_dir,
-            memory: profile.shape.memory,
+            shape: profile.shape,
             agent: profile.agent,
             network: profile.network,
             gate: None,
@@ -203,7 +203,14 @@ impl MicroVm {
     }
 
     fn set_profile(&mut self, profile: Option<Arc<VmProfile>>) {
-        profile.iter().for_each(|profile| self.cpu_features = profile.cpu_features.clone());
+        if let Some(VmProfile { shape, cpu_features, agent, .. }) = profile.as_deref() {
+            self.cpu_features = cpu_features.clone();
+            // It has been rebooted in another size.
+            if *shape != self.shape {
+                self.cell = self.host.binaries.starter.jail.cell(self.id.as_str(), shape.vcpus, shape.memory);
+                (self.shape, self.gauge) = (*shape, Gauge::new(shape.memory, *agent));
+            }
+        }
         self.profile = profile;
     }
 

@@ -20,12 +20,13 @@ use super::{
 use crate::{
     backend::{Machine, State},
     scheduler::Grant,
-    template::{self, Payload, Progress, Template, VmProfile},
+    template::{self, Payload, Progress, Sizing, Template, Used, VmProfile},
 };
 
 /// What a reboot needs, gathered before anything is changed.
 pub struct Boot {
     payload: Payload,
+    disk_bytes: u64,
     /// Whether the guest is paused, and may have writes that are only in its saved memory.
     pub has_unsaved_writes: bool,
     _space: Grant,
@@ -52,7 +53,9 @@ impl MicroVm {
     }
 
     /// Checks the files that a reboot needs. With `force` it accepts damaged ones.
-    pub async fn prepare_reboot(&mut self, force: bool) -> anyhow::Result<Boot> {
+    pub async fn prepare_reboot(&mut self, force: bool, sizing: Sizing) -> anyhow::Result<Boot> {
+        let memory = sizing.memory.unwrap_or(self.shape.memory);
+        self.host.scheduler.check_fits(memory)?;
         self.interrupt_compaction().await;
         let mut opened = self.open_own().await;
         let vm_dir = self.vm_dir.clone();
@@ -67,7 +70,7 @@ impl MicroVm {
         let (checkpoint, agent, is_paused) =
             (opened.context(advice)?, self.host.guest_agent.clone(), self.state == State::Paused);
         // A guest that boots has its RAM in a file, which its pause has not set that much space aside for.
-        let ram = self.memory.0.saturating_sub(self.gauge.pause_bytes().0);
+        let ram = memory.0.saturating_sub(self.gauge.pause_bytes().0);
         let _space = self.host.scheduler.hold_disk(checkpoint.disk_cost() + ram)?;
         let has_failed = matches!(self.state, State::Failed(_));
         blocking(move || {
@@ -81,8 +84,11 @@ impl MicroVm {
                 ));
                 checkpoint.without_memory().verify(Depth::Full).context(advice)?;
             }
+            let disk_bytes = sizing.grown_from(checkpoint.disk_bytes())?;
+            let used = Used { has_grown: disk_bytes > checkpoint.disk_bytes() };
             Ok(Boot {
-                payload: Payload::kept_in(&kernel, &agent)?,
+                payload: Payload::kept_in(&kernel, Some(&agent))?.on_used_disk(used),
+                disk_bytes,
                 has_unsaved_writes: is_paused && !checkpoint.is_flushed,
                 _space,
             })
@@ -105,7 +111,7 @@ impl MicroVm {
     /// Boots a machine that has no VMM on its own disk, and leaves it paused. It must have been granted room to run.
     /// A failure leaves its disk as it was.
     pub async fn boot(&mut self, boot: Boot, profile: VmProfile) -> anyhow::Result<()> {
-        let booted = match self.boot_copy(boot.payload, profile).await {
+        let booted = match self.boot_copy(boot.payload, boot.disk_bytes, profile).await {
             Ok((checkpoint, profile)) => {
                 let vm_dir = self.vm_dir.clone();
                 self.switch_to(blocking(move || checkpoint.link_into(&vm_dir)).await, profile, "was rebooted")
@@ -126,20 +132,18 @@ impl MicroVm {
     async fn boot_copy(
         &mut self,
         payload: Payload,
+        disk_bytes: u64,
         profile: VmProfile,
     ) -> anyhow::Result<(Checkpoint, VmProfile)> {
         let (binaries, scheduler, patience) =
             (&self.host.binaries, &self.host.scheduler, self.host.boot_patience);
         let (own, spare, slot) = (self.open_own().await?, self.spare_dir(), scheduler.slot().await);
         let disks =
-            blocking(move || files::remove(spare.dir()).map(|()| own.copy_for_boot(&spare))).await??;
+            blocking(move || files::remove(spare.dir()).map(|()| own.copy_for_boot(&spare, disk_bytes)))
+                .await??;
         drop(slot);
         fault::step("reboot.copied")?;
         let _share = scheduler.reserve().enter(None, disks.disk_bytes());
-        // The stand-in's disk is no file system.
-        if binaries.caveat().is_none() {
-            template::repair(&self.cell, &disks.dir, patience).await?;
-        }
         let quiet: Progress = Arc::new(|_| {});
         let payload = Payload { network: self.network, ..payload };
         let (checkpoint, booted) =

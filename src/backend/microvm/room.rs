@@ -22,7 +22,7 @@ impl MicroVm {
         let read =
             || template.map_or_else(move || vm_dir.open(), |template| template.checkpoint())?.layered_bytes();
         let resident = match self.resident {
-            _ if self.host.binaries.saves_all() => self.memory.0,
+            _ if self.host.binaries.saves_all() => self.shape.memory.0,
             Some(known) => known,
             // The start itself reports a checkpoint that cannot be read.
             None => NEW_VMM + blocking(read).await.unwrap_or(0),

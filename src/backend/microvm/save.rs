@@ -105,7 +105,7 @@ impl MicroVm {
         let facts =
             Facts { nonces: run.record.nonces.clone(), is_flushed, threshold: self.host.merge_threshold };
         let last = blocking(move || vm_dir.last_capture()).await?;
-        torpor_snapshot::capture(&run.vmm, &run.record.proven, last, self.memory, purpose, facts).await
+        torpor_snapshot::capture(&run.vmm, &run.record.proven, last, self.shape.memory, purpose, facts).await
     }
 
     async fn sweep_capture(&self) {

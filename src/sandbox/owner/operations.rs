@@ -35,7 +35,9 @@ impl Owner {
             Command::Keep(reply) => drop(reply.send(self.keep().await.map(|()| self.info()))),
             Command::Snapshot(draft, reply) => drop(reply.send(self.snapshot(draft).await)),
             Command::Rollback(snapshot, room, reply) => drop(reply.send(self.rollback(snapshot, room).await)),
-            Command::Reboot(force, room, reply) => drop(reply.send(self.reboot(force, room).await)),
+            Command::Reboot(force, sizing, room, reply) => {
+                drop(reply.send(self.reboot(force, sizing, room).await))
+            }
             Command::SetPolicy(changes, reply) => {
                 drop(reply.send(self.set_policy(*changes).await.map(|()| self.info())))
             }

@@ -11,7 +11,7 @@ use crate::{
     backend::{Request, State, microvm::classify},
     sandbox::{SandboxInfo, gateway::Carrier, handle::Woken},
     scheduler::Grant,
-    template::Template,
+    template::{Sizing, Template, VmProfile},
 };
 
 impl Owner {
@@ -52,6 +52,7 @@ impl Owner {
     pub(super) async fn reboot(
         &mut self,
         force: bool,
+        sizing: Sizing,
         room: Option<Grant>,
     ) -> anyhow::Result<Woken<SandboxInfo>> {
         self.permits(Request::Rollback).await?;
@@ -60,14 +61,15 @@ impl Owner {
         }
         let start = self.announce(State::Resuming);
         let booted =
-            self.boot_on_own_disk(force).await.map_err(|error| classify(error, "reboot the sandbox"));
+            self.boot_on_own_disk(force, sizing).await.map_err(|error| classify(error, "reboot the sandbox"));
         self.go_on("reboot", None, start, booted, true).await
     }
 
     /// With `force` it accepts a damaged disk, and the loss of writes that are only in memory that cannot be restored.
-    async fn boot_on_own_disk(&mut self, force: bool) -> anyhow::Result<()> {
+    async fn boot_on_own_disk(&mut self, force: bool, sizing: Sizing) -> anyhow::Result<()> {
         let (vm, profile) = (self.machine.microvm("reboot")?, self.handle.record().profile.clone());
-        let boot = vm.prepare_reboot(force).await?;
+        let profile = VmProfile { shape: sizing.or(profile.shape.into()).shape(), ..profile };
+        let boot = vm.prepare_reboot(force, sizing).await?;
         // Only a guest that runs can be asked to write its files out.
         if boot.has_unsaved_writes
             && let Err(error) = vm.resume().await

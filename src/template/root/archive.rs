@@ -77,6 +77,18 @@ pub fn sha256(file: &Path) -> io::Result<String> {
     Hashed(fs::File::open(file)?, Sha256::new()).finish()
 }
 
+/// Whether it is a tar archive, which may be compressed, and has an entry.
+pub fn is_archive(file: &Path) -> bool {
+    Archive::open(file).and_then(|mut archive| archive.next()).is_ok_and(|first| first.is_some())
+}
+
+impl Entry {
+    /// Of its contents, less their holes.
+    pub fn stored_bytes(&self) -> u64 {
+        self.runs.0.iter().fold(0, |sum, run| sum.saturating_add(run.length))
+    }
+}
+
 impl Archive {
     /// The file may be compressed, or empty.
     pub fn open(file: &Path) -> anyhow::Result<Self> {

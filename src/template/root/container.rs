@@ -79,8 +79,8 @@ pub struct Container {
     layers: Vec<PathBuf>,
     diff_ids: Option<Vec<String>>,
     pub defaults: Defaults,
-    /// Its entry point and command, as one program and its arguments.
-    pub entry_point: Vec<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
 }
 
 impl Platform {
@@ -133,12 +133,12 @@ impl Parts {
         let env = env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let env = env.map(|(name, value)| (name.into(), value.into())).collect();
         let cwd = cwd.map(|cwd| if cwd.starts_with('/') { cwd } else { format!("/{cwd}") });
-        let words = entrypoint.into_iter().chain(cmd).flatten().skip_while(String::is_empty);
         Ok(Container {
             layers,
             diff_ids,
             defaults: Defaults { env, user, cwd },
-            entry_point: words.collect(),
+            entrypoint: entrypoint.unwrap_or_default(),
+            cmd: cmd.unwrap_or_default(),
         })
     }
 }
@@ -167,6 +167,11 @@ impl Container {
     /// What decides its files, if the image says.
     pub fn identity(&self) -> Option<String> {
         self.diff_ids.as_ref().map(|ids| format!("{ids:?} {:?}", self.defaults.cwd))
+    }
+
+    /// What decides all of it, if the image says.
+    pub fn fingerprint(&self) -> Option<String> {
+        Some(format!("{} {:?}", self.identity()?, (&self.defaults, &self.entrypoint, &self.cmd)))
     }
 
     pub fn unpack(&self, layout: &Tree, root: &mut Tree, progress: &Progress) -> anyhow::Result<()> {

@@ -1,9 +1,10 @@
-//! A template's root image: from a directory, an archive or a container image, with the kernel's modules.
+//! A template's root image: from a directory, an archive, a container image or a saved guest, with the kernel's modules.
 
 mod archive;
 mod container;
 mod crowds;
 mod inodes;
+mod saved;
 mod tree;
 
 use std::{
@@ -15,18 +16,18 @@ use anyhow::{Context, anyhow, ensure};
 use fs_err as fs;
 use sha2::{Digest, Sha256};
 use torpor_common::files;
-use torpor_snapshot::VmDir;
+use torpor_snapshot::{Checkpoint, VmDir};
 use torpor_system::{
     error::{Code, Coded, blame_full_disk},
     find_tool,
 };
 
-use self::{
-    container::Container,
-    crowds::Shards,
-    inodes::Numbered,
-    tree::{Role, Tree},
+pub use self::{
+    archive::{Attributes, is_archive, sha256},
+    saved::files_of,
+    tree::{Allowance, Tree},
 };
+use self::{container::Container, crowds::Shards, inodes::Numbered, tree::Role};
 use super::{Defaults, Progress, Store, ext4, modules::Modules};
 
 /// Raised whenever the same input would give another root.
@@ -38,12 +39,15 @@ pub enum Source<'a> {
     Files(&'a Path),
     /// The same, and which of the images in it.
     Container(&'a Path, Option<&'a str>),
+    /// The files of a saved guest, and what tells it from any other. They include its kernel's modules.
+    Guest(&'a Checkpoint, &'a str),
 }
 
 #[derive(Default)]
 pub struct Made {
     pub defaults: Defaults,
-    pub entry_point: Vec<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
     /// Roots with the same key have the same files.
     pub key: Option<String>,
     /// What was left out.
@@ -56,6 +60,7 @@ pub struct Maker<'a> {
     /// Where an equal root may be already.
     pub store: &'a Store,
     pub progress: &'a Progress,
+    pub allowance: &'a Allowance,
 }
 
 impl Maker<'_> {
@@ -74,14 +79,14 @@ impl Maker<'_> {
             }
             Source::Files(archive) => {
                 let fill = |tree: &mut Tree| unpack(archive, tree);
-                self.share_or_unpack(Some(archive::sha256(archive)?), fill, &mut made)?;
+                self.share_or_unpack(Some(sha256(archive)?), fill, &mut made)?;
             }
             Source::Container(path, tag) => {
                 (self.progress)("reading the image");
                 let unusable = || Code::BadRequest.with(format!("cannot use the image {}", path.display()));
                 let mut layout = Tree::at(path.into());
                 if !path.is_dir() {
-                    layout = Tree::create(self.scratch("layout"))?;
+                    layout = Tree::create(self.scratch("layout"), self.allowance)?;
                     unpack(path, &mut layout)?;
                 }
                 let container = Container::find(&layout, tag).with_context(unusable)?;
@@ -90,7 +95,15 @@ impl Maker<'_> {
                     Ok(files::remove(&self.scratch("layout"))?)
                 };
                 self.share_or_unpack(container.identity(), fill, &mut made)?;
-                (made.defaults, made.entry_point) = (container.defaults, container.entry_point);
+                (made.defaults, made.entrypoint, made.cmd) =
+                    (container.defaults, container.entrypoint, container.cmd);
+            }
+            Source::Guest(checkpoint, identity) => {
+                self.share_or_unpack(
+                    Some(identity.into()),
+                    |tree| tree.read_guest(checkpoint, true),
+                    &mut made,
+                )?;
             }
         }
         files::remove(&self.scratch(""))?;
@@ -115,7 +128,7 @@ impl Maker<'_> {
             return Ok(fs::hard_link(other, self.vm_dir.new_root())?);
         }
         (self.progress)("unpacking the root");
-        let mut tree = Tree::create(self.scratch("tree"))?;
+        let mut tree = Tree::create(self.scratch("tree"), self.allowance)?;
         fill(&mut tree)?;
         let (dir, devices) = (tree.dir.clone(), &tree.devices_left_out);
         made.notes.extend(
@@ -156,6 +169,14 @@ impl Maker<'_> {
             None => Ok(()),
         }
     }
+}
+
+/// Text that is the same only for equal images.
+pub fn identify_image(path: &Path, tag: Option<&str>) -> anyhow::Result<String> {
+    if !path.is_dir() {
+        return Ok(sha256(path)?);
+    }
+    Container::find(&Tree::at(path.into()), tag)?.fingerprint().context("the image has no diff_ids")
 }
 
 fn unpack(archive: &Path, tree: &mut Tree) -> anyhow::Result<()> {

@@ -12,6 +12,7 @@ use std::{
         fs::{DirBuilderExt, MetadataExt},
     },
     path::{Component, Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, bail, ensure};
@@ -34,6 +35,21 @@ pub struct Tree {
     pub attributes: HashMap<u64, Attributes>,
     /// Those outside `/dev`, over which the guest mounts its own.
     pub devices_left_out: Vec<PathBuf>,
+    pub(super) allowance: Allowance,
+}
+
+/// Is asked before bytes are written to a tree, since a small archive or disk can stand for very many.
+#[derive(Clone, Default)]
+pub struct Allowance(Option<Arc<dyn Fn(u64) -> anyhow::Result<()> + Send + Sync>>);
+
+impl Allowance {
+    pub fn new(spend: impl Fn(u64) -> anyhow::Result<()> + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(spend)))
+    }
+
+    pub fn spend(&self, bytes: u64) -> anyhow::Result<()> {
+        self.0.as_ref().map_or(Ok(()), |spend| spend(bytes))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,11 +61,19 @@ pub enum Role {
 
 impl Tree {
     pub fn at(dir: PathBuf) -> Self {
-        Self { dir, attributes: HashMap::new(), devices_left_out: Vec::new() }
+        Self {
+            dir,
+            attributes: HashMap::new(),
+            devices_left_out: Vec::new(),
+            allowance: Allowance::default(),
+        }
     }
 
-    pub fn create(dir: PathBuf) -> io::Result<Self> {
-        std::fs::DirBuilder::new().mode(0o700).create(&dir).map(|()| Self::at(dir))
+    pub fn create(dir: PathBuf, allowance: &Allowance) -> io::Result<Self> {
+        std::fs::DirBuilder::new()
+            .mode(0o700)
+            .create(&dir)
+            .map(|()| Self { allowance: allowance.clone(), ..Self::at(dir) })
     }
 
     /// Where `path` leads. The result has no symlink in it, and need not exist.
@@ -86,6 +110,11 @@ impl Tree {
         Ok(archive.finish()?)
     }
 
+    /// Unpacks an archive that is no layer of an image.
+    pub fn unpack_plain(&mut self, file: &Path) -> anyhow::Result<()> {
+        self.unpack(file, Role::Plain).map(drop)
+    }
+
     fn place(
         &mut self,
         archive: &mut Archive,
@@ -104,11 +133,25 @@ impl Tree {
                 _ => prune(&dir.join(OsStr::from_bytes(hidden)), own),
             }?);
         }
+        own.extend(dir.join(name).ancestors().take_while(|path| *path != self.dir).map(Path::to_owned));
+        self.allowance.spend(entry.stored_bytes())?;
+        self.add(&entry.path, &entry.kind, &entry.attributes, |to| archive.extract(entry, to))
+    }
+
+    /// Puts a file in place of what has its name. If it is a regular one, `write` fills it.
+    pub(super) fn add(
+        &mut self,
+        path: &Path,
+        kind: &Kind,
+        attributes: &Attributes,
+        write: impl FnOnce(&mut fs::File) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let Some((dir, name)) = self.split(path)? else { return Ok(()) };
+        self.allowance.spend(crate::template::ext4::BLOCK)?;
         let target = dir.join(name);
-        self.make_dirs(&dir, entry.attributes.modified)?;
-        own.extend(target.ancestors().take_while(|path| *path != self.dir).map(Path::to_owned));
-        match &entry.kind {
-            Kind::Directory if is_dir(&target) => return Ok(self.record(&target, entry.attributes.clone())?),
+        self.make_dirs(&dir, attributes.modified)?;
+        match kind {
+            Kind::Directory if is_dir(&target) => return Ok(self.record(&target, attributes.clone())?),
             Kind::HardLink(original) => {
                 let (dir, name) = self.split(original)?.context("it is a link to nothing")?;
                 if dir.join(name) != target {
@@ -119,18 +162,17 @@ impl Tree {
             }
             _ => files::remove(&target)?,
         }
-        match &entry.kind {
-            Kind::File => archive.extract(entry, &mut fs::File::create_new(&target)?)?,
+        match kind {
+            Kind::File => write(&mut fs::File::create_new(&target)?)?,
             Kind::Directory => fs::create_dir(&target)?,
             Kind::Symlink(to) => fs::os::unix::fs::symlink(to, &target)?,
             Kind::Fifo => nix::unistd::mkfifo(&target, Mode::S_IRUSR)?,
             _ => {
-                self.devices_left_out
-                    .extend((!dir.starts_with(self.dir.join("dev"))).then(|| entry.path.clone()));
+                self.devices_left_out.extend((!dir.starts_with(self.dir.join("dev"))).then(|| path.into()));
                 return Ok(());
             }
         }
-        Ok(self.record(&target, entry.attributes.clone())?)
+        Ok(self.record(&target, attributes.clone())?)
     }
 
     /// Makes those that are missing, as root's. `dir` is resolved.
@@ -145,7 +187,7 @@ impl Tree {
         Ok(())
     }
 
-    fn record(&mut self, path: &Path, attributes: Attributes) -> io::Result<()> {
+    pub fn record(&mut self, path: &Path, attributes: Attributes) -> io::Result<()> {
         self.attributes.insert(fs::symlink_metadata(path)?.ino(), attributes);
         Ok(())
     }

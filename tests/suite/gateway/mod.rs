@@ -8,7 +8,7 @@ mod readme;
 mod rules;
 mod secrets;
 mod sleep;
-mod world;
+pub mod world;
 
 use std::{
     io::Write,

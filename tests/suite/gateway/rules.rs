@@ -159,7 +159,7 @@ fn no_trick_with_names_or_addresses_gets_past_the_lists(tier: Tier) {
             "getent hosts leak.example.net; echo leak >/dev/udp/{PUBLIC}/53; ! getent hosts database"
         ));
         assert!(!world.lookups().contains("leak") && world.requests().is_empty());
-        sandbox.run("echo mine >mine; python3 -m http.server 80 &>/dev/null & until curl -sf localhost/mine; do sleep 0.2; done");
+        sandbox.run("echo mine >mine; python3 -m http.server 80 &>/dev/null & until curl -sf localhost/mine; do kill -0 $! || exit; sleep 0.2; done");
         assert_outcomes(&sandbox, &[("sandbox/mine", "mine"), ("a.example.org/mine", PASSED)]);
 
         sandbox.reboot();

@@ -1,7 +1,7 @@
 //! Templates from container images. What reached the root is read back from its ext4 image.
 
 mod layout;
-mod names;
+pub mod names;
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path, process::Command};
 

@@ -15,7 +15,7 @@ use crate::fixture::{Host, eventually, refused, stdout};
 const LOGIN: &str = "user:sesame";
 const HTPASSWD: &str = "user:$2b$04$abcdefghijklmnopqrstuuinwY/tkBVrn3xrxQI/TgnMHhkvl85RW";
 
-struct Registry(Child);
+pub struct Registry(Child);
 
 impl Drop for Registry {
     fn drop(&mut self) {
@@ -24,7 +24,7 @@ impl Drop for Registry {
 }
 
 /// Gives the name of an image in it, whose one layer is `layer`.
-fn registry(host: &Host, layer: Vec<u8>) -> (Registry, String) {
+pub fn registry(host: &Host, layer: Vec<u8>) -> (Registry, String) {
     fs::write(host.path("htpasswd"), HTPASSWD).unwrap();
     let config = json!({
         "version": "0.1",
@@ -53,6 +53,12 @@ fn registry(host: &Host, layer: Vec<u8>) -> (Registry, String) {
     (registry, name)
 }
 
+/// A Docker configuration that opens the registry of that image.
+pub fn credentials(image: &str) -> String {
+    json!({ "auths": { image.split('/').next().unwrap(): { "auth": BASE64_STANDARD.encode(LOGIN) } } })
+        .to_string()
+}
+
 /// The machine's own Docker and Podman are hidden behind scripts, of which `holder` has `local`. As a snap
 /// does, it opens no file, and it saves only by id, which picks one tag.
 fn build(host: &Host, image: &str, holder: &str) -> Output {
@@ -78,10 +84,8 @@ fn a_registrys_image_is_pulled_with_credentials_checked_and_cached() {
     let (registry, name) = registry(&host, files.clone());
     let tagged = format!("{name}:v1");
     refused(&build(&host, &tagged, ""), 1, "authentication required");
-    let auths =
-        json!({ "auths": { name.split('/').next().unwrap(): { "auth": BASE64_STANDARD.encode(LOGIN) } } });
     fs::create_dir_all(host.path("home/.docker")).unwrap();
-    fs::write(host.path("home/.docker/config.json"), auths.to_string()).unwrap();
+    fs::write(host.path("home/.docker/config.json"), credentials(&name)).unwrap();
     refused(&build(&host, &format!("{name}:v2"), ""), 1, &format!("`docker save {name}:v2 -o image.tar`"));
 
     let hash = digest(&files);

@@ -82,6 +82,11 @@ pub async fn carry_out(
         }
         FileAction::Stat => {}
         FileAction::Write { mode } => write(&path, *mode, &account, incoming, outgoing).await?,
+        FileAction::Unpack { owner } => {
+            let owner = owner.as_deref().map(|owner| accounts.find(server, Some(owner))).transpose()?;
+            super::unpack::run(path.clone(), owner.map(|owner| (owner.uid, owner.gid)), incoming, outgoing)
+                .await?
+        }
         FileAction::Annotate(wanted) => {
             wanted.iter().try_for_each(|(key, value)| {
                 xattr::set_deref(&path, format!("{METADATA}{key}"), value.as_bytes())

@@ -16,6 +16,7 @@ mod shell;
 mod sockets;
 mod spool;
 mod survey;
+mod unpack;
 mod watch;
 mod write;
 
@@ -221,6 +222,16 @@ impl Server {
             Operation::Attach(attach) => {
                 let gateway = self.gateway.get().ok_or(io::ErrorKind::NotConnected)?;
                 gateway.attach(attach, incoming, outgoing).await.map(|()| Reply::Done)
+            }
+            Operation::Settle if !self.platform.owns_machine() => Err(io::ErrorKind::Unsupported.into()),
+            Operation::Settle => {
+                // This spares the first process, which is the agent. It fails if there is no other.
+                let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(-1), nix::sys::signal::SIGKILL);
+                let emptied = crate::blocking(|| {
+                    nix::unistd::sync();
+                    fs_err::write("/proc/sys/vm/drop_caches", "3")
+                });
+                emptied.await.map(|()| Reply::Done)
             }
             Operation::Load => self.gauge.read().map(Reply::Load),
             Operation::Forward { port } => forward::run(port, incoming, outgoing).await.map(|()| Reply::Done),

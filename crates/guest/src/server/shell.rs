@@ -118,6 +118,11 @@ pub fn directory(account: &Account, cwd: Option<&str>) -> io::Result<PathBuf> {
 
 fn describe(server: &Server, exec: &Exec, account: &Account, streams: Streams) -> io::Result<Command> {
     let (cwd, has_bash) = (directory(account, exec.cwd.as_deref())?, has_bash());
+    if let [program, arguments @ ..] = &exec.program[..] {
+        let mut command = Command::new(program);
+        command.args(arguments).env_clear().env("HOME", &account.home).envs(&exec.env).current_dir(cwd);
+        return Ok(command);
+    }
     let shell = if has_bash { "/bin/bash" } else { "/bin/sh" };
     let mut inherited = server.platform.before_command()?;
     inherited.extend(lock(&server.image_env).clone());

@@ -75,6 +75,8 @@ impl Gateway {
     async fn open(owns_machine: bool) -> io::Result<Arc<Self>> {
         let socket = TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        // A connection has the port that was dialled. Without this, the guest's own servers could not have that port too.
+        socket.set_reuseaddr(true)?;
         let listener = socket.listen(4096)?;
         let mut names = None;
         if owns_machine {

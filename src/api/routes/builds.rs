@@ -1,0 +1,85 @@
+//! Building a template from a Dockerfile.
+
+use axum::{
+    body::Body,
+    extract::{ConnectInfo, State},
+    http::StatusCode,
+    response::Response,
+};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt};
+use tokio_util::{
+    io::{ReaderStream, StreamReader},
+    task::AbortOnDropHandle,
+};
+use torpor_system::{
+    blocking,
+    error::{Code, Coded},
+};
+use utoipa_axum::routes;
+
+use super::{Router, Service, json_lines};
+use crate::{
+    api::{
+        Caller,
+        error::Reply,
+        extract::{parse, promptly, too_large},
+        wire::{BuildLine, BuildRequest, LARGEST_JSON},
+    },
+    build::{self, News, Scratch},
+};
+
+pub fn routes() -> Router {
+    Router::new().routes(routes!(build_dockerfile)).routes(routes!(clear_cache))
+}
+
+/// Build a template from a Dockerfile.
+///
+/// The body is one line of JSON, a `BuildRequest`, and then a tar archive of the files that `COPY` may take. The archive
+/// may be compressed, or left out. Any client may ask. Hanging up ends the build, and after a failure there is no new template.
+#[utoipa::path(post, path = "/v1/builds", request_body(content = BuildRequest, content_type = "application/octet-stream"),
+    responses((status = 200, description = "One for each line", body = BuildLine, content_type = "application/x-ndjson")))]
+async fn build_dockerfile(
+    State(service): Service,
+    ConnectInfo(caller): ConnectInfo<Caller>,
+    body: Body,
+) -> Reply<Response> {
+    let (mut from, mut line) =
+        (StreamReader::new(body.into_data_stream().map_err(std::io::Error::other)), Vec::new());
+    promptly((&mut from).take(LARGEST_JSON as u64 + 1).read_until(b'\n', &mut line))
+        .await?
+        .map_err(|cause| Code::BadRequest.with(format!("cannot read the request: {cause}")))?;
+    if line.len() > LARGEST_JSON {
+        return Err(too_large().into());
+    }
+    let mut order = parse::<BuildRequest>(&line)?.into_order(caller.is_operator())?;
+    order.check(&service)?;
+    let archive = Scratch::new(&service).map_err(anyhow::Error::from)?;
+    build::receive(&service, ReaderStream::with_capacity(from, 256 << 10), &archive.0).await?;
+    order.contexts.insert(String::new(), archive.0.clone());
+
+    let (sender, mut news) = tokio::sync::mpsc::channel(16);
+    let built = AbortOnDropHandle::new(tokio::spawn(async move {
+        (build::build(service, order, sender).await, archive).0
+    }));
+    let progress = stream::poll_fn(move |context| news.poll_recv(context)).map(|news| match news {
+        News::Step(step) => BuildLine::Step(step),
+        News::Output(text) => BuildLine::Output(text),
+    });
+    let end = stream::once(async {
+        match built.await.unwrap_or_else(|bug| Err(bug.into())) {
+            Ok((template, notes)) => {
+                BuildLine::Template(crate::api::wire::Template { notes, ..template.as_ref().into() }.into())
+            }
+            Err(error) => BuildLine::Error(Coded::from(&error)),
+        }
+    });
+    Ok(json_lines(progress.chain(end)))
+}
+
+/// Remove all cached steps of builds, and all cached sizes of templates. No template or sandbox is affected.
+#[utoipa::path(delete, path = "/v1/builds/cache", responses((status = 204, description = "They are gone")))]
+async fn clear_cache(State(service): Service) -> StatusCode {
+    blocking(move || service.templates.store.expire(std::time::Duration::ZERO)).await;
+    StatusCode::NO_CONTENT
+}
