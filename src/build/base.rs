@@ -14,7 +14,12 @@ impl Build {
     pub(super) async fn base(&self, name: &str) -> anyhow::Result<Layer> {
         let store = &self.services.templates.store;
         let is_latest = || store.get(name.strip_suffix(":latest")?).ok();
-        let named = store.get(name).ok().or_else(is_latest).filter(|found| !found.record.is_hidden());
+        // Any client can name a snapshot after an image, and an operator who means the image must not get that.
+        let is_meant = |found: &Arc<Template>| {
+            !self.order.is_operators || found.record.is_operators() || found.id().as_str() == name
+        };
+        let named =
+            store.get(name).ok().or_else(is_latest).filter(|found| name != "scratch" && is_meant(found));
         let is_template = named.is_some();
         let files = match named {
             Some(template) => template,
@@ -45,7 +50,10 @@ impl Build {
         );
         let (name, is_operators, kernel) =
             (name.to_owned(), self.order.is_operators, self.order.kernel.clone());
-        let registries = self.services.config.build.registries.clone();
+        let (registries, images) = (
+            self.services.config.build.registries.clone(),
+            self.services.templates.uploads().join(".images"),
+        );
         let (news, empty) = (self.news.clone(), self.sources.fresh_path());
         let (recipe, key, _pulled) = blocking(move || {
             let say = |step: &str| drop(news.try_send(News::Step(step.into())));
@@ -59,7 +67,7 @@ impl Build {
                 let pulled = if is_operators {
                     pull::pull(&name, say)
                 } else {
-                    pull::pull_public(&name, &registries, say)
+                    pull::pull_public(&name, &registries, &images, say)
                 };
                 let pulled = pulled.context(Code::BadRequest.with("it is no stage or template"))?;
                 (recipe.image, recipe.tag) = (Some(pulled.image.clone()), pulled.tag.clone());

@@ -20,6 +20,8 @@ use super::{Build, context::receive};
 use crate::template::{Attributes, Template, Tree, is_archive, sha256};
 
 const LONE_FILE: &str = "file";
+/// Links that lead back up can make a few files have very many paths.
+const MOST_SOURCES: usize = 200_000;
 
 /// All that one step copies.
 pub struct Cargo {
@@ -67,8 +69,14 @@ impl Build {
                     self.sources.of_archive(archive.clone()).await?
                 }
             };
-            for (path, name) in find(&tree, &pattern)? {
-                items.push(if copy.is_add && path.is_file() && is_archive(&path) {
+            let searched = tree.clone();
+            for (path, name) in blocking(move || find(&searched, &pattern)).await? {
+                ensure!(
+                    items.len() < MOST_SOURCES,
+                    "it has more than {MOST_SOURCES} sources; copy their directory"
+                );
+                let file = path.clone();
+                items.push(if copy.is_add && blocking(move || file.is_file() && is_archive(&file)).await {
                     let tree = self.sources.of_archive(path).await?;
                     Item { path: tree.dir.clone(), tree, name, keeps_owners: true }
                 } else {
@@ -108,7 +116,8 @@ impl Build {
 
 /// The files that a source names, each with the name that it was found under. No link leads out of the tree.
 fn find(tree: &Tree, pattern: &str) -> anyhow::Result<Vec<(PathBuf, OsString)>> {
-    let mut found = vec![PathBuf::from("/")];
+    ensure!(pattern.len() <= 4096, "a source is longer than 4096 bytes");
+    let (mut found, mut tried) = (vec![PathBuf::from("/")], 0);
     for part in Path::new(pattern).components() {
         let Some(wild) = part.as_os_str().to_str().filter(|part| has_wildcards(part)) else {
             found
@@ -119,6 +128,11 @@ fn find(tree: &Tree, pattern: &str) -> anyhow::Result<Vec<(PathBuf, OsString)>> 
         for dir in std::mem::take(&mut found) {
             for entry in std::fs::read_dir(tree.resolve(&dir)?).into_iter().flatten() {
                 let name = entry?.file_name();
+                tried += 1;
+                ensure!(
+                    tried <= MOST_SOURCES,
+                    "its wildcards reach more than {MOST_SOURCES} names; copy their directory"
+                );
                 found.extend(
                     (name == wild || matches(wild, &name.to_string_lossy())?).then(|| dir.join(name)),
                 );

@@ -17,7 +17,17 @@ impl Build {
         let (templates, order, sizing) =
             (&self.services.templates, &self.order, self.order.sizing.or(sizing));
         let identity = format!("guest {}", files.id());
-        let inputs = hash((&identity, &env, &user, &cwd, &entrypoint, &cmd, sizing, &order.startup))?;
+        let inputs = hash((
+            &identity,
+            &env,
+            &user,
+            &cwd,
+            &entrypoint,
+            &cmd,
+            sizing,
+            &order.startup,
+            order.is_operators,
+        ))?;
         let key = Some(order.key.clone().unwrap_or(inputs));
         // Two builds at once share a root, and are one if they have the same name too.
         let _turn = templates.turn_at(&identity).await;

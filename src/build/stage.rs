@@ -90,7 +90,10 @@ impl Build {
             }
         }
         let inputs = (from.as_ref().map(|files| files.id()), cargo.as_ref().map(|cargo| &cargo.digest));
-        let name = format!("step/{}", hash((layer.files.id(), &work, inputs))?);
+        // A command may succeed with another result if it cannot reach a host.
+        let reach = matches!(work, Work::Run { .. }).then_some((&self.order.allow, &self.order.deny));
+        let name =
+            format!("step/{}", hash((layer.files.id(), &work, inputs, reach, self.order.is_operators))?);
         let templates = self.services.templates.clone();
         // Another build that is at the same step does the work for both.
         let _turn = templates.turn_at(&name).await;

@@ -131,8 +131,9 @@ async fn inspect_template(State(service): Service, Segment(name): Segment) -> Re
 }
 
 async fn remove(State(service): Service, Segment(name): Segment) -> Reply<StatusCode> {
-    let family = tags::family(&service, &name);
-    let found = if family.is_empty() { vec![tags::find(&service, &name)?] } else { family };
+    let (one, family) = (tags::find(&service, &name), tags::family(&service, &name));
+    let is_snapshot = one.as_ref().is_ok_and(|found| found.record.sandbox.is_some());
+    let found = if is_snapshot || family.is_empty() { vec![one?] } else { (drop(one), family).1 };
     tags::remove_all(&service, found).await?;
     Ok(StatusCode::NO_CONTENT)
 }

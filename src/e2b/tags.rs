@@ -58,10 +58,10 @@ fn build_id(template: &Template) -> String {
     uuid(template.record.build_key.as_deref().unwrap_or(template.id().as_str()))
 }
 
-/// A template under each of its tags.
+/// A built template under each of its tags.
 pub fn family(service: &Services, name: &str) -> Vec<Arc<Template>> {
     let mut all = service.templates.store.list();
-    all.retain(|template| split(&template.record.name).0 == name);
+    all.retain(|template| template.record.sandbox.is_none() && split(&template.record.name).0 == name);
     all
 }
 

@@ -206,7 +206,7 @@ impl Templates {
         turn.lock_owned().await
     }
 
-    /// Holds the archives that the E2B SDKs have sent, by their hashes.
+    /// Holds the archives that the E2B SDKs have sent, by their hashes, and the images that were pulled for clients.
     pub fn uploads(&self) -> PathBuf {
         self.scratch.join("uploads")
     }
@@ -215,16 +215,19 @@ impl Templates {
     pub async fn expire(self: Arc<Self>, unused: Duration) {
         let period = unused.clamp(Duration::from_secs(1), Duration::from_secs(600));
         while self.registry.stopping.run_until_cancelled(tokio::time::sleep(period)).await.is_some() {
-            let (store, uploads) = (self.store.clone(), self.uploads());
-            blocking(move || {
-                store.expire(unused);
-                let all =
-                    std::fs::read_dir(uploads).into_iter().flatten().flatten().map(|found| found.path());
-                all.filter(|path| files::is_unused_for(path, unused))
-                    .for_each(|path| warn(files::remove(&path), "cannot remove an upload"));
-            })
-            .await;
+            self.prune(unused).await;
         }
+    }
+
+    pub async fn prune(&self, unused: Duration) {
+        let (store, uploads) = (self.store.clone(), self.uploads());
+        blocking(move || {
+            store.expire(unused);
+            let all = std::fs::read_dir(uploads).into_iter().flatten().flatten().map(|found| found.path());
+            all.filter(|path| files::is_unused_for(path, unused))
+                .for_each(|path| warn(files::remove(&path), "cannot remove an upload"));
+        })
+        .await;
     }
 
     pub async fn remove(&self, name: String) -> anyhow::Result<()> {

@@ -134,8 +134,9 @@ impl Services {
             )
         };
         others.filter(|(_, theirs)| own.shares(theirs, Part::Root)).max_by_key(likeness).ok_or_else(|| {
-            Code::TemplateNotFound
-                .error("the template that it came from is gone, so it cannot be exported thin")
+            Code::TemplateNotFound.error(
+                "the template that it came from is gone or has another size, so it cannot be exported thin",
+            )
         })
     }
 

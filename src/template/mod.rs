@@ -120,6 +120,11 @@ impl TemplateRecord {
         self.name.contains('/')
     }
 
+    /// Whether it is a build's step or image, or another size of a template.
+    pub fn is_cached(&self) -> bool {
+        self.is_hidden() && self.call.is_none()
+    }
+
     /// Whether an operator built it.
     pub fn is_operators(&self) -> bool {
         self.sandbox.is_none() && !self.is_clients

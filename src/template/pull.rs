@@ -30,7 +30,10 @@ pub fn is_name(text: &str) -> bool {
 
 /// Takes the image from Docker's or Podman's store if it is there, and otherwise from its registry.
 pub fn pull(name: &str, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
-    let dir = private_dir("images")?;
+    // Images may be private.
+    let dir = cache()?.join("images");
+    fs::create_dir_all(cache()?)?;
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
     let remote = name.strip_prefix("docker://");
     for engine in ["docker", "podman"].into_iter().filter(|_| remote.is_none()) {
         // By a name with no tag, `save` would take every tag.
@@ -55,8 +58,13 @@ pub fn pull(name: &str, note: impl Fn(&str)) -> anyhow::Result<Pulled> {
 }
 
 /// For a client who is not an operator, and so gets none of the host's images or credentials. A registry can send its
-/// client to any address, so only the host's default one and these `registries` are asked.
-pub fn pull_public(name: &str, registries: &[String], note: impl Fn(&str)) -> anyhow::Result<Pulled> {
+/// client to any address, so only the host's default one and these `registries` are asked. The layers are kept in `dir`.
+pub fn pull_public(
+    name: &str,
+    registries: &[String],
+    dir: &Path,
+    note: impl Fn(&str),
+) -> anyhow::Result<Pulled> {
     let name = name.strip_prefix("docker://").unwrap_or(name);
     // This is how Docker tells a registry from a user's name.
     let is_host =
@@ -67,15 +75,9 @@ pub fn pull_public(name: &str, registries: &[String], note: impl Fn(&str)) -> an
             "only an operator may pull from {host}, unless build.registries lists it"
         );
     }
-    from_registry(name, &private_dir("public-images")?, &["--src-no-creds"], note)
+    fs::create_dir_all(dir).and_then(|()| torpor_common::files::touch(dir))?;
+    from_registry(name, dir, &["--src-no-creds", "--command-timeout=30m"], note)
         .with_context(|| format!("cannot pull {name}"))
-}
-
-/// Images may be private.
-fn private_dir(name: &str) -> anyhow::Result<PathBuf> {
-    fs::create_dir_all(cache()?)?;
-    let dir = cache()?.join(name);
-    Ok(std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir).map(|()| dir)?)
 }
 
 /// All images share one OCI layout, so a layer is fetched once.

@@ -179,23 +179,26 @@ impl Store {
 
     /// Removes the cached templates that have not been used for so long, and the sizes of templates that are gone. This blocks.
     pub fn expire(&self, unused: Duration) {
-        for template in
-            self.all().into_iter().filter(|found| found.record.is_hidden() && found.record.call.is_none())
-        {
+        for template in self.all().into_iter().filter(|found| found.record.is_cached()) {
             let parent = template.record.name.strip_prefix("size/").and_then(|rest| rest.split('/').next());
-            if files::is_unused_for(template.dir(), unused) || parent.is_some_and(|id| self.get(id).is_err())
+            if files::is_unused_for(template.dir(), unused)
+                || parent.is_some_and(|id| self.find(id, true).is_err())
             {
                 warn(self.remove(template.id().as_str()), "cannot remove a cached template");
             }
         }
     }
 
-    /// Finds a template by name or by id.
+    /// Finds a template by name or by id. A cached one may have files that no client is meant to get, so it is left out.
     pub fn get(&self, name: &str) -> Result<Arc<Template>, Coded> {
+        self.find(name, false)
+    }
+
+    fn find(&self, name: &str, with_cached: bool) -> Result<Arc<Template>, Coded> {
         let by_name = lock(&self.by_name);
         let found =
             by_name.get(name).or_else(|| by_name.values().find(|template| template.id().as_str() == name));
-        found.cloned().ok_or_else(|| {
+        found.filter(|found| with_cached || !found.record.is_cached()).cloned().ok_or_else(|| {
             let nameless = lock(&self.nameless);
             if let Some((_, damage)) = nameless.get(name) {
                 return Code::SnapshotDamaged.with(format!("the template cannot be used: {damage}"));
@@ -234,10 +237,11 @@ impl Store {
     /// Refuses a name that a client who is not an operator may not take from its template.
     pub fn check_replaceable(&self, name: &str) -> anyhow::Result<()> {
         let refusal = || {
-            Code::Conflict
-                .error(format!("{name:?} is a template that an operator built; choose another name"))
+            Code::Conflict.error(format!(
+                "{name:?} is a snapshot, or a template that an operator built; choose another name"
+            ))
         };
-        if self.get(name).is_ok_and(|old| old.record.is_operators()) { Err(refusal()) } else { Ok(()) }
+        if self.get(name).is_ok_and(|old| !old.record.is_clients) { Err(refusal()) } else { Ok(()) }
     }
 
     /// Makes a directory for a new template. One with an empty name is named by its id.
@@ -285,7 +289,7 @@ impl Store {
             lock(&self.nameless).remove(name);
             return Ok(());
         }
-        let template = self.get(name)?;
+        let template = self.find(name, true)?;
         template.condemn()?;
         lock(&self.by_name).remove(&template.record.name);
         Ok(())

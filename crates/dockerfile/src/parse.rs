@@ -8,6 +8,9 @@ use parse_dockerfile::{self as syntax, Flag, Instruction, UnescapedString};
 use crate::{Action, Command, Copying, Dockerfile, Origin, Source, Stage, Step, heredoc};
 
 const LONGEST_TITLE: usize = 100;
+const MOST_INSTRUCTIONS: usize = 1000;
+/// A build follows them by recursion.
+const MOST_STAGES: usize = 64;
 
 /// The here-documents of each `RUN`, by where its command starts.
 type Documents = BTreeMap<usize, Vec<heredoc::Document>>;
@@ -18,6 +21,11 @@ impl Dockerfile {
         let mut text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n") + "\n";
         let documents = take_documents(&mut text)?;
         let parsed = syntax::parse(&text).map_err(|error| explain(&error, &text))?;
+        ensure!(
+            parsed.instructions.len() <= MOST_INSTRUCTIONS,
+            "it passes the limit of {MOST_INSTRUCTIONS} instructions"
+        );
+        ensure!(parsed.stages().len() <= MOST_STAGES, "it passes the limit of {MOST_STAGES} stages");
         let escape = parsed.parser_directives.escape.as_ref().map_or('\\', |directive| directive.value.value);
         let mut file = Self { arguments: Vec::new(), stages: Vec::new(), escape };
         for instruction in &parsed.instructions {
@@ -97,8 +105,12 @@ fn take_documents(text: &mut String) -> anyhow::Result<Documents> {
         let is_new = |command: &syntax::Spanned<&str>| {
             !all.contains_key(&command.span.start) && command.value.contains("<<")
         };
-        let found =
-            syntax::parse_iter(text).into_iter().flatten().map_while(Result::ok).find_map(|instruction| {
+        let found = syntax::parse_iter(text)
+            .into_iter()
+            .flatten()
+            .map_while(Result::ok)
+            .take(MOST_INSTRUCTIONS)
+            .find_map(|instruction| {
                 let Instruction::Run(run) = instruction else { return None };
                 let syntax::Command::Shell(command) = run.arguments else { return None };
                 is_new(&command).then_some((command.span, run.here_docs.len()))

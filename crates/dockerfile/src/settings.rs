@@ -70,6 +70,18 @@ pub enum Source {
     Text { text: String, expands: bool },
 }
 
+/// Counts the text that one step expands to, since a short line can name a long variable many times.
+#[derive(Default)]
+struct Room(std::cell::Cell<usize>);
+
+impl Room {
+    fn take(&self, text: String) -> anyhow::Result<String> {
+        self.0.update(|taken| taken + text.len());
+        ensure!(self.0.get() <= 2 << 20, "it expands to more than the limit of 2 MiB");
+        Ok(text)
+    }
+}
+
 impl Default for Origin {
     fn default() -> Self {
         Self::Context(String::new())
@@ -130,13 +142,24 @@ impl Settings {
         global: &Variables,
         escape: char,
     ) -> anyhow::Result<()> {
+        let (mut variables, room) = (self.variables(), Room::default());
         for word in words::split(text, escape) {
             let (name, default) =
                 word.split_once('=').map_or((word, None), |(name, default)| (name, Some(default)));
-            let default = default.map(|text| words::expand(text, &self.variables(), escape)).transpose()?;
-            let value = given.get(name).cloned().or(default).or(global.get(name).cloned());
-            self.arguments.extend(value.map(|value| (name.into(), value)));
+            let default = default.map(|text| words::expand(text, &variables, escape)).transpose()?;
+            let Some(value) = given.get(name).cloned().or(default).or(global.get(name).cloned()) else {
+                continue;
+            };
+            variables.insert(name.into(), room.take(self.env.get(name).unwrap_or(&value).clone())?);
+            self.arguments.insert(name.into(), value);
         }
+        self.check_size()
+    }
+
+    fn check_size(&self) -> anyhow::Result<()> {
+        let bytes: usize =
+            self.arguments.iter().chain(&self.env).map(|(name, value)| name.len() + value.len()).sum();
+        ensure!(bytes <= 256 << 10, "the variables take more than the limit of 256 KiB");
         Ok(())
     }
 
@@ -168,8 +191,8 @@ impl Settings {
         (given, global): (&Variables, &Variables),
         escape: char,
     ) -> anyhow::Result<Option<Work>> {
-        let variables = self.variables();
-        let expand = |text: &str| words::expand(text, &variables, escape);
+        let (variables, room) = (self.variables(), Room::default());
+        let expand = |text: &str| room.take(words::expand(text, &variables, escape)?);
         match action {
             Action::Run(command) => return Ok(Some(self.run(command, self.user.as_ref(), given))),
             Action::RunAs(command, user) => return Ok(Some(self.run(command, Some(user), given))),
@@ -207,9 +230,7 @@ impl Settings {
             }
             Action::Nothing => {}
         }
-        let bytes: usize = self.variables().iter().map(|(name, value)| name.len() + value.len()).sum();
-        ensure!(bytes <= 256 << 10, "the variables take more than the limit of 256 KiB");
-        Ok(None)
+        self.check_size().map(|()| None)
     }
 
     fn copy(
@@ -219,10 +240,12 @@ impl Settings {
         global: &Variables,
         escape: char,
     ) -> anyhow::Result<Copying> {
-        let expand = |text: &String| words::expand(text, variables, escape);
+        let room = Room::default();
+        let expand = |text: &String| room.take(words::expand(text, variables, escape)?);
         let source = |source: &Source| match source {
             Source::Path(path) => expand(path).map(Source::Path),
-            Source::Text { text, expands: true } => words::expand_document(text, variables, escape)
+            Source::Text { text, expands: true } => room
+                .take(words::expand_document(text, variables, escape)?)
                 .map(|text| Source::Text { text, expands: false }),
             literal => Ok(literal.clone()),
         };

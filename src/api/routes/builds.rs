@@ -52,7 +52,7 @@ async fn build_dockerfile(
     if line.len() > LARGEST_JSON {
         return Err(too_large().into());
     }
-    let mut order = parse::<BuildRequest>(&line)?.into_order(caller.is_operator())?;
+    let mut order = blocking(move || parse::<BuildRequest>(&line)?.into_order(caller.is_operator())).await?;
     order.check(&service)?;
     let archive = Scratch::new(&service).map_err(anyhow::Error::from)?;
     build::receive(&service, ReaderStream::with_capacity(from, 256 << 10), &archive.0).await?;
@@ -80,6 +80,6 @@ async fn build_dockerfile(
 /// Remove all cached steps of builds, and all cached sizes of templates. No template or sandbox is affected.
 #[utoipa::path(delete, path = "/v1/builds/cache", responses((status = 204, description = "They are gone")))]
 async fn clear_cache(State(service): Service) -> StatusCode {
-    blocking(move || service.templates.store.expire(std::time::Duration::ZERO)).await;
+    service.templates.prune(std::time::Duration::ZERO).await;
     StatusCode::NO_CONTENT
 }

@@ -83,6 +83,10 @@ pub fn is_archive(file: &Path) -> bool {
 }
 
 impl Entry {
+    pub fn length(&self) -> u64 {
+        self.runs.1
+    }
+
     /// Of its contents, less their holes.
     pub fn stored_bytes(&self) -> u64 {
         self.runs.0.iter().fold(0, |sum, run| sum.saturating_add(run.length))

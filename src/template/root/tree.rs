@@ -36,6 +36,10 @@ pub struct Tree {
     /// Those outside `/dev`, over which the guest mounts its own.
     pub devices_left_out: Vec<PathBuf>,
     pub(super) allowance: Allowance,
+    /// The bytes of extended attributes that it has been given, which take memory.
+    extended_bytes: usize,
+    /// The lengths of the files that it has been given, whose holes take time to read.
+    length: u64,
 }
 
 /// Is asked before bytes are written to a tree, since a small archive or disk can stand for very many.
@@ -66,6 +70,8 @@ impl Tree {
             attributes: HashMap::new(),
             devices_left_out: Vec::new(),
             allowance: Allowance::default(),
+            extended_bytes: 0,
+            length: 0,
         }
     }
 
@@ -135,6 +141,11 @@ impl Tree {
         }
         own.extend(dir.join(name).ancestors().take_while(|path| *path != self.dir).map(Path::to_owned));
         self.allowance.spend(entry.stored_bytes())?;
+        self.length = self.length.saturating_add(entry.length());
+        ensure!(
+            self.allowance.0.is_none() || self.length < 128 << 30,
+            "the files' lengths pass the limit of 128 GiB"
+        );
         self.add(&entry.path, &entry.kind, &entry.attributes, |to| archive.extract(entry, to))
     }
 
@@ -148,6 +159,9 @@ impl Tree {
     ) -> anyhow::Result<()> {
         let Some((dir, name)) = self.split(path)? else { return Ok(()) };
         self.allowance.spend(crate::template::ext4::BLOCK)?;
+        self.extended_bytes +=
+            attributes.extended.iter().map(|(name, value)| 64 + name.len() + value.len()).sum::<usize>();
+        ensure!(self.extended_bytes <= 256 << 20, "the files' extended attributes pass the limit of 256 MiB");
         let target = dir.join(name);
         self.make_dirs(&dir, attributes.modified)?;
         match kind {

@@ -137,6 +137,16 @@ fn a_build_is_cached_by_step_and_leaves_nothing_when_it_fails(tier: Tier) {
     );
     refused(&host.build("broken", "FROM base\nCOPY ../torpor.toml /", &[]), 1, "there is no ../torpor.toml");
 
+    // A small Dockerfile cannot stand for unbounded work, and no client can start a sandbox from the cache.
+    host.shell(&["-ec", "mkdir context/loop; for name in $(seq 100); do ln -s . context/loop/$name; done"]);
+    refused(&host.build("broken", "FROM base\nCOPY loop/*/*/*/*/* /x/", &[]), 1, "200000 names");
+    let many = format!("FROM base\nENV A={}\nCOPY {} /x/", "a".repeat(100_000), "$A ".repeat(50_000));
+    refused(&host.build("broken", many, &[]), 1, "limit of 2 MiB");
+    for id in crate::fixture::names(&host.state.join("templates")) {
+        let is_listed = host.get("/v1/templates").to_string().contains(&id);
+        assert_eq!(host.cli(&["template", "inspect", &id]).status.success(), is_listed);
+    }
+
     // A client that leaves ends its build.
     let mut endless = host.builder("broken", "FROM base\nRUN sleep 1000", &[]).spawn().unwrap();
     until("its sandbox runs", || host.sandboxes().len() == 1);
@@ -162,6 +172,8 @@ fn what_a_dockerfile_cannot_do_is_refused_by_name_and_line() {
         (b"FROM base\nRNU true", "line 2"),
         (b"RUN true", "FROM"),
         (b"", "FROM"),
+        ("FROM base\n".repeat(65).as_bytes(), "limit of 64 stages"),
+        (("FROM base\n".to_owned() + &"RUN a\n".repeat(1000)).as_bytes(), "limit of 1000 instructions"),
         (&utf16, "is not UTF-8 text"),
         (&vec![b'#'; 2 << 20], "limit of 1 MiB"),
         (b"FROM default\nRUN true", "the stand-in would run its steps on the host"),
