@@ -144,7 +144,7 @@ class Calls:
         The reboot is refused if the disk is damaged, or if the latest writes to it exist only in saved memory
         that cannot be restored. Pass `force=True` to accept that loss.
 
-        `cpu`, `memory` and `disk` give it another size, in bytes or as text such as `"4G"`. A disk cannot shrink.
+        `cpu`, `memory` and `disk` give it another size. The last two are bytes, or text such as `"4G"`.
         """
         body = {"force": force, "cpu": cpu, "memory": memory, "disk": disk}
         return _one(Sandbox, "POST", _route(id, "reboot"), body)

@@ -47,8 +47,13 @@ fn dockerfiles_give_what_buildah_gives(tier: Tier) {
         fs::write(host.path("Base"), "FROM scratch\nCOPY . /").unwrap();
         buildah(&["bud", "-t", "base", "-f", "Base", "root"]);
         let only = std::env::var("TORPOR_TEST_CASE").unwrap_or_default();
+        let cases =
+            fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/builds/cases.txt")).unwrap();
         let mut differences = Vec::new();
-        for case in include_str!("cases.txt").split("\n=== ").skip(1).filter(|case| case.starts_with(&only)) {
+        for case in
+            cases.split("\n=== ").skip(1).filter(|case| only.split(',').any(|name| case.starts_with(name)))
+        {
+            let before = differences.len();
             let (head, text) = case.split_once('\n').unwrap();
             let (name, options) = head.split_once(' ').unwrap_or((head, ""));
             let (options, (ours, theirs)) = (
@@ -73,7 +78,7 @@ fn dockerfiles_give_what_buildah_gives(tier: Tier) {
             let settings =
                 format!("id -u; id -g; pwd; for name in {names} ONLY_ARG; do env | grep ^$name=; done; :");
             let run = |options: &[&str], script: &str| {
-                buildah(&[&["run"], options, &[container.trim(), "sh", "-c", script]].concat())
+                buildah(&[&["run"], options, &[container.trim(), "/bin/sh", "-c", script]].concat())
             };
             let start = shlex::try_join(words("Entrypoint").chain(words("Cmd"))).unwrap();
             let cwd = config["WorkingDir"].as_str().filter(|cwd| !cwd.is_empty());
@@ -92,6 +97,7 @@ fn dockerfiles_give_what_buildah_gives(tier: Tier) {
                 differences.push(format!("{name}: the entry point should be {start}: {said}"));
             }
             sandbox.kill();
+            println!("{name}: {:#?}", &differences[before..]);
         }
         host.check_and_prune();
         assert!(differences.is_empty(), "{}", differences.join("\n"));
