@@ -170,7 +170,8 @@ impl Item {
             let found = fs::symlink_metadata(entry.path())?;
             let mut attributes = self.tree.attributes.get(&found.ino()).cloned().unwrap_or_default();
             if !self.keeps_owners {
-                (attributes.uid, attributes.gid) = (0, 0);
+                // It becomes root's, so it must not run as its owner.
+                (attributes.uid, attributes.gid, attributes.mode) = (0, 0, attributes.mode & !0o6000);
             }
             Ok((entry.into_path(), &*self.path, found, attributes))
         })

@@ -1,8 +1,9 @@
 //! `torpor template build NAME DIR`: sending a Dockerfile and its files to the daemon.
 
 use std::{
+    collections::HashMap,
     io::{self, Write},
-    os::unix::fs::FileTypeExt,
+    os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -149,19 +150,31 @@ pub async fn build(
 
 /// No link is followed.
 fn pack(dir: &Path, ignore: &Ignore, to: impl Write) -> anyhow::Result<()> {
-    let mut archive = tar::Builder::new(to);
+    let (mut archive, mut first_names) = (tar::Builder::new(to), HashMap::new());
     archive.follow_symlinks(false);
     let mut entries = walkdir::WalkDir::new(dir).min_depth(1).sort_by_file_name().into_iter();
     while let Some(entry) = entries.next() {
         let entry = entry?;
-        let (name, kind) = (entry.path().strip_prefix(dir)?, fs::symlink_metadata(entry.path())?.file_type());
-        if !ignore.excludes(name) && !kind.is_socket() {
-            archive
-                .append_path_with_name(entry.path(), name)
-                .with_context(|| format!("cannot send {:?}", entry.path()))?;
-        } else if kind.is_dir() && !ignore.has_exceptions() {
-            entries.skip_current_dir();
+        let (name, found) = (entry.path().strip_prefix(dir)?, fs::symlink_metadata(entry.path())?);
+        if ignore.excludes(name) || found.file_type().is_socket() {
+            if found.is_dir() && !ignore.has_exceptions() {
+                entries.skip_current_dir();
+            }
+            continue;
         }
+        let first = (found.is_file() && found.nlink() > 1)
+            .then(|| &*first_names.entry((found.dev(), found.ino())).or_insert(name.to_owned()));
+        let sent = match first.filter(|first| *first != name) {
+            Some(first) => {
+                let mut header = tar::Header::new_gnu();
+                header.set_metadata(&found);
+                header.set_entry_type(tar::EntryType::Link);
+                header.set_size(0);
+                archive.append_link(&mut header, name, first)
+            }
+            None => archive.append_path_with_name(entry.path(), name),
+        };
+        sent.with_context(|| format!("cannot send {:?}", entry.path()))?;
     }
     Ok(archive.into_inner()?.flush()?)
 }

@@ -12,8 +12,8 @@ const MOST_INSTRUCTIONS: usize = 1000;
 /// A build follows them by recursion.
 const MOST_STAGES: usize = 64;
 
-/// The here-documents of each `RUN`, by where its command starts.
-type Documents = BTreeMap<usize, Vec<heredoc::Document>>;
+/// The whole command and the here-documents of each `RUN` that has any, by where the parser says that its command starts.
+type Documents = BTreeMap<usize, (String, Vec<heredoc::Document>)>;
 
 impl Dockerfile {
     /// An error names its line.
@@ -102,9 +102,6 @@ fn title(text: &str, escape: char) -> String {
 fn take_documents(text: &mut String) -> anyhow::Result<Documents> {
     let mut all = Documents::new();
     loop {
-        let is_new = |command: &syntax::Spanned<&str>| {
-            !all.contains_key(&command.span.start) && command.value.contains("<<")
-        };
         let found = syntax::parse_iter(text)
             .into_iter()
             .flatten()
@@ -113,9 +110,13 @@ fn take_documents(text: &mut String) -> anyhow::Result<Documents> {
             .find_map(|instruction| {
                 let Instruction::Run(run) = instruction else { return None };
                 let syntax::Command::Shell(command) = run.arguments else { return None };
-                is_new(&command).then_some((command.span, run.here_docs.len()))
+                let has_any = !run.here_docs.is_empty() || command.value.contains("<<");
+                (has_any && !all.contains_key(&command.span.start))
+                    .then_some((command.span, run.here_docs.len()))
             });
-        let Some((span, parsed)) = found else { return Ok(all) };
+        let Some((rest, parsed)) = found else { return Ok(all) };
+        // The parser leaves the word that opens its own here-document out of the command.
+        let span = text[..rest.start].rfind("<<").filter(|_| parsed > 0).unwrap_or(rest.start)..rest.end;
         let documents = heredoc::read(text, span.clone())
             .with_context(|| format!("line {}", line_at(text, span.start)))?;
         for document in documents.iter().skip(parsed) {
@@ -123,7 +124,7 @@ fn take_documents(text: &mut String) -> anyhow::Result<Documents> {
                 text[document.span.clone()].bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' });
             text.replace_range(document.span.clone(), &String::from_iter(blank));
         }
-        all.insert(span.start, documents);
+        all.insert(rest.start, (text[span].to_owned(), documents));
     }
 }
 
@@ -215,8 +216,10 @@ impl Reader<'_> {
         Ok(match command {
             syntax::Command::Exec(words) => Command::Words(words.value.iter().map(text).collect()),
             syntax::Command::Shell(script) => {
-                let documents = self.documents.get(&script.span.start).map_or(&[][..], Vec::as_slice);
-                heredoc::command(join_lines(script.value, self.escape), documents)
+                let found = self.documents.get(&script.span.start);
+                let (line, documents) =
+                    found.map_or((script.value, &[][..]), |(line, documents)| (line, documents));
+                heredoc::command(join_lines(line, self.escape), documents)
             }
             _ => bail!("torpor does not support this form of command"),
         })

@@ -15,7 +15,7 @@ const CONTEXT: &str = r"mkdir -p context; cd context; mkdir -p src/deep/er empty
     echo d >docs/d.md; echo r >docs/README.md; echo s >'with space/a b'; echo k >keep/in/k; echo o >keep/out; echo u >naïve
     printf '#!/bin/sh\n' >run.sh; chmod 751 run.sh; chmod 700 src/deep; chmod 640 b.txt; chown 77:88 a.txt src/deep
     ln -s x.py src/link; ln -s /etc/passwd src/absolute; ln -s nowhere src/dangling; ln -s a.txt alias; ln -s src folder
-    echo p >packed/dir/p; ln packed/dir/p packed/same; ln -s dir/p packed/soft; chown 33:44 packed/dir/p; chmod 4750 packed/dir/p
+    echo p >packed/dir/p; ln packed/dir/p packed/same; ln -s dir/p packed/soft; chown 33:44 packed/dir/p; cp a.txt packed/dir/s; chmod 4750 packed/dir/s
     tar -C packed -cf plain.tar dir same soft; gzip -k plain.tar; xz -k plain.tar; gzip -k c.md
     printf '# comment\n**/*.pyc\ndocs/*.md\n!docs/README.md\nkeep\n!keep/in\nDockerfile\n' >.dockerignore";
 /// It leaves out what a container runtime or the guest agent makes, and the size and links of a directory.

@@ -112,7 +112,7 @@ fn a_build_is_cached_by_step_and_leaves_nothing_when_it_fails(tier: Tier) {
         "{said}"
     );
 
-    let said = progress(host.build("task", format!("{first}RUN echo second >last"), &options));
+    let said = progress(host.build("task", format!("{first}RUN <<END\necho second >last\nEND"), &options));
     assert_eq!(said.matches("(cached)").count(), 4, "{said}");
     let sandbox = host.create_from("task");
     assert_eq!(
