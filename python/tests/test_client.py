@@ -237,7 +237,8 @@ def test_every_route_has_a_method():
     for name in (name for name in vars(Client) if hasattr(Calls, name) and not name.startswith("_")):
         make = getattr(Calls, name).declared
         needed = [each for each in inspect.signature(make).parameters.values() if each.default is each.empty]
-        made = make(*("1" for each in needed if each.kind is not each.VAR_KEYWORD))
+        named = {each.name: "1" for each in needed if each.kind is each.KEYWORD_ONLY}
+        made = make(*("1" for each in needed if each.kind < each.KEYWORD_ONLY), **named)
         for request in getattr(made, "requests", None) or [made.request]:
             routes.discard((request.method, request.path.partition("?")[0]))
     assert routes == set()

@@ -17,7 +17,7 @@ use crate::guest::{Output, Upload};
 impl Handle {
     /// Runs a command, in a session if one is named. Dropping the stream before [`Output::Exited`] kills it.
     pub async fn exec(self: &Arc<Self>, start: Start, input: Option<Upload>) -> anyhow::Result<Outputs> {
-        let (client, is_tethered) = (self.client().await?, start.session.is_none());
+        let (mut client, is_tethered) = (self.client().await?, start.session.is_none());
         if is_tethered && !client.can(Ability::Tethering) {
             return Ok(client.exec_on_connection(start.exec, input).await?.boxed());
         }
@@ -37,7 +37,7 @@ impl Handle {
         let reading = Reading { process: id, offset: 0, follow: true, is_passive: true };
         let explain = move |error| if is_tethered { as_interruption(error) } else { error };
         let outputs = self
-            .read_as(reading, is_tethered, limit, (waiting, feeder, client.seat.clone()))
+            .read_as(reading, is_tethered, limit, (waiting, feeder, client.seat.take()))
             .await
             .map_err(explain)?
             .1;

@@ -59,8 +59,7 @@ impl Templates {
             );
             let (old, _space) = (checkpoint.disk_bytes(), scheduler.hold_disk(checkpoint.disk_cost())?);
             let bytes = asked.grown_from(old)?;
-            checkpoint.write_disk(&vm_dir.raw_disk())?;
-            fs::File::options().write(true).open(vm_dir.raw_disk())?.set_len(bytes)?;
+            checkpoint.write_larger_disk(&vm_dir.raw_disk(), bytes)?;
             Ok(Payload { network: Network::None, ..payload.on_used_disk(Used { has_grown: bytes > old }) })
         });
         Ok(built.await.context("cannot boot the template in that size")?.0)

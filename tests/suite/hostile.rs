@@ -34,6 +34,8 @@ impl Guest {
                     let _ = (&stream).write_all(&started());
                 } else if process["act"][1] == "remove" || process["act"][1]["input"].is_object() {
                     let _ = (&stream).write_all(&message(json!("done")));
+                } else if request["operation"]["survey"].is_object() {
+                    // The daemon asks this whenever it likes, so it must not be taken for the test's own request.
                 } else if sender.send(stream).is_err() {
                     break;
                 }

@@ -87,7 +87,12 @@ fn share(tier: Tier, ram: u64, idle: usize, (growers, each): (u8, u64)) -> Host 
 fn idle_guests_share_one_guests_ram_and_growers_take_turns(tier: Tier) {
     let host = share(tier, 512, 3, (3, 200));
     // With its VMM's overhead it passes the budget, which one guest alone may do.
-    host.sandboxes()[0].run(&fill(410, 1));
+    let alone = &host.sandboxes()[0];
+    let available: u64 =
+        alone.run("awk '/^MemAvailable/ { print int($2 / 1024) }' /proc/meminfo").parse().unwrap();
+    println!("its guest has {available} MiB available");
+    // Python itself takes some.
+    alone.run(&fill(available - 16, 1));
 }
 
 fn twelve_guests_of_2_gib_run_in_2_gib_and_six_fill_600_mib(tier: Tier) {

@@ -73,9 +73,14 @@ impl Checkpoint {
     pub fn copy_for_boot(&self, dir: &VmDir, bytes: u64) -> anyhow::Result<Self> {
         let disk = self.disk.as_ref().map(|_| Disk { bytes, layers: Vec::new() });
         let copy = Self { disk, ..self.without_memory() }.link_into(dir)?;
-        self.write_disk(&dir.raw_disk())?;
-        fs::File::options().write(true).open(dir.raw_disk())?.set_len(bytes)?;
-        Ok(copy)
+        self.write_larger_disk(&dir.raw_disk(), bytes).map(|()| copy)
+    }
+
+    /// As [`Self::write_disk`], with a hole at its end if it is shorter than `bytes`.
+    pub fn write_larger_disk(&self, to: &std::path::Path, bytes: u64) -> anyhow::Result<()> {
+        self.write_disk(to)?;
+        let file = fs::File::options().write(true).open(to)?;
+        Ok(file.set_len(bytes.max(file.metadata()?.len()))?)
     }
 
     /// Makes an empty file for RAM, and gives `blueprint` that and the disks. Gives the site for a VMM to boot it.

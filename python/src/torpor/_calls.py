@@ -555,6 +555,25 @@ class Calls:
         )
 
     @call
+    def build_dockerfile(
+        self, /, name: str, dockerfile: str, files: Contents = b"", **options: object
+    ) -> Call[Template]:
+        """Build a template from a Dockerfile's text. `files` is a tar archive of what it copies.
+
+        `options` are the other fields of the API's request, such as `build_args` and `memory`.
+        """
+        head = encode({"name": name, "dockerfile": dockerfile, **options}) or b""
+        return Call(
+            [Request("POST", "/v1/builds", after(head + b"\n", files), wait=None)],
+            lambda text: replies.built([parse(line) for line in text.splitlines()]),
+        )
+
+    @call
+    def prune_cache(self) -> Call[None]:
+        """Remove the cached steps of builds, and the cached sizes of templates."""
+        return Call([Request("DELETE", "/v1/builds/cache", wait=None)], _ignore)
+
+    @call
     def remove_template(self, name: str) -> Call[None]:
         """Remove a template or a snapshot. Sandboxes that were created from it are not affected."""
         return _done("DELETE", _path("templates", name))

@@ -8,8 +8,8 @@ from dataclasses import fields
 from typing import Any
 
 from ._exchange import T
-from .errors import refusal
-from .models import Chunk, Exit, Output, Process
+from .errors import TransportError, refusal
+from .models import Chunk, Exit, Output, Process, Template
 
 
 def one(kind: type[T]) -> Callable[[Any], T]:
@@ -33,6 +33,17 @@ def _tagged(line: Any) -> tuple[Any, Any]:
     if kind == "error":
         raise refusal(200, body["code"], body["message"], body.get("errno"))
     return kind, body
+
+
+def built(lines: list[Any]) -> Template:
+    """The error of a build that has failed ends with the last output of its steps."""
+    last = lines[-1] if lines else {}
+    if "template" in last:
+        return one(Template)(last["template"])
+    if "error" not in last:
+        raise TransportError("lost the daemon before the build had finished")
+    output = "".join(line.get("output", "") for line in lines)[-2000:]
+    raise refusal(200, last["error"]["code"], f"{last['error']['message']}\n{output}".rstrip(), None)
 
 
 def chunk(line: Any) -> Chunk | Exit | None:

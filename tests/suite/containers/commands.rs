@@ -46,6 +46,8 @@ fn output_through_a_filter_arrives_and_a_server_holds_nothing_up(tier: Tier) {
         assert_eq!(sandbox.run("exec > >(tee log); echo hello"), "hello");
         assert_eq!(sandbox.run("exec > >(cat | tr a-z A-Z | sort); echo b; echo a"), "A\nB");
     }
+    let closes_first = "read -r line; exec <&-; for ((i = 0; i < 3000; i++)); do :; done; echo $line";
+    assert_eq!(sandbox.run(&format!("exec > >(bash -c '{closes_first}' | sort); echo late")), "late");
     assert_eq!(sandbox.run("exec > >(tee log); seq 100000").lines().count(), 100_000);
     for server in ["sleep 1000", "sleep 1000 | cat", "yes >&2"] {
         assert_eq!(sandbox.run(&format!("exec > >(tee log); {server} & echo $! >pid; echo up")), "up");

@@ -180,7 +180,9 @@ impl Family {
         if is_busy && stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0 {
             return Ok(process.fd()?.flatten().any(reads_a_pipe));
         }
-        if !reads_a_pipe(process.fd_from_fd(0)?) {
+        // A filter closes its input before its output, and until then the next one has nothing to do.
+        let Ok(input) = process.fd_from_fd(0) else { return Ok(is_busy) };
+        if !reads_a_pipe(input) {
             return Ok(false);
         }
         let input =
