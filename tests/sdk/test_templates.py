@@ -65,7 +65,5 @@ def test_the_key_cannot_replace_or_remove_an_operators_template(daemon):
 
 
 def test_a_sandbox_has_the_size_that_is_asked_for(daemon):
-    if daemon.is_real:
-        pytest.skip("the Rust tests boot real guests in other sizes")
-    info = Sandbox.create(cpu_count=2, memory_mb=96).get_info()
-    assert (info.cpu_count, info.memory_mb) == (2, 96)
+    info = Sandbox.create(cpu_count=2, memory_mb=192).get_info()
+    assert (info.cpu_count, info.memory_mb) == (2, 192)
