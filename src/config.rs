@@ -33,6 +33,7 @@ pub struct Config {
     pub qemu: QemuSettings,
     pub snapshots: Snapshots,
     pub build: Build,
+    pub volumes: torpor_volumes::Settings,
     pub admission: crate::scheduler::Settings,
     pub idle: Idle,
     pub network: net::Settings,
@@ -115,6 +116,7 @@ impl Default for Config {
             qemu: Default::default(),
             snapshots: Snapshots::default(),
             build: Build::default(),
+            volumes: Default::default(),
             admission: Default::default(),
             idle: Idle::default(),
             network: Default::default(),
@@ -154,8 +156,13 @@ impl Config {
         let read = || {
             let text = String::from_utf8(std::fs::read(file)?).context("it is not UTF-8 text")?;
             let mut config: Self = toml::from_str(&text)?;
-            let Self { state_dir, socket, vmm, guest_agent, e2b, .. } = &mut config;
-            for path in [state_dir, socket].into_iter().chain(vmm).chain(guest_agent).chain(&mut e2b.key_file)
+            let Self { state_dir, socket, vmm, guest_agent, e2b, volumes, .. } = &mut config;
+            for path in [state_dir, socket]
+                .into_iter()
+                .chain(vmm)
+                .chain(guest_agent)
+                .chain(&mut e2b.key_file)
+                .chain(&mut volumes.host_prefixes)
             {
                 *path = from_home(&path);
             }

@@ -2,9 +2,10 @@
 # Which Rust tests a run leaves out, and why. A test fails if the machine lacks something that it needs, so those
 # that cannot run here are not started.
 
-# Tests that mount file systems, make network namespaces or give VMMs users of their own.
+# Tests that mount file systems, make network namespaces, or give VMMs or files to other users.
 needs_root='^(builds::(differential|network)|confinement|containers::differential|durability::(full_host|writers)|full_disk|network)::'
 needs_root+='|^gateway::(branches|clients|models|readme|rules|secrets|sleep)::'
+needs_root+='|^volumes::(lasting|sharing)::|_as_root$'
 needs_root+='|a_full_disk_refuses_early|snapshots_leave_the_room|the_internet_can_be_asked_for|state_directory_in_ram'
 needs_root+='|where_rhel_keeps_it|when_kvm_comes_late|limit_on_links|a_failed_snapshot_leaves_the_vm_running'
 needs_root+='|follows_a_cgroup|data_wakes_a_guest|the_third_layout_shares|reflinks_agree|_on_xfs|_on_ext4'

@@ -30,6 +30,7 @@ pub fn status(code: Code) -> StatusCode {
         Code::Forbidden => StatusCode::FORBIDDEN,
         Code::SandboxNotFound
         | Code::TemplateNotFound
+        | Code::VolumeNotFound
         | Code::FileNotFound
         | Code::ProcessNotFound
         | Code::RouteNotFound => StatusCode::NOT_FOUND,

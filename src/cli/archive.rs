@@ -39,6 +39,9 @@ pub struct Import {
     /// Let it use this host's models and secrets that have the names of those that it had
     #[arg(long)]
     keep_keys: bool,
+    /// Let it mount this host's volumes and directories that have the names of those that it had
+    #[arg(long)]
+    keep_mounts: bool,
 }
 
 impl Export {
@@ -83,7 +86,11 @@ impl Import {
             let file = fs_err::File::open(&self.file)?.into_file();
             Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE))
         };
-        let query = [("name", self.name), ("keep_keys", Some(self.keep_keys.to_string()))];
+        let query = [
+            ("name", self.name),
+            ("keep_keys", Some(self.keep_keys.to_string())),
+            ("keep_mounts", Some(self.keep_mounts.to_string())),
+        ];
         let path = format!("/v1/import?{}", serde_urlencoded::to_string(query)?);
         let imported: ImportReply = client.send(Method::POST, &path, body).await?.json().await?;
         if *json { output::json(&imported) } else { Ok(output::line(imported.id)?) }

@@ -93,7 +93,7 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').trim().into())
 }
 
-fn route(kind: &str, name: &str) -> String {
+pub fn route(kind: &str, name: &str) -> String {
     format!("/v1/{kind}/{}", utf8_percent_encode(name, NON_ALPHANUMERIC))
 }
 

@@ -57,6 +57,9 @@ pub struct Create {
     network: Option<Network>,
     #[command(flatten)]
     size: SizeFlags,
+    /// Mount a volume, or a directory of the host's. Add :ro to make it read-only
+    #[arg(short, long = "volume", value_name = "NAME:/PATH", value_parser = super::volume::mount)]
+    volumes: Vec<torpor_protocol::mounts::Mount>,
     /// The container image [default: the pool's]
     #[arg(long, help_heading = CAPE)]
     image: Option<String>,
@@ -179,6 +182,7 @@ impl Create {
             pinned: self.timers.pin.then_some(true),
             network: self.network,
             gateway: None,
+            mounts: Some(self.volumes).filter(|mounts| !mounts.is_empty()),
             image: self.image,
             gpus: self.gpus,
             cpu: self.size.cpu,

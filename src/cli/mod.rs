@@ -18,6 +18,7 @@ mod select;
 mod serve;
 mod sizes;
 mod template;
+mod volume;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -111,6 +112,9 @@ enum Command {
     /// Build, list and remove templates and snapshots
     #[command(subcommand)]
     Template(template::Template),
+    /// Create, list and remove the volumes that sandboxes mount
+    #[command(subcommand)]
+    Volume(volume::Volume),
     /// Add, list and remove the models that sandboxes may call
     #[command(subcommand)]
     Model(gateway::Model),
@@ -221,6 +225,7 @@ async fn run(Cli { socket, json, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Metrics(subjects) => report::metrics(context, subjects).await?,
         Command::Events => report::events(context).await?,
         Command::Template(template) => template.run(context).await?,
+        Command::Volume(volume) => volume.run(context).await?,
         Command::Model(model) => model.run(context).await?,
         Command::Secret(secret) => secret.run(context).await?,
         Command::Calls { id } => gateway::calls(context, &id).await?,

@@ -96,7 +96,7 @@ async fn cube_sizes(Context { client, json }: &Context, id: &str) -> anyhow::Res
 
 #[derive(clap::Args)]
 pub struct Df {
-    /// Give each sandbox, snapshot and template a row
+    /// Give each sandbox, snapshot, template and volume a row
     #[arg(short, long)]
     verbose: bool,
 }
@@ -112,6 +112,7 @@ impl Df {
             ("sandbox", "sandboxes", usage.sandboxes),
             ("snapshot", "snapshots", usage.snapshots),
             ("template", "templates", usage.templates),
+            ("volume", "volumes", usage.volumes),
         ] {
             if self.verbose {
                 rows.extend(holders.each.into_iter().map(|holder| {

@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 use torpor_gateway::Gateway;
 use torpor_system::{blocking, durable, filesystem, id::Id};
 use torpor_vmm::{Program, Starter, jail::Jail};
+use torpor_volumes::Volumes;
 
 use crate::{
     backend::{cape, microvm},
@@ -39,6 +40,10 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
         Scheduler::start(config.admission.clone(), cgroup, config.state_dir.clone(), stopping.clone())?;
     let gateway = Gateway::open(&config.state_dir, config.gateway, config.network.clone())?;
     let registry = Registry::new(scheduler.clone(), gateway, stopping);
+    let (state_dir, settings, admission) =
+        (config.state_dir.clone(), config.volumes.clone(), scheduler.clone());
+    let has_room = Box::new(move |bytes| admission.hold_disk(bytes).is_ok());
+    let volumes = blocking(move || Volumes::open(&state_dir, settings, has_room)).await?;
     let microvms = Arc::new(microvm::Host {
         binaries: Binaries::new(
             starter(&config, program),
@@ -47,6 +52,7 @@ pub async fn open(config: Config, program: Program) -> anyhow::Result<Arc<Servic
             config.state_dir.join("vmms"),
         ),
         scheduler: scheduler.clone(),
+        volumes,
         guest_agent: config.guest_agent()?,
         guest_patience: config.timeouts.guest,
         boot_patience: config.timeouts.boot,

@@ -1,4 +1,4 @@
-//! Who may make a request: the holder of the key, of one sandbox's token, or of a signed URL.
+//! Who may make a request: the holder of the key, of one sandbox's or one volume's token, or of a signed URL.
 
 use axum::{
     extract::{Request, State},
@@ -38,6 +38,15 @@ pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -
     let id = caller::destination(request.headers()).map(|(_, id)| id.to_owned());
     let tokens = id.as_ref().map(|id| [Scope::Access, Scope::Traffic].map(|scope| site.key.token(scope, id)));
     let is_anonymous = !CREDENTIALS.iter().any(|name| request.headers().contains_key(*name));
+    let volume = request
+        .uri()
+        .path()
+        .strip_prefix(super::volume_files::PREFIX)
+        .and_then(|rest| rest.split('/').next());
+    let bearer = volume.map(|id| format!("Bearer {}", site.key.token(Scope::Volume, id)));
+    let has_volume = bearer
+        .zip(request.headers().get(header::AUTHORIZATION))
+        .is_some_and(|(wanted, offered)| wanted.as_bytes().ct_eq(offered.as_bytes()).into());
     let mut held = [false; 3];
     for name in CREDENTIALS {
         let header::Entry::Occupied(entry) = request.headers_mut().entry(name) else { continue };
@@ -70,6 +79,7 @@ pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -
             }
             true
         }
+        None if has_volume => true,
         None if has_access => ["/files", "/health"].contains(&path) || errors::is_connect(path),
         // Its handler checks the token in its path.
         None if path.starts_with(super::builds::UPLOADS) => request.method() == Method::PUT,

@@ -60,4 +60,6 @@ pub enum Scope {
     Traffic = 2,
     /// The upload of a build's files that has one hash.
     Upload = 3,
+    /// One volume's files.
+    Volume = 4,
 }

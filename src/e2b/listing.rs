@@ -90,6 +90,7 @@ pub fn describe(site: &Site, view: &SandboxInfo) -> Value {
         "cpuCount": view.vcpus,
         "memoryMB": view.memory_bytes >> 20,
         "diskSizeMB": null,
+        "volumeMounts": Vec::from_iter(view.mounts.iter().filter_map(|mount| Some(json!({ "name": mount.volume.as_ref()?, "path": mount.path })))),
         "lifecycle": { "onTimeout": view.idle_action, "autoResume": true },
         "pausedRetentionSeconds": null,
         "expiresAt": null,

@@ -24,6 +24,8 @@ mod sandboxes;
 mod snapshots;
 mod steps;
 mod tags;
+mod volume_files;
+mod volumes;
 mod watch;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -95,6 +97,8 @@ impl Adapter {
             .merge(snapshots::routes())
             .merge(builds::routes())
             .merge(tags::routes())
+            .merge(volumes::routes())
+            .merge(volume_files::routes())
             .merge(commands::routes())
             .merge(files::routes())
             .merge(watch::routes())

@@ -22,6 +22,7 @@ use super::{
     network::Outbound,
     not_supported,
     options::{Others, Timeout},
+    volumes,
 };
 use crate::{
     api::{
@@ -65,6 +66,7 @@ struct Create {
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
     network: Option<Traffic>,
+    volume_mounts: Option<Vec<volumes::VolumeMount>>,
     #[serde(flatten)]
     others: Others,
 }
@@ -142,15 +144,6 @@ async fn create(
             .with("maskRequestHost must be a host, with a port or ${PORT} if any")
             .into());
     }
-    // Cube takes this label for an order. Kept as a mere label, it would let writes go astray unnoticed.
-    if request
-        .metadata
-        .as_ref()
-        .and_then(|labels| labels.get("host-mount"))
-        .is_some_and(|mounts| mounts != "[]")
-    {
-        return Err(not_supported("mounting the host's directories").into());
-    }
     if headers.contains_key("idempotency-key") {
         return Err(not_supported("an idempotency key").into());
     }
@@ -173,6 +166,7 @@ async fn create(
     let spec = Spec::try_from(CreateRequest {
         template,
         gateway: (overrides || !outbound.is_empty()).then(|| outbound.into_changes(is_open)).transpose()?,
+        mounts: Some(volumes::mounts(request.volume_mounts.unwrap_or_default(), request.metadata.as_ref())?),
         metadata: request.metadata,
         env: request.env_vars,
         cpu: request.cpu_count,

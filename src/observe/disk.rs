@@ -52,7 +52,13 @@ pub struct Space {
 impl Space {
     /// A tree that has gone takes none.
     pub fn under(path: &Path) -> Self {
+        Self::under_except(path, Path::new(""))
+    }
+
+    /// The same, without the directory `left_out`.
+    pub fn under_except(path: &Path, left_out: &Path) -> Self {
         let mut tally = Tally::default();
+        tally.directories.extend(lstat(left_out).map(|found| (found.st_dev, found.st_ino)));
         let _ = tally.add(path);
         let (exclusive, shared) = tally.split();
         Self {

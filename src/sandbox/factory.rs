@@ -4,8 +4,8 @@ use std::{path::PathBuf, sync::Arc};
 
 use futures_util::future::{join_all, try_join_all};
 use torpor_gateway::PolicyChanges;
-use torpor_protocol::Env;
-use torpor_system::{blocking, detached, entry::Entry, size::Size, timestamp};
+use torpor_protocol::{Ability, Env, mounts::Mount};
+use torpor_system::{blocking, detached, entry::Entry, error::Code, size::Size, timestamp};
 use torpor_vmm::net::Network;
 
 use super::{
@@ -43,6 +43,8 @@ pub struct Spec {
     /// Unset, it is the template's.
     pub network: Option<Network>,
     pub sizing: Sizing,
+    /// Besides the snapshot's. One that has the same path takes the place of that.
+    pub mounts: Vec<Mount>,
     /// To the snapshot's policy. If neither is set, its connections do not go through the gateway.
     pub gateway: Option<PolicyChanges>,
     /// For that backend, in place of a template.
@@ -79,8 +81,9 @@ impl Factory {
         sized: Arc<Template>,
         spec: Spec,
     ) -> anyhow::Result<SandboxInfo> {
-        let VmProfile { defaults, has_e2b_user, .. } = template.record.profile.clone();
+        let VmProfile { defaults, has_e2b_user, mounts, .. } = template.record.profile.clone();
         let mut profile = VmProfile { defaults, has_e2b_user, ..sized.record.profile.clone() };
+        profile.mounts = self.mounts(mounts, spec.mounts, &profile)?;
         profile.defaults.env.extend(spec.env);
         // A snapshot's files belong to the user that its sandbox had.
         if spec.prefers_e2b_user && profile.has_e2b_user && template.record.sandbox.is_none() {
@@ -113,6 +116,29 @@ impl Factory {
         Ok(views.remove(0))
     }
 
+    fn mounts(
+        &self,
+        mut all: Vec<Mount>,
+        asked: Vec<Mount>,
+        profile: &VmProfile,
+    ) -> anyhow::Result<Vec<Mount>> {
+        all.retain(|inherited| asked.iter().all(|mount| mount.path != inherited.path));
+        all.extend(asked);
+        // An id stands for a name.
+        for name in all.iter_mut().filter_map(|mount| mount.volume.as_mut()) {
+            *name = self.microvms.volumes.get(name)?.record.name.clone();
+        }
+        if !all.is_empty() {
+            let why = "mounts need a real VMM, and a guest agent from this release; rebuild the template";
+            let is_able = profile.agent && profile.abilities.has(Ability::Mounts);
+            anyhow::ensure!(
+                is_able && self.microvms.binaries.caveat().is_none(),
+                Code::NotSupported.with(why)
+            );
+        }
+        Ok(torpor_volumes::check_mounts(all)?)
+    }
+
     /// A default TTL that pauses does not apply to a backend that cannot.
     fn timers(&self, asked: TimerChanges, backend: Backend) -> Timers {
         let idle_action = asked.idle_action.unwrap_or(self.idle.action);
@@ -124,6 +150,10 @@ impl Factory {
     }
 
     async fn create_on_cape(&self, spec: Spec) -> anyhow::Result<SandboxInfo> {
+        anyhow::ensure!(
+            spec.mounts.is_empty(),
+            Code::NotSupported.with("a sandbox on CAPE cannot have mounts")
+        );
         let order = self.cape.complete(spec.cape);
         let shape = Shape {
             vcpus: order.cpu_cores.map_or(0, |cores| cores.try_into().unwrap_or(u8::MAX)),

@@ -75,9 +75,16 @@ impl Report {
         let mut report = Self::default();
         report.findings.survey(root, |path| {
             dirs.contains(path)
-                || ["lost+found", "vmms", super::BUILDS_DIR, scheduler::RESERVE_FILE, torpor_gateway::DIR]
-                    .iter()
-                    .any(|name| path.ends_with(name))
+                || [
+                    "lost+found",
+                    "vmms",
+                    super::BUILDS_DIR,
+                    scheduler::RESERVE_FILE,
+                    torpor_gateway::DIR,
+                    torpor_volumes::DIR,
+                ]
+                .iter()
+                .any(|name| path.ends_with(name))
         });
         binaries::fsck(&root.join("vmms"), &mut report.findings);
         let vault = VaultFile::path_in(&root.join(torpor_gateway::DIR));
@@ -90,6 +97,9 @@ impl Report {
         report.findings.unfinished(&vm);
         binaries::fsck_proof(&proof, &mut report.findings);
 
+        report.each(&root.join(torpor_volumes::DIR), |entry, findings| {
+            findings.loaded(&entry.record(), entry.load::<torpor_volumes::VolumeRecord>())
+        })?;
         let found = report.each(templates, template::fsck::check)?;
         report.templates = found.len();
         report.find_replaced(found);

@@ -239,8 +239,14 @@ impl Handle {
     /// Goes back to a snapshot, or else to the last pause. A paused sandbox stays paused. Any other is running afterwards.
     pub async fn rollback(&self, snapshot: Option<Arc<Template>>) -> anyhow::Result<SandboxInfo> {
         let own = &self.record().profile;
-        let differs =
-            |other: &crate::template::VmProfile| own.shape != other.shape || own.agent != other.agent;
+        let differs = |other: &crate::template::VmProfile| {
+            let can_mount = own.mounts.is_empty() || other.abilities.has(torpor_protocol::Ability::Mounts);
+            // Only a guest that is to have some mounts is told to give up others.
+            own.shape != other.shape
+                || own.agent != other.agent
+                || !can_mount
+                || own.mounts.is_empty() && !other.mounts.is_empty()
+        };
         if let Some(snapshot) = snapshot.as_ref().filter(|snapshot| differs(&snapshot.record.profile)) {
             return Err(Code::Conflict.error(format!(
                 "{:?} is of a different kind of VM than the sandbox; create a sandbox from it instead",

@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use torpor_gateway::Policy;
-use torpor_protocol::Findings;
+use torpor_protocol::{Findings, mounts::Mount};
 use torpor_system::id::Id;
 use torpor_vmm::net::Network;
 use utoipa::ToSchema;
@@ -97,6 +97,9 @@ pub struct SandboxInfo {
     /// Set if its connections go through the gateway.
     #[schema(value_type = Option<Policy>)]
     pub gateway: Option<Arc<Policy>>,
+    #[serde(default)]
+    #[schema(required)]
+    pub mounts: Vec<Mount>,
     pub idle_ttl_s: Option<f64>,
     pub idle_action: IdleAction,
     /// Whether it is kept awake, whatever its guest does.
@@ -173,6 +176,7 @@ impl Published {
             memory_bytes: record.profile.shape.memory.0,
             network: (record.backend == Backend::Microvm).then_some(record.profile.network),
             gateway: record.gateway.clone(),
+            mounts: record.profile.mounts.clone(),
             idle_ttl_s: record.timers.active_ttl().map(|ttl| ttl.as_secs_f64()),
             idle_action: record.timers.idle_action,
             kill_at: record.timers.kill_at.map(|at| humantime::format_rfc3339_micros(at).to_string()),

@@ -69,6 +69,10 @@ pub struct Services {
 }
 
 impl Services {
+    pub fn volumes(&self) -> &Arc<torpor_volumes::Volumes> {
+        &self.factory.microvms.volumes
+    }
+
     pub fn binaries(&self) -> &Binaries {
         &self.factory.microvms.binaries
     }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use torpor_protocol::mounts::Mount;
 use torpor_snapshot::{
     Checkpoint, Depth, Part,
     archive::{self, Contents, refusal},
@@ -140,13 +141,32 @@ impl Services {
         })
     }
 
+    /// An archive has none of its mounts' files, so this host must.
+    fn check_mounts(&self, mounts: &[Mount], is_allowed: bool) -> anyhow::Result<()> {
+        let mounts = torpor_volumes::check_mounts(mounts.to_vec()).map_err(|error| refusal(error.message))?;
+        let lacks = |mount: &&Mount| tokio::task::block_in_place(|| self.volumes().reach(mount)).is_err();
+        let list = |some: Vec<&Mount>| {
+            Vec::from_iter(some.iter().map(|mount| format!("{:.140?}", mount.source()))).join(", ")
+        };
+        let (lacking, all) = (list(mounts.iter().filter(lacks).collect()), list(mounts.iter().collect()));
+        let flag = "import with --keep-mounts (keep_mounts)";
+        anyhow::ensure!(lacking.is_empty(), Code::VolumeNotFound.with(format!(
+            "the archive mounts volumes or directories that this host lacks or does not allow: {lacking}; provide them, and {flag}"
+        )));
+        let why =
+            format!("the archive's guest would get this host's files in {all}; if you trust it, {flag}");
+        anyhow::ensure!(all.is_empty() || is_allowed, Code::Conflict.with(why));
+        Ok(())
+    }
+
     /// `name` is for a template or a snapshot, in place of its own. An archive may be a stranger's, so it gets this
-    /// host's models and secrets only if it `keeps_keys`.
+    /// host's models and secrets only if it `keeps_keys`, and its files only if it `keeps_mounts`.
     pub async fn import(
         &self,
         from: impl Read + Send + 'static,
         name: Option<String>,
         keeps_keys: bool,
+        keeps_mounts: bool,
     ) -> anyhow::Result<Imported> {
         let (header, rest) = blocking(move || archive::open::<Header, _>(from)).await?;
         let Header { mut template, mut sandbox, parent, cpu_features, mut contents } = header;
@@ -154,6 +174,7 @@ impl Services {
         for policy in own.chain(&mut template.gateway).filter(|_| !keeps_keys) {
             (policy.models, policy.secrets) = (Vec::new(), Vec::new());
         }
+        self.check_mounts(&template.profile.mounts, keeps_mounts)?;
         if name.is_some() && sandbox.is_some() {
             return Err(Code::BadRequest.error("the archive holds a sandbox, which has no name"));
         }

@@ -11,13 +11,16 @@ use utoipa::ToSchema;
 use super::{Handle, Services};
 use crate::{backend::SnapshotSizes, observe::Space, template::Template};
 
-/// The state directory's space. The four parts add up to the total.
+/// The state directory's space. The five parts add up to the total.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct StoreUsage {
     pub total_bytes: u64,
     pub sandboxes: Holders,
     pub snapshots: Holders,
     pub templates: Holders,
+    #[serde(default)]
+    #[schema(required)]
+    pub volumes: Holders,
     /// Space that sandboxes, snapshots or templates share, counted once, and the daemon's own files.
     pub shared_bytes: u64,
     /// What is left on its file system, which is no part of the total.
@@ -34,15 +37,14 @@ pub struct Holders {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Holder {
     pub id: Id,
-    /// Of a template or a snapshot.
+    /// Of a template, a snapshot or a volume.
     pub name: Option<String>,
     /// What killing or removing it would free.
     pub exclusive_bytes: u64,
 }
 
 impl Holders {
-    fn add(&mut self, id: &Id, name: Option<String>, dir: &std::path::Path) {
-        let exclusive_bytes = Space::under(dir).exclusive_bytes;
+    fn add(&mut self, id: &Id, name: Option<String>, exclusive_bytes: u64) {
         self.bytes += exclusive_bytes;
         self.each.push(Holder { id: id.clone(), name, exclusive_bytes });
     }
@@ -55,7 +57,11 @@ impl Services {
         blocking(move || {
             let mut usage = StoreUsage::default();
             for handle in service.sandboxes.handles() {
-                usage.sandboxes.add(&handle.id, None, &service.factory.dir.join(handle.id.as_str()));
+                usage.sandboxes.add(
+                    &handle.id,
+                    None,
+                    Space::under(&service.factory.dir.join(handle.id.as_str())).exclusive_bytes,
+                );
             }
             for template in service.templates.store.all() {
                 let holders = if template.record.sandbox.is_some() {
@@ -63,10 +69,23 @@ impl Services {
                 } else {
                     &mut usage.templates
                 };
-                holders.add(template.id(), Some(template.record.name.clone()), template.dir());
+                holders.add(
+                    template.id(),
+                    Some(template.record.name.clone()),
+                    Space::under(template.dir()).exclusive_bytes,
+                );
             }
-            let own = usage.sandboxes.bytes + usage.snapshots.bytes + usage.templates.bytes;
-            let total_bytes = Space::under(&service.config.state_dir).total_bytes.max(own);
+            for volume in service.volumes().list() {
+                usage.volumes.add(volume.id(), Some(volume.record.name.clone()), volume.used());
+            }
+            let own =
+                usage.sandboxes.bytes + usage.snapshots.bytes + usage.templates.bytes + usage.volumes.bytes;
+            // Guests can nest a volume's directories too deeply for this walk.
+            let others = Space::under_except(
+                &service.config.state_dir,
+                &service.config.state_dir.join(torpor_volumes::DIR),
+            );
+            let total_bytes = (others.total_bytes + usage.volumes.bytes).max(own);
             let free_bytes = free_space(&service.config.state_dir).unwrap_or_default();
             StoreUsage { total_bytes, shared_bytes: total_bytes - own, free_bytes, ..usage }
         })

@@ -20,7 +20,7 @@ impl Plausible for VmProfile {
     fn check(&self) -> anyhow::Result<()> {
         let memory = self.shape.memory;
         ensure!((Size::mib(1)..=Size::gib(4096)).contains(&memory), "no guest has {memory} of memory");
-        Ok(())
+        Ok(torpor_volumes::check_mounts(self.mounts.clone()).map(drop)?)
     }
 }
 

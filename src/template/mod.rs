@@ -23,7 +23,7 @@ pub use root::{Allowance, Attributes, Maker, Source, Tree, files_of, identify_im
 use serde::{Deserialize, Serialize};
 pub use sizing::Sizing;
 pub use store::{Draft, Store, Template};
-use torpor_protocol::{Abilities, Env, Savings};
+use torpor_protocol::{Abilities, Env, Savings, mounts::Mount};
 use torpor_snapshot::VmDir;
 use torpor_system::{durable::Stored, entry::Entry, error::Code, size::Size};
 use torpor_vmm::net::Network;
@@ -69,12 +69,15 @@ pub struct VmProfile {
     /// Whether the guest has the account [`E2B_USER`], and its image names no default user of its own.
     #[serde(default)]
     pub has_e2b_user: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
 }
 
 impl VmProfile {
-    /// What a sandbox becomes when it is rolled back to `snapshot`. Its network stays as it was chosen.
+    /// What a sandbox becomes when it is rolled back to `snapshot`. Its network and its mounts stay as they were chosen.
     pub fn rolled_back_to(&self, snapshot: &TemplateRecord) -> Self {
-        let mut profile = Self { network: self.network, ..snapshot.profile.clone() };
+        let mut profile =
+            Self { network: self.network, mounts: self.mounts.clone(), ..snapshot.profile.clone() };
         // A built template knows nothing of the variables that the sandbox was created with.
         if snapshot.sandbox.is_none() {
             profile.defaults.env =

@@ -55,3 +55,4 @@ mod timers;
 mod upkeep;
 mod usage;
 mod vmm;
+mod volumes;

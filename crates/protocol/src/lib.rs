@@ -10,6 +10,7 @@
 mod address;
 mod codec;
 pub mod gateway;
+pub mod mounts;
 pub mod mux;
 mod process;
 mod secret;
@@ -73,6 +74,10 @@ pub enum Operation {
     Attach(gateway::Attach),
     /// Ends a build's step. It kills every process, and empties the page cache.
     Settle,
+    /// Mounts and unmounts until the guest has just these.
+    Mount(Vec<mounts::Mount>),
+    /// The connection then carries the guest's calls about its mounts' files.
+    AnswerCalls,
 }
 
 /// Something that an agent may be able to do. A template keeps the agent that it was built with.
@@ -98,6 +103,8 @@ pub enum Ability {
     Gateway,
     /// Answers [`Operation::Settle`] and [`FileAction::Unpack`], and heeds [`Exec::program`].
     Builds,
+    /// Answers [`Operation::Mount`] and [`Operation::AnswerCalls`].
+    Mounts,
     /// One that a later torpor has added.
     #[serde(other)]
     Unknown,
@@ -128,6 +135,7 @@ impl Ability {
             }
             Self::Gateway => "the gateway (models, secrets and outbound rules)",
             Self::Builds => "use as the base of a Dockerfile",
+            Self::Mounts => "volumes and host directories",
             Self::Unknown => "something that this torpor does not know",
         }
     }
@@ -145,8 +153,11 @@ impl Abilities {
     pub fn current() -> Self {
         use Ability::*;
         Self(
-            [Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys, Gateway, Builds]
-                .into(),
+            [
+                Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys, Gateway,
+                Builds, Mounts,
+            ]
+            .into(),
         )
     }
 

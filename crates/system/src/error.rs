@@ -18,6 +18,7 @@ pub enum Code {
     Forbidden,
     SandboxNotFound,
     TemplateNotFound,
+    VolumeNotFound,
     FileNotFound,
     ProcessNotFound,
     RouteNotFound,

@@ -50,6 +50,9 @@ struct ImportQuery {
     name: Option<String>,
     /// Lets it use this host's models and secrets that have the names of those that it had. The default is false.
     keep_keys: Option<bool>,
+    /// Lets it mount this host's volumes and directories that have the names of those that it had. Without this, an archive
+    /// that has mounts is refused.
+    keep_mounts: Option<bool>,
 }
 
 pub fn routes() -> Router {
@@ -109,7 +112,12 @@ async fn import(
 ) -> Reply<(StatusCode, Json<ImportReply>)> {
     let (_turn, from) = (turn()?, StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
     let reply = match service
-        .import(SyncIoBridge::new(from), query.name, query.keep_keys == Some(true))
+        .import(
+            SyncIoBridge::new(from),
+            query.name,
+            query.keep_keys == Some(true),
+            query.keep_mounts == Some(true),
+        )
         .await?
     {
         Imported::Sandbox(view) => ImportReply { id: view.id.clone(), sandbox: Some(*view), template: None },

@@ -12,6 +12,7 @@ mod observe;
 mod processes;
 mod sandboxes;
 mod templates;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -42,6 +43,7 @@ pub fn all() -> Router {
         gateway::routes(),
         templates::routes(),
         builds::routes(),
+        volumes::routes(),
         archives::routes(),
         observe::routes(),
     ];

@@ -5,12 +5,13 @@ mod dockerfile;
 mod gateway;
 mod guest;
 mod process;
+mod volume;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use torpor_gateway::PolicyChanges;
-use torpor_protocol::Env;
+use torpor_protocol::{Env, mounts::Mount};
 use torpor_snapshot::Method;
 use torpor_system::{
     LONGEST_WAIT,
@@ -28,6 +29,7 @@ pub use self::{
     gateway::{CallsQuery, ModelInfo, SecretInfo},
     guest::{ExecLine, ExecReply, ExecRequest, FileQuery, check_session},
     process::{InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
+    volume::{VolumeInfo, VolumeRequest},
 };
 use crate::{
     backend::{
@@ -85,6 +87,9 @@ pub struct CreateRequest {
     /// For `microvm`: sends its connections through the gateway. It changes the policy that a snapshot has.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gateway: Option<PolicyChanges>,
+    /// For `microvm`: volumes and host directories. They are added to those that a snapshot has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mounts: Option<Vec<Mount>>,
     /// For `cape`. The default is the pool's.
     pub image: Option<String>,
     /// For `cape`. The default is 0.
@@ -385,6 +390,7 @@ impl TryFrom<CreateRequest> for Spec {
                 .try_into()?,
             network: request.network,
             gateway: request.gateway,
+            mounts: torpor_volumes::check_mounts(request.mounts.unwrap_or_default())?,
             cape,
             ..Self::default()
         })

@@ -3,6 +3,7 @@
 mod brake;
 mod compaction;
 pub mod fsck;
+mod mounts;
 mod record;
 mod replace;
 mod room;
@@ -14,6 +15,7 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use futures_util::future::OptionFuture;
 use tokio::{sync::watch, task::JoinHandle};
+use tokio_util::task::AbortOnDropHandle;
 use torpor_common::{files, in_full};
 use torpor_gateway::Gate;
 use torpor_protocol::{Abilities, Ability};
@@ -28,6 +30,7 @@ use torpor_system::{
     size::Size,
 };
 use torpor_vmm::{Release, Starter, Vmm, jail::Cell, net::Network};
+use torpor_volumes::{Mounted, Volumes};
 
 use self::{
     compaction::Compaction,
@@ -46,6 +49,7 @@ use crate::{
 pub struct Host {
     pub binaries: Binaries,
     pub scheduler: Arc<Scheduler>,
+    pub volumes: Arc<Volumes>,
     pub guest_agent: PathBuf,
     pub guest_patience: Duration,
     pub boot_patience: Duration,
@@ -65,6 +69,8 @@ pub struct MicroVm {
     /// What its network device leads to. That is nothing, once it has a gate.
     network: Network,
     gate: Option<Arc<Gate>>,
+    /// Set if it has any mounts.
+    mounted: Option<Arc<Mounted>>,
     cpu_features: Arc<str>,
     cell: Cell,
     /// Until the first start.
@@ -102,6 +108,8 @@ struct Run {
     abilities: Abilities,
     /// Reads its console.
     listener: Option<JoinHandle<()>>,
+    /// Answers its calls about its mounts' files.
+    line: Option<AbortOnDropHandle<()>>,
     share: Share,
     brake: Option<brake::Brake>,
 }
@@ -127,6 +135,8 @@ impl MicroVm {
                 profile.shape.memory,
             ),
             id: entry.id.clone(),
+            mounted: (!profile.mounts.is_empty())
+                .then(|| host.volumes.mount(entry.id.clone(), profile.mounts.clone()).into()),
             host,
             vm_dir,
             shape: profile.shape,
@@ -312,6 +322,7 @@ impl MicroVm {
             ended: watch::Sender::default(),
             abilities: Abilities::default(),
             listener: None,
+            line: None,
             share: self.host.scheduler.reserve().enter(Some(self.gauge.clone()), self.disk_bytes),
             brake: None,
         });
@@ -383,6 +394,7 @@ impl Machine for MicroVm {
     }
 
     async fn create(&mut self) -> anyhow::Result<()> {
+        self.check_mounts().await?;
         self.start_from_template().await.map_err(|error| classify(error, "create the sandbox"))
     }
 
@@ -435,6 +447,7 @@ impl Machine for MicroVm {
     async fn destroy(&mut self) -> anyhow::Result<()> {
         self.end_run("was killed").await;
         self.cell.vacate();
+        self.leave_mounts().await;
         self.state = State::Gone;
         self.stop_compaction().await;
         Ok(())

@@ -175,6 +175,7 @@ impl MicroVm {
         let greeting = guest.handshake(introduction).await?;
         if greeting.nonce.is_some_and(|held| run.record.nonces.contains(&held)) {
             (run.record.nonces, run.abilities) = (vec![nonce], greeting.abilities);
+            self.serve_mounts(guest, !self.has_greeted).await?;
             self.has_greeted = true;
             return Ok(());
         }

@@ -2,6 +2,7 @@
 //! owes has a deadline, and everything kept in memory has a bound.
 
 mod flush;
+mod mounts;
 mod process;
 mod stored;
 

@@ -1,4 +1,4 @@
-//! Keeping the disk complete and still while the host saves the VM.
+//! Keeping the disk and the mounts complete and still while the host saves the VM.
 
 use std::{
     io,
@@ -36,9 +36,12 @@ pub async fn run(server: &Arc<Server>, incoming: &mut Incoming, outgoing: &mut O
     let server = server.clone();
     drop(blocking(move || {
         let _turn = lock(&server.flushes.turn);
-        server.platform.flush(Box::new(move |outcome| {
-            let _ = report.send(outcome);
-            let _ = released.recv();
+        let still_mounts = server.mounts.flush();
+        server.platform.flush(Box::new(move |disk| {
+            still_mounts(Box::new(move |mounts| {
+                let _ = report.send(disk.and(mounts));
+                let _ = released.recv();
+            }));
         }));
     }));
     let answered = async {

@@ -10,6 +10,7 @@ mod forward;
 mod gateway;
 mod load;
 mod log;
+mod mounts;
 mod process;
 mod relay;
 mod shell;
@@ -32,7 +33,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{FramedRead, FramedWrite};
 use torpor_common::{errnos, in_full, lock, on_own_thread};
 use torpor_protocol::{
-    Abilities, Codec, Env, Frame, Hello, Operation, Refusal, Reply, Request, Savings, VERSION,
+    Abilities, Codec, Env, Findings, Frame, Hello, Operation, Refusal, Reply, Request, Savings, VERSION, Work,
 };
 
 pub use self::family::COMMAND_CGROUPS;
@@ -76,6 +77,7 @@ pub struct Server {
     watchers: watch::Watchers,
     gauge: load::Gauge,
     flushes: flush::Flushes,
+    mounts: mounts::Mounts,
     surveyor: survey::Surveyor,
     gateway: tokio::sync::OnceCell<Arc<gateway::Gateway>>,
     /// The id of the sandbox, as of the last handshake that gave one.
@@ -98,6 +100,7 @@ impl Server {
             watchers: watch::Watchers::default(),
             gauge: load::Gauge::default(),
             flushes: flush::Flushes::default(),
+            mounts: mounts::Mounts::default(),
             surveyor: survey::Surveyor::default(),
             gateway: tokio::sync::OnceCell::new(),
             sandbox: Mutex::default(),
@@ -107,8 +110,8 @@ impl Server {
 
     /// Serves one connection to its end.
     ///
-    /// Handshakes and flushes are answered on the caller's thread, and all else on the one that started the
-    /// server. That one may be waiting for a frozen disk, and it is a handshake that thaws the disk.
+    /// Handshakes, flushes and the mounts' calls are handled on the caller's thread, and all else on the one that started
+    /// the server. That one may be waiting for a mounted file, or for a frozen disk that a handshake must thaw.
     pub async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + 'static) {
         let (from, to) = tokio::io::split(stream);
         let mut incoming: Incoming = FramedRead::new(Box::new(from), Codec::default());
@@ -117,7 +120,8 @@ impl Server {
             Some(Ok(Frame::Message(Request { operation, .. }))) => Some(operation),
             _ => None,
         };
-        let is_urgent = matches!(operation, Some(Operation::Hello(_) | Operation::Flush));
+        let is_urgent =
+            matches!(operation, Some(Operation::Hello(_) | Operation::Flush | Operation::AnswerCalls));
         let is_limited = matches!(&operation, Some(Operation::File(request)) if request.is_limited);
         let (runtime, work) = (self.runtime.clone(), self.finish(operation, incoming, outgoing));
         if is_urgent {
@@ -214,16 +218,23 @@ impl Server {
             Operation::Watch(id, action) => self.watchers.answer(self, id, action).await,
             Operation::Survey(survey) => {
                 let leaders = (!self.platform.owns_machine()).then(|| self.processes.leaders());
-                self.surveyor
-                    .answer(survey, leaders, self.gateway.get().map(Arc::as_ref))
-                    .await
-                    .map(Reply::Findings)
+                let findings =
+                    self.surveyor.answer(survey, leaders, self.gateway.get().map(Arc::as_ref)).await?;
+                let work = findings.work.or(self.mounts.line.is_busy().then_some(Work::Disk));
+                Ok(Reply::Findings(Findings { work, ..findings }))
             }
             Operation::Attach(attach) => {
                 let gateway = self.gateway.get().ok_or(io::ErrorKind::NotConnected)?;
                 gateway.attach(attach, incoming, outgoing).await.map(|()| Reply::Done)
             }
-            Operation::Settle if !self.platform.owns_machine() => Err(io::ErrorKind::Unsupported.into()),
+            Operation::Settle | Operation::Mount(_) if !self.platform.owns_machine() => {
+                Err(io::ErrorKind::Unsupported.into())
+            }
+            Operation::Mount(wanted) => {
+                let server = self.clone();
+                crate::blocking(move || server.mounts.set(wanted)).await.map(|()| Reply::Done)
+            }
+            Operation::AnswerCalls => self.mounts.line.carry(incoming, outgoing).await.map(|()| Reply::Done),
             Operation::Settle => {
                 // This spares the first process, which is the agent. It fails if there is no other.
                 let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(-1), nix::sys::signal::SIGKILL);

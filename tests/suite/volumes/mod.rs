@@ -1,0 +1,70 @@
+//! Volumes and host directories.
+
+mod lasting;
+mod sharing;
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use crate::fixture::{Host, Sandbox, names, refused, stdout};
+
+impl Host {
+    /// Gives the directory that has its files.
+    fn create_volume(&self, name: &str, size: &str) -> PathBuf {
+        assert_eq!(stdout(self.cli(&["volume", "create", name, "--size", size])).trim(), name);
+        self.get(&format!("/v1/volumes/{name}"))["path"].as_str().unwrap().into()
+    }
+
+    fn create_mounting(&self, mounts: &[&str]) -> Sandbox<'_> {
+        let arguments =
+            Vec::from_iter(["create"].into_iter().chain(mounts.iter().flat_map(|mount| ["-v", mount])));
+        Sandbox { host: self, id: stdout(self.cli(&arguments)).trim().into() }
+    }
+}
+
+#[test]
+fn a_volume_is_listed_measured_kept_and_removed() {
+    let host = Host::plain();
+    let files = host.create_volume("data", "2G");
+    std::fs::write(files.join("file"), vec![1; 3 << 20]).unwrap();
+    host.crash_and_restart();
+    let listed = stdout(host.cli(&["volume", "ls"]));
+    assert_eq!(Vec::from_iter(listed.split_whitespace().skip(4)), ["data", "3.0", "MiB", "2.0", "GiB", "-"]);
+    let usage = host.get("/v1/usage");
+    assert_eq!(usage["volumes"]["bytes"], (3 << 20) + 4096);
+    assert!(usage["shared_bytes"].as_u64().unwrap() < 3 << 20, "{usage}");
+    stdout(host.cli(&["fsck", "--state-dir", host.state.to_str().unwrap()]));
+
+    refused(&host.cli(&["volume", "create", "data"]), 1, "already");
+    refused(&host.cli(&["volume", "create", "../x"]), 1, "not a usable name");
+    refused(&host.cli(&["volume", "create", "--size", "1K"]), 1, "at least 1M");
+    refused(&host.cli(&["create", "-v", "data"]), 2, "expected NAME:/PATH");
+    refused(&host.cli(&["create", "-v", "data:/data"]), 1, "a real VMM");
+    for (mounts, status, code, words) in [
+        (json!([{ "volume": "other", "path": "/a" }]), 404, "volume_not_found", "other"),
+        (json!([{ "volume": "data", "path": "a" }]), 400, "bad_request", "absolute"),
+        (json!([{ "volume": "data", "path": "/a/../proc" }]), 400, "bad_request", "the guest agent needs"),
+        (json!([{ "path": "/a" }]), 400, "bad_request", "either"),
+        (
+            json!([{ "volume": "data", "path": "/a" }, { "volume": "data", "path": "/a/" }]),
+            400,
+            "bad_request",
+            "two mounts",
+        ),
+    ] {
+        host.post("/v1/sandboxes", json!({ "mounts": mounts })).refused(status, code, words);
+    }
+
+    // Each rename of a guest's can make a tree deeper, without limit.
+    for _ in 0..20 {
+        let below = files.join("new").join("d/".repeat(1000));
+        std::fs::create_dir_all(&below).unwrap();
+        let _ = std::fs::rename(files.join("deep"), below.join("d"));
+        std::fs::rename(files.join("new"), files.join("deep")).unwrap();
+    }
+    host.get("/v1/usage");
+    stdout(host.cli(&["volume", "rm", "data"]));
+    assert_eq!(names(&host.state.join("volumes")), [""; 0]);
+    refused(&host.cli(&["volume", "inspect", "data"]), 1, "no volume");
+}
