@@ -78,13 +78,25 @@ pub enum IdleAction {
     Kill,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct E2b {
-    /// Unset, the adapter is off.
+    /// For plain HTTP. If this and `https` are unset, the adapter is off.
     pub listen: Option<SocketAddr>,
     pub key_file: Option<PathBuf>,
     pub domain: Option<String>,
+    /// Zero is never.
+    #[serde(with = "humantime_serde")]
+    pub sleep_after: Duration,
+    pub https: Option<Https>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Https {
+    pub listen: SocketAddr,
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -140,6 +152,12 @@ impl Default for Snapshots {
     }
 }
 
+impl Default for E2b {
+    fn default() -> Self {
+        Self { listen: None, key_file: None, domain: None, sleep_after: Duration::from_secs(2), https: None }
+    }
+}
+
 impl Default for Timeouts {
     fn default() -> Self {
         let [vmm_call, vmm_snapshot, guest, boot, build] = [30, 300, 30, 180, 7200].map(Duration::from_secs);
@@ -165,6 +183,9 @@ impl Config {
                 .chain(&mut volumes.host_prefixes)
             {
                 *path = from_home(&path);
+            }
+            for Https { cert_file, key_file, .. } in e2b.https.iter_mut() {
+                (*cert_file, *key_file) = (from_home(&cert_file), from_home(&key_file));
             }
             config.check()?;
             anyhow::Ok(config)
@@ -192,10 +213,11 @@ impl Config {
             self.admission.memory_budget != Some(Size(0)),
             "admission.memory_budget must be more than zero"
         );
-        ensure!(
-            self.snapshots.pack_after <= torpor_system::LONGEST_WAIT,
-            "snapshots.pack_after must be at most a year"
-        );
+        for (key, value) in
+            [("snapshots.pack_after", self.snapshots.pack_after), ("e2b.sleep_after", self.e2b.sleep_after)]
+        {
+            ensure!(value <= torpor_system::LONGEST_WAIT, "{key} must be at most a year");
+        }
         self.log.parse::<tracing_subscriber::EnvFilter>().context("log is not a filter such as \"info\"")?;
         self.network.check()?;
         self.confinement.check()

@@ -45,7 +45,7 @@ def test_an_id_stays_one_part_of_the_path(daemon):
 
 
 def test_a_request_past_the_limit_gets_the_daemons_refusal(daemon):
-    with pytest.raises(ApiError, match="1 MiB"):
+    with pytest.raises(ApiError, match="3 MiB"):
         daemon.client.exec(daemon.client.create().id, "x" * (8 << 20))
 
 

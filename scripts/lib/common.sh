@@ -50,6 +50,17 @@ need_programs() {
     need_packages "${packages[@]}"
 }
 
+# Makes $target/harnesses/$1, a virtual environment with what the other arguments ask of pip. Harbor needs Python 3.12, which uv
+# fetches if the machine has none. `need_python_tools` provides uv.
+need_environment() {
+    local dir=$target/harnesses/$1 installed
+    installed=$(printf '%s:' "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin)
+    [[ -x $dir/bin/python ]] || PATH=$installed$PATH uv venv --quiet --python 3.12 "$dir"
+    uv pip install --quiet --compile-bytecode --python "$dir/bin/python" "${@:2}"
+}
+
+need_harnesses() { need_environment main --requirement tests/harnesses/requirements.txt --editable python; }
+
 # Puts a virtual environment with the Python tools and SDKs first on PATH.
 need_python_tools() {
     need_programs python3:python3

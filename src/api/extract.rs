@@ -1,6 +1,6 @@
 //! Reading requests, with errors in the API's own form.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use axum::{
     body::HttpBody,
@@ -8,15 +8,19 @@ use axum::{
     http::request::Parts,
 };
 use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt};
+use tokio_util::io::{ReaderStream, StreamReader};
+use torpor_protocol::DATA_BYTES;
 use torpor_system::error::{Code, Coded};
 
 use super::{error::Failure, listen::PROMPTLY, wire::LARGEST_JSON};
 use crate::sandbox::{Handle, Services};
 
 /// A JSON body, whatever its content type says. An empty one stands for `{}`.
-pub struct Body<T>(pub T);
+pub struct Body<T, const MOST: usize = LARGEST_JSON>(pub T);
 
 /// The query string.
 pub struct Query<T>(pub T);
@@ -27,8 +31,8 @@ pub struct Segment(pub String);
 /// The sandbox that the path names.
 pub struct Sandbox(pub Arc<Handle>);
 
-pub fn too_large() -> Coded {
-    Code::TooLarge.with("the request's JSON is larger than the limit of 1 MiB")
+fn too_large(most: usize) -> Coded {
+    Code::TooLarge.with(format!("the request's JSON is larger than the limit of {} MiB", most >> 20))
 }
 
 /// Gives up on a client that is slow to send its JSON.
@@ -38,15 +42,28 @@ pub async fn promptly<T>(read: impl Future<Output = T>) -> Result<T, Coded> {
     })
 }
 
-/// Reads a body that holds JSON, and `framing` bytes besides.
-pub async fn collect(body: axum::body::Body, framing: usize) -> Result<Bytes, Coded> {
-    let most = LARGEST_JSON + framing;
+/// Reads the line of JSON that a body begins with, and gives the rest of the body too.
+pub async fn first_line(
+    body: axum::body::Body,
+    most: usize,
+) -> Result<(Vec<u8>, impl Stream<Item = io::Result<Bytes>> + Unpin), Coded> {
+    let (mut rest, mut line) =
+        (StreamReader::new(TryStreamExt::map_err(body.into_data_stream(), io::Error::other)), Vec::new());
+    let read = promptly((&mut rest).take(most as u64 + 1).read_until(b'\n', &mut line)).await?;
+    if read.map_err(|cause| Code::BadRequest.with(format!("cannot read the request: {cause}")))? > most {
+        return Err(too_large(most));
+    }
+    Ok((line, ReaderStream::with_capacity(rest, DATA_BYTES)))
+}
+
+/// Reads a body that holds JSON, of up to `most` bytes.
+pub async fn collect(body: axum::body::Body, most: usize) -> Result<Bytes, Coded> {
     if body.size_hint().lower() > most as u64 {
-        return Err(too_large());
+        return Err(too_large(most));
     }
     match promptly(Limited::new(body, most).collect()).await? {
         Ok(body) => Ok(body.to_bytes()),
-        Err(cause) if cause.is::<LengthLimitError>() => Err(too_large()),
+        Err(cause) if cause.is::<LengthLimitError>() => Err(too_large(most)),
         Err(cause) => Err(Code::BadRequest.with(format!("cannot read the request: {cause}"))),
     }
 }
@@ -63,11 +80,11 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Coded> {
     if json.trim_ascii_start().starts_with(b"{") { Ok(value) } else { Err(refuse(&"expected an object")) }
 }
 
-impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+impl<S: Sync, T: DeserializeOwned, const MOST: usize> FromRequest<S> for Body<T, MOST> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
-        Ok(Self(parse(&collect(request.into_body(), 0).await?)?))
+        Ok(Self(parse(&collect(request.into_body(), MOST).await?)?))
     }
 }
 

@@ -32,8 +32,9 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpStream, UnixStream},
     sync::Semaphore,
-    time::sleep,
+    time::{sleep, timeout},
 };
+use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use torpor_common::{in_memory, lock};
 use torpor_system::{
@@ -96,6 +97,7 @@ pub async fn serve(
     mut listener: impl Listener<Io: Connection>,
     app: Router,
     most: usize,
+    tls: Option<TlsAcceptor>,
     stopping: CancellationToken,
 ) {
     let (census, refusals) = (Arc::default(), Arc::new(Semaphore::new(MOST_REFUSALS)));
@@ -106,10 +108,13 @@ pub async fn serve(
         let Ok(refusing) = seat.is_err().then(|| refusals.clone().try_acquire_owned()).transpose() else {
             continue;
         };
-        let conversation = converse(stream, app.clone(), caller, seat.map(Arc::new), stopping.clone());
+        let (tls, app, seat, stopping) = (tls.clone(), app.clone(), seat.map(Arc::new), stopping.clone());
         connections.spawn(async move {
             let _held = refusing;
-            conversation.await;
+            let Some(tls) = tls else { return converse(stream, app, caller, seat, stopping).await };
+            if let Ok(Ok(stream)) = Box::pin(timeout(PROMPTLY, tls.accept(stream))).await {
+                Box::pin(converse(stream, app, caller, seat, stopping)).await;
+            }
         });
     }
     drop(listener);
@@ -133,7 +138,7 @@ pub async fn screen(request: Request, next: Next) -> Reply<Response> {
 }
 
 async fn converse(
-    stream: impl Connection,
+    stream: impl AsyncRead + AsyncWrite + AsRawFd + Unpin + Send + 'static,
     app: Router,
     caller: Caller,
     seat: Result<Arc<Seat>, Coded>,

@@ -45,7 +45,7 @@ pub async fn serve(listener: UnixListener, service: Arc<Services>) {
         .layer(from_fn(|request, next| audit::record("socket", None, request, next)))
         .layer(from_fn(listen::screen))
         .with_state(service);
-    listen::serve(listener, app, listen::MOST_CONNECTIONS, stopping).await;
+    listen::serve(listener, app, listen::MOST_CONNECTIONS, None, stopping).await;
 }
 
 /// This listener has no authentication, so it has none of the API's routes either.
@@ -56,7 +56,7 @@ pub async fn serve_metrics(listener: TcpListener, service: Arc<Services>) {
         Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))),
     };
     let app = axum::Router::new().route("/metrics", get(scrape)).layer(from_fn(listen::screen));
-    listen::serve(listener, app.with_state(service), MOST_SCRAPERS, stopping).await;
+    listen::serve(listener, app.with_state(service), MOST_SCRAPERS, None, stopping).await;
 }
 
 fn description() -> OpenApi {

@@ -31,6 +31,10 @@ impl Build {
             Code::NotSupported
                 .with(format!("{name:.140} has no guest agent, or one from an earlier release; rebuild it"))
         );
+        anyhow::ensure!(
+            profile.mounts.is_empty(),
+            Code::NotSupported.with(format!("{name:.140} has mounts, which a build's steps are not given"))
+        );
         let (Payload { mut defaults, entrypoint, cmd, .. }, sizing) =
             blocking(move || anyhow::Ok((source.payload(None)?, source.sizing()?))).await?;
         defaults.env.extend(profile.defaults.env.clone());

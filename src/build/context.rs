@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncWriteExt;
 use torpor_common::{files, lock};
+use torpor_dockerfile::Ignore;
 use torpor_system::{
     blocking,
     error::{Code, warn},
@@ -87,6 +88,18 @@ pub fn allowance(services: &Services) -> Allowance {
     })
 }
 
+/// A directory that is excluded stays if something in it is brought back.
+fn leave_out(top: &Path, ignore: &Ignore) -> anyhow::Result<()> {
+    let all =
+        walkdir::WalkDir::new(top).min_depth(1).into_iter().map(|entry| entry.map(|entry| entry.into_path()));
+    for path in all.collect::<Result<Vec<_>, _>>()?.iter().rev() {
+        if ignore.excludes(path.strip_prefix(top)?) {
+            let _ = std::fs::remove_file(path).or_else(|_| std::fs::remove_dir(path));
+        }
+    }
+    Ok(())
+}
+
 /// Each is unpacked once, when it is first needed.
 pub struct Sources {
     scratch: Scratch,
@@ -112,10 +125,13 @@ impl Sources {
         Tree::create(self.fresh_path(), &self.allowance)
     }
 
-    pub async fn of_archive(&mut self, archive: PathBuf) -> anyhow::Result<Arc<Tree>> {
+    pub async fn of_archive(&mut self, archive: PathBuf, ignore: Arc<Ignore>) -> anyhow::Result<Arc<Tree>> {
         let unusable = Code::BadRequest.with("the build's files are not a tar archive");
-        self.tree(archive.to_string_lossy().into(), move |tree| tree.unpack_plain(&archive).context(unusable))
-            .await
+        self.tree(archive.to_string_lossy().into(), move |tree| {
+            tree.unpack_plain(&archive).context(unusable)?;
+            leave_out(&tree.dir, &ignore)
+        })
+        .await
     }
 
     pub async fn of_stage(&mut self, files: Arc<Template>) -> anyhow::Result<Arc<Tree>> {

@@ -66,7 +66,7 @@ impl Build {
                 (None, Origin::Context(name) | Origin::Stage(name)) => {
                     let archive =
                         self.order.contexts.get(name).context("its files have not been uploaded")?;
-                    self.sources.of_archive(archive.clone()).await?
+                    self.sources.of_archive(archive.clone(), self.order.ignore.clone()).await?
                 }
             };
             let searched = tree.clone();
@@ -77,7 +77,7 @@ impl Build {
                 );
                 let file = path.clone();
                 items.push(if copy.is_add && blocking(move || file.is_file() && is_archive(&file)).await {
-                    let tree = self.sources.of_archive(path).await?;
+                    let tree = self.sources.of_archive(path, Arc::default()).await?;
                     Item { path: tree.dir.clone(), tree, name, keeps_owners: true }
                 } else {
                     Item { tree: tree.clone(), path, name, keeps_owners }

@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use anyhow::{Context as _, ensure};
 use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, mpsc};
-use torpor_dockerfile::{Dockerfile, Settings, Variables};
+use torpor_dockerfile::{Dockerfile, Ignore, Settings, Variables};
 use torpor_gateway::{Pattern, Policy, PolicyChanges};
 use torpor_system::error::Code;
 
@@ -34,6 +34,8 @@ pub struct Order {
     pub dockerfile: Dockerfile,
     /// The tar archives that `COPY` takes files from, by name.
     pub contexts: BTreeMap<String, PathBuf>,
+    /// What to leave out of those.
+    pub ignore: Arc<Ignore>,
     pub arguments: Variables,
     /// The stage to build. The default is the last.
     pub target: Option<String>,
@@ -99,6 +101,7 @@ impl Order {
             name,
             dockerfile,
             contexts: BTreeMap::new(),
+            ignore: Arc::default(),
             arguments: Variables::new(),
             target: None,
             sizing: Sizing::default(),

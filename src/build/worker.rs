@@ -1,14 +1,13 @@
 //! The sandbox in which a stage's steps run.
 
-use std::{io, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
-use tokio_util::io::{ReaderStream, SyncIoBridge};
 use torpor_dockerfile::{Copying, Variables};
-use torpor_protocol::{DATA_BYTES, Exec, FileAction, FileKind, Operation, Start};
-use torpor_system::{blocking, error::warn, size::Size};
+use torpor_protocol::{Exec, FileAction, FileKind, Operation, Start};
+use torpor_system::{blocking, error::warn, pipe::written_by, size::Size};
 use torpor_vmm::net::Network;
 
 use super::{Build, Layer, News, copy::Cargo};
@@ -80,6 +79,7 @@ impl Worker {
         let exec = Exec {
             command: program.join(" "),
             program,
+            is_bare: true,
             env,
             user: Some(user),
             cwd: Some(cwd),
@@ -141,15 +141,8 @@ impl Worker {
             }
             _ => (destination, None),
         };
-        let (to, from) = tokio::io::duplex(4 * DATA_BYTES);
-        let to = io::BufWriter::with_capacity(DATA_BYTES, SyncIoBridge::new(to));
-        let writer = tokio::spawn(blocking(move || cargo.write(to, name.as_deref(), mode)));
-        let end =
-            stream::once(async { writer.await?.map(|()| Default::default()).map_err(io::Error::other) });
-        let (archive, dir) = (
-            ReaderStream::with_capacity(from, DATA_BYTES).chain(end).boxed(),
-            dir.as_os_str().as_encoded_bytes().into(),
-        );
+        let archive = written_by(move |to| cargo.write(to, name.as_deref(), mode)).boxed();
+        let dir = dir.as_os_str().as_encoded_bytes().into();
         client.file(FileAction::Unpack { owner }, dir, Some("root".into()), Some(archive)).await.map(drop)
     }
 

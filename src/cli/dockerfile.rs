@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    io::{self, Write},
+    io::Write,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
 };
@@ -10,12 +10,11 @@ use std::{
 use anyhow::Context;
 use axum::body::Body;
 use fs_err as fs;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::TryStreamExt;
 use hyper::Method;
-use tokio_util::io::{ReaderStream, SyncIoBridge};
 use torpor_dockerfile::{Dockerfile, Ignore};
 use torpor_gateway::Pattern;
-use torpor_system::{blocking, output};
+use torpor_system::{output, pipe::written_by};
 
 use crate::api::{
     Client,
@@ -23,7 +22,6 @@ use crate::api::{
 };
 
 const HEADING: &str = "With DIR";
-const BUFFER: usize = 256 << 10;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -106,6 +104,7 @@ pub async fn build(
     let request = BuildRequest {
         name,
         dockerfile,
+        ignore: String::new(),
         build_args: options.build_arg.iter().filter_map(argument).collect(),
         target: options.target,
         no_cache: options.no_cache,
@@ -121,20 +120,14 @@ pub async fn build(
         network,
         replace,
     };
-    let ((to, from), (failure, mut failed)) = (tokio::io::duplex(BUFFER), tokio::sync::oneshot::channel());
-    let mut to = io::BufWriter::with_capacity(BUFFER, SyncIoBridge::new(to));
-    let writer = tokio::spawn(blocking(move || {
+    let (failure, mut failed) = tokio::sync::oneshot::channel();
+    let body = Body::from_stream(written_by(move |to| {
         writeln!(to, "{}", serde_json::to_string(&request)?)?;
         to.flush()?;
+        // The HTTP client would report this as a lost connection.
         pack(&dir, &ignore, to)
+            .map_err(|error| (failure.send(error), anyhow::anyhow!("cannot send the files")).1)
     }));
-    // A failure breaks the request, so that some of the files do not pass for all of them.
-    let end = stream::once(async {
-        let Err(error) = writer.await? else { return Ok(Default::default()) };
-        let _ = failure.send(error);
-        Err(io::Error::from(io::ErrorKind::Interrupted))
-    });
-    let body = Body::from_stream(ReaderStream::with_capacity(from, BUFFER).chain(end));
     let answer = client.send(Method::POST, "/v1/builds", body).await;
     let mut lines = answer.map_err(|error| failed.try_recv().unwrap_or(error))?.lines();
     while let Some(line) = lines.try_next().await? {

@@ -102,7 +102,8 @@ impl Exec {
         let command = match self.command.as_slice() {
             [text] => text.clone(),
             words => shlex::try_join(words.iter().map(String::as_str))?,
-        };
+        }
+        .into();
         let (env, timeout_s, session) = (Some(env.into_iter().collect()), self.timeout, self.session);
         if self.detach || self.tty {
             let (stdin, terminal, awaited) = (self.interactive, self.tty.then(terminal_size), !self.detach);

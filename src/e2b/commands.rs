@@ -122,7 +122,7 @@ impl Start {
         let (cwd, terminal) = (cwd.filter(|cwd| !cwd.is_empty()), self.pty.map(|pty| pty.size));
         let (stdin, session) = (self.stdin.unwrap_or(sdk == Sdk::E2b), None);
         let request = StartRequest {
-            command,
+            command: command.into(),
             timeout_s,
             cwd,
             env: envs,

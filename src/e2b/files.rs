@@ -141,7 +141,7 @@ pub fn named(path: &str) -> Result<Name, Coded> {
 
 async fn read(Target(sandbox): Target, Query(query): Query<Transfer>) -> Reply<impl IntoResponse> {
     let path = named(&query.path.unwrap_or_default())?;
-    let (_, contents) = sandbox.client().await?.read(path, query.username).await?;
+    let (_, contents) = sandbox.client().await?.read(FileAction::Read, path, query.username).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], axum::body::Body::from_stream(contents)))
 }
 

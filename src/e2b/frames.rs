@@ -20,7 +20,7 @@ pub async fn request<T: DeserializeOwned>(headers: &HeaderMap, body: axum::body:
     if caller::text(headers, "content-type").is_some_and(|kind| kind.ends_with("proto")) {
         return Err(not_supported("binary protobuf"));
     }
-    extract::parse(only_message(&extract::collect(body, HEADER).await?)?)
+    extract::parse(only_message(&extract::collect(body, crate::api::wire::LARGEST_JSON + HEADER).await?)?)
 }
 
 /// The payload of a request, which is exactly one frame.

@@ -1,4 +1,4 @@
-//! Describing sandboxes. Nothing here wakes one, or counts as use.
+//! Describing sandboxes. Only the metrics of one that is napping wake it, or count as use.
 
 use axum::{
     Extension, Json,
@@ -64,12 +64,12 @@ pub enum Order {
 }
 
 /// e2b parses no other states than these two.
-fn state(view: &SandboxInfo) -> Option<&'static str> {
+pub fn state(view: &SandboxInfo) -> Option<&'static str> {
     match view.state {
         sandbox::StateName::Running | sandbox::StateName::Pausing | sandbox::StateName::Resuming => {
             Some("running")
         }
-        sandbox::StateName::Paused => Some("paused"),
+        sandbox::StateName::Paused => Some(if view.is_napping { "running" } else { "paused" }),
         sandbox::StateName::Creating | sandbox::StateName::Failed => None,
     }
 }
@@ -178,6 +178,9 @@ async fn metrics(Sandbox(sandbox): Sandbox, Query(Range { start, end }): Query<R
     let now = Timestamp::now();
     let is_wanted = start.is_none_or(|start| start <= now.as_second())
         && end.is_none_or(|end| end >= now.as_second() - JUST_NOW);
+    if is_wanted && sandbox.info().is_napping {
+        sandbox.resume().await?;
+    }
     let (_seat, client) = (sandbox.seat()?, sandbox.client_if_running().filter(|_| is_wanted));
     let Some(client) = client else { return Ok(Json(json!([]))) };
     let torpor_protocol::Reply::Load(load) = client.ask(Operation::Load).await? else {

@@ -24,6 +24,7 @@ mod sandboxes;
 mod snapshots;
 mod steps;
 mod tags;
+mod tls;
 mod volume_files;
 mod volumes;
 mod watch;
@@ -38,9 +39,11 @@ use axum::{
     middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
 };
+use futures_util::future::try_join_all;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 use torpor_system::error::{Code, Coded};
 
 use self::key::Key;
@@ -69,25 +72,40 @@ struct Site {
 }
 
 pub struct Adapter {
-    listener: TcpListener,
+    listeners: Vec<(TcpListener, Option<TlsAcceptor>)>,
     key: Key,
 }
 
 impl Adapter {
-    /// Takes the port and the key, if the settings turn the adapter on. It writes nothing.
+    /// Takes the ports and the key, if the settings turn the adapter on. It writes nothing.
     pub async fn bind(settings: &E2b) -> anyhow::Result<Option<Self>> {
-        let Some(address) = settings.listen else { return Ok(None) };
-        let bound = async {
-            check_loopback(address)?;
-            let key = Key::find(settings)?;
-            anyhow::Ok(Some(Self { listener: TcpListener::bind(address).await?, key }))
-        };
-        bound.await.with_context(|| format!("cannot serve the E2B API on {address}"))
+        let secure = settings.https.as_ref().map(|https| (https.listen, Some(https)));
+        let mut adapter = None;
+        for (address, https) in settings.listen.map(|address| (address, None)).into_iter().chain(secure) {
+            let bound = async {
+                check_loopback(address)?;
+                let (key, tls) = (Key::find(settings)?, https.map(tls::acceptor).transpose()?);
+                anyhow::Ok((key, (TcpListener::bind(address).await?, tls)))
+            };
+            let (key, listener) =
+                bound.await.with_context(|| format!("cannot serve the E2B API on {address}"))?;
+            adapter.get_or_insert(Self { listeners: Vec::new(), key }).listeners.push(listener);
+        }
+        Ok(adapter)
     }
 
     /// Serves until the daemon stops, and the requests in flight have their replies.
     pub async fn serve(self, service: Arc<Services>) -> anyhow::Result<()> {
-        let stopping = service.sandboxes.stopping.clone();
+        let site = Site { key: self.key, domain: "".into(), service, builds: Arc::default() };
+        try_join_all(self.listeners.into_iter().map(|(listener, tls)| site.clone().serve(listener, tls)))
+            .await
+            .map(drop)
+    }
+}
+
+impl Site {
+    async fn serve(self, listener: TcpListener, tls: Option<TlsAcceptor>) -> anyhow::Result<()> {
+        let (service, stopping) = (self.service.clone(), self.service.sandboxes.stopping.clone());
         let refuse = async |method: Method, uri: Uri| {
             Failure::from(not_supported(format_args!("{method} {:.200}", uri.path())))
         };
@@ -104,10 +122,11 @@ impl Adapter {
             .merge(watch::routes())
             .fallback(refuse)
             .method_not_allowed_fallback(refuse);
-        let address = self.listener.local_addr()?;
-        let domain = service.config.e2b.domain.clone().unwrap_or(format!("localhost:{}", address.port()));
-        let site =
-            Site { key: self.key, domain: domain.into(), service: service.clone(), builds: Arc::default() };
+        // A wildcard in a certificate must have two labels after it.
+        let (scheme, host) = if tls.is_some() { ("https", "e2b.localhost") } else { ("http", "localhost") };
+        let address = listener.local_addr()?;
+        let domain = service.config.e2b.domain.clone().unwrap_or(format!("{host}:{}", address.port()));
+        let site = Site { domain: domain.into(), ..self };
         let guard = |routes: Routes| {
             routes
                 .layer(from_fn_with_state(site.clone(), access::admit))
@@ -123,9 +142,9 @@ impl Adapter {
             let plane = &planes[usize::from(caller::guest_port(request.headers()).is_some())];
             crate::scheduler::LONGEST_QUEUE.scope(WAIT_FOR_ROOM, plane.call(request)).await
         });
-        tracing::info!("serving the E2B API on http://{address}");
+        tracing::info!("serving the E2B API on {scheme}://{address}");
         tokio::select! {
-            () = listen::serve(self.listener, app, listen::MOST_CONNECTIONS, stopping.clone()) => Ok(()),
+            () = listen::serve(listener, app, listen::MOST_CONNECTIONS, tls, stopping.clone()) => Ok(()),
             () = async { stopping.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
         }
     }
@@ -146,7 +165,7 @@ async fn record(request: Request, next: Next) -> Response {
 fn check_loopback(address: SocketAddr) -> anyhow::Result<()> {
     anyhow::ensure!(
         address.ip().is_loopback(),
-        "it is plain HTTP, so it listens on loopback only; use 127.0.0.1:{}",
+        "it listens on loopback only; use 127.0.0.1:{}",
         address.port()
     );
     Ok(())

@@ -177,7 +177,11 @@ async fn create(
         ..CreateRequest::default()
     })?;
     let ports = Ports { are_public: allow_public_traffic != Some(false), host };
-    let spec = Spec { ports, prefers_e2b_user: Sdk::of(&headers) == Sdk::E2b, ..spec };
+    let is_e2b = Sdk::of(&headers) == Sdk::E2b;
+    // The stand-in's processes would end at each pause.
+    let naps = is_e2b && service.binaries().caveat().is_none();
+    let nap_after = Some(service.config.e2b.sleep_after).filter(|time| naps && !time.is_zero());
+    let spec = Spec { ports, nap_after, prefers_e2b_user: is_e2b, ..spec };
     Ok((StatusCode::CREATED, Json(connection(&service.factory.create(spec).await?, &site))))
 }
 
@@ -196,7 +200,7 @@ async fn connect(
     let has_time =
         request.timeout.and_then(|Timeout(ttl)| ttl).zip(left).is_some_and(|(wanted, left)| wanted <= left);
     // Any use would move its end.
-    if has_time && sandbox.client_if_running().is_some() {
+    if has_time && (sandbox.client_if_running().is_some() || sandbox.info().is_napping) {
         return Ok(Json(connection(&sandbox.info(), &site)));
     }
     let was_kept = sandbox.is_kept();
@@ -230,7 +234,7 @@ async fn resume(
 /// Replies once the pause is complete, so cubesandbox's first look finds it and it never sleeps.
 async fn pause(Sandbox(sandbox): Sandbox, sdk: Sdk, Body(others): Body<Others>) -> Reply<StatusCode> {
     others.refuse()?;
-    let was_paused = sandbox.info().state == sandbox::StateName::Paused;
+    let was_paused = listing::state(&sandbox.info()) == Some("paused");
     // On E2B no timeout kills a paused sandbox.
     sandbox.keep().await?;
     // e2b turns this into False, where cubesandbox would raise.

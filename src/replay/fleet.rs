@@ -365,5 +365,5 @@ impl<'a> Fleet<'a> {
 }
 
 fn request(command: String, timeout: Duration) -> ExecRequest {
-    ExecRequest { command, timeout_s: Some(timeout.as_secs_f64()), ..ExecRequest::default() }
+    ExecRequest { command: command.into(), timeout_s: Some(timeout.as_secs_f64()), ..ExecRequest::default() }
 }

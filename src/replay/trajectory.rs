@@ -189,6 +189,6 @@ fn step(entry: &Object, options: &Replay) -> anyhow::Result<Option<Step>> {
     wire::seconds("delay_time", delay)?;
     let delay = wire::seconds("delay_time, once scaled,", delay * options.delay_scale)?;
     // The daemon's own check, so that it will not refuse the command halfway through the run.
-    Start::try_from(ExecRequest { command: action::to_shell(&action), ..ExecRequest::default() })?;
+    Start::try_from(ExecRequest { command: action::to_shell(&action).into(), ..ExecRequest::default() })?;
     Ok(Some(Step { action, delay }))
 }

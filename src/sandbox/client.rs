@@ -46,15 +46,18 @@ impl GuestClient {
     ) -> anyhow::Result<impl Stream<Item = anyhow::Result<Output>> + Send + use<>> {
         self.require(Ability::Exec)?;
         let outputs =
-            self.explain(self.guest.endpoint.exec_on_connection(self.complete(exec), input)).await?;
+            self.explain(self.guest.endpoint.exec_on_connection(self.complete(exec)?, input)).await?;
         Ok(self.explain_each(outputs))
     }
 
     /// Fills in what a command leaves to its sandbox.
-    pub(super) fn complete(&self, exec: Exec) -> Exec {
+    pub(super) fn complete(&self, exec: Exec) -> anyhow::Result<Exec> {
+        if !exec.program.is_empty() || exec.command.len() > torpor_protocol::LONGEST_ARGUMENT {
+            self.require(Ability::Programs)?;
+        }
         let Defaults { mut env, user, cwd } = self.defaults.clone();
         env.extend(exec.env);
-        Exec { env, user: exec.user.or(user), cwd: exec.cwd.or(cwd), ..exec }
+        Ok(Exec { env, user: exec.user.or(user), cwd: exec.cwd.or(cwd), ..exec })
     }
 
     /// For processes, sessions, watchers and the guest's load.
@@ -87,13 +90,15 @@ impl GuestClient {
         Ok(self.explain_each(flow))
     }
 
+    /// For [`FileAction::Read`] and [`FileAction::Pack`].
     pub async fn read(
         self,
+        action: FileAction,
         path: Name,
         user: Option<String>,
     ) -> anyhow::Result<(FileEntry, impl Stream<Item = anyhow::Result<Bytes>> + Send + use<>)> {
-        self.require(Ability::Files)?;
-        let request = self.request(FileAction::Read, path, user)?;
+        self.require(if matches!(action, FileAction::Pack) { Ability::Programs } else { Ability::Files })?;
+        let request = self.request(action, path, user)?;
         let (entry, contents) = self.explain(self.guest.endpoint.read(request)).await?;
         Ok((entry, self.explain_each(contents)))
     }
@@ -110,6 +115,9 @@ impl GuestClient {
             action
         {
             self.require(Ability::Rights)?;
+        }
+        if let FileAction::Unpack { .. } = action {
+            self.require(Ability::Programs)?;
         }
         let action = match action {
             FileAction::MakeDirWith { .. } if !self.can(Ability::Containers) => FileAction::MakeDir,

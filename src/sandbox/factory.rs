@@ -40,6 +40,8 @@ pub struct Spec {
     pub env: Env,
     /// To the daemon's defaults.
     pub timers: TimerChanges,
+    /// As [`Timers::nap_after`].
+    pub nap_after: Option<std::time::Duration>,
     /// Unset, it is the template's.
     pub network: Option<Network>,
     pub sizing: Sizing,
@@ -106,7 +108,7 @@ impl Factory {
             vmm: sized.record.vmm.clone(),
             metadata: spec.metadata,
             profile,
-            timers: self.timers(spec.timers, spec.backend),
+            timers: Timers { nap_after: spec.nap_after, ..self.timers(spec.timers, spec.backend) },
             ports: spec.ports,
             gateway: policy.map(Arc::new),
             first_call: None,

@@ -39,9 +39,12 @@ const EXIT_WAIT: Duration = Duration::from_secs(10);
 
 impl Plausible for SandboxRecord {
     fn check(&self) -> anyhow::Result<()> {
-        let Timers { idle_ttl, kill_unused, kill_at, .. } = self.timers;
+        let Timers { idle_ttl, kill_unused, kill_at, nap_after, .. } = self.timers;
         let left = kill_at.and_then(|at| at.duration_since(SystemTime::now()).ok());
-        ensure!(idle_ttl.max(kill_unused) <= Some(LONGEST_WAIT), "its idle TTL is over a year");
+        ensure!(
+            idle_ttl.max(kill_unused).max(nap_after) <= Some(LONGEST_WAIT),
+            "its idle TTL is over a year"
+        );
         // The host's clock may have been set back, even to 1970.
         ensure!(left <= Some(200 * LONGEST_WAIT), "its deadline is centuries away");
         self.gateway.iter().try_for_each(|policy| policy.check())?;

@@ -122,6 +122,9 @@ pub struct SandboxInfo {
     /// Where a running Agentix bundle answers.
     pub runtime_url: Option<String>,
     pub cape: Option<cape::Standing>,
+    /// Whether it has [`super::timers::Timers::nap_after`], is asleep, and has not reached its idle TTL.
+    #[serde(skip)]
+    pub is_napping: bool,
 }
 
 impl Published {
@@ -153,6 +156,12 @@ impl Published {
         let Self { record, status, survey, .. } = self;
         SandboxInfo {
             id: id.clone(),
+            is_napping: record.timers.nap_after.is_some()
+                && status.sleep.is_some()
+                && record
+                    .timers
+                    .active_ttl()
+                    .is_none_or(|ttl| activity.last_used() + ttl > std::time::SystemTime::now()),
             state: (&status.state).into(),
             error: if let State::Failed(reason) | State::Remains(reason) = &status.state {
                 Some(reason.clone())

@@ -94,8 +94,11 @@ impl Handle {
     pub(super) async fn spawn(&self, start: Start) -> anyhow::Result<ProcessInfo> {
         let id = if start.id.is_empty() { Id::random().to_string() } else { start.id.clone() };
         let reply = self.persist(true, |client| {
-            let start = Start { id: id.clone(), exec: client.complete(start.exec.clone()), ..start.clone() };
-            async move { client.ask(Operation::Process(ProcessRequest::Start(start.into()))).await }
+            let start = Start { id: id.clone(), ..start.clone() };
+            async move {
+                let start = Start { exec: client.complete(start.exec)?, ..start };
+                client.ask(Operation::Process(ProcessRequest::Start(start.into()))).await
+            }
         });
         let Reply::Process(info) = reply.await? else { return Err(confused()) };
         Ok(ProcessInfo { id, ..info })

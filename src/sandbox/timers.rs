@@ -10,6 +10,9 @@ use super::IdleAction;
 pub struct Timers {
     pub idle_ttl: Option<Duration>,
     pub idle_action: IdleAction,
+    /// A shorter idle time, after which it sleeps without that counting as its idle TTL. The E2B adapter shows it as running then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nap_after: Option<Duration>,
     /// Whether an idle TTL that kills is put off until the sandbox next runs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_kept: bool,
@@ -60,7 +63,11 @@ impl Timers {
     }
 
     pub fn pause_after_idle(&self) -> Option<Duration> {
-        self.idle_ttl.filter(|_| self.idle_action == IdleAction::Pause)
+        self.idle_ttl
+            .filter(|_| self.idle_action == IdleAction::Pause)
+            .into_iter()
+            .chain(self.nap_after)
+            .min()
     }
 
     pub fn kill_after_idle(&self) -> Option<Duration> {

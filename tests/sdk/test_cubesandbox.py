@@ -237,7 +237,6 @@ def test_the_rest_is_not_supported(daemon, sandbox):
     for call in (
         lambda: sandbox.update_network({"allow_public_traffic": False}),
         lambda: Sandbox.create(distribution_scope=["node"]),
-        lambda: Sandbox.create(metadata={"host-mount": '[{"hostPath": "/data", "mountPath": "/mnt"}]'}),
     ):
         with pytest.raises(ApiError, match="is not supported by torpor"):
             call()

@@ -248,3 +248,25 @@ def test_the_stock_guest_has_e2bs_account(daemon):
     assert (said.stdout.split()[:5], said.stderr) == (["user", "/home/user", "user", "root", "pip"], "")
     assert sandbox.commands.run("whoami", user="root").stdout == "root\n"
     assert daemon.cli("exec", daemon.cli("create").strip(), "whoami") == "root\n"
+
+
+def test_a_sandbox_sleeps_before_its_timeout_and_the_sdk_does_not_notice(daemon):
+    with Sandbox.create(timeout=600) as sandbox:
+
+        def falls_asleep():
+            daemon.until(lambda: daemon.sandboxes()[sandbox.sandbox_id]["state"] == "paused")
+
+        if not daemon.is_real:
+            # The stand-in's processes would end at a pause.
+            record = daemon.directory / "state/sandboxes" / sandbox.sandbox_id / "record.json"
+            assert "nap_after" not in record.read_text()
+            return
+        waiting = sandbox.commands.run("read line; echo got $line", background=True, stdin=True, timeout=0)
+        falls_asleep()
+        assert sandbox.is_running() and sandbox.get_info().state == "running"
+        assert len(sandbox.get_metrics()) == 1
+        falls_asleep()
+        waiting.send_stdin("it\n")
+        assert waiting.wait().stdout == "got it\n"
+        falls_asleep()
+        assert sandbox.pause() and not sandbox.is_running()

@@ -45,7 +45,10 @@ fn bad_requests_name_their_cause_and_change_nothing() {
         (&create, json!({ "template": "x".repeat(1 << 20) }).to_string(), 413, "too_large", "1 MiB"),
         (&exec, "{}".into(), 400, "bad_request", "missing field `command`"),
         (&exec, json!({ "command": "a\0b" }).to_string(), 400, "bad_request", "NUL"),
-        (&exec, json!({ "command": "x".repeat(200_000) }).to_string(), 413, "too_large", "127 KiB"),
+        (&exec, json!({ "command": "x".repeat(1281 << 10) }).to_string(), 413, "too_large", "1.25 MiB"),
+        (&exec, json!({ "command": "x".repeat(3 << 20) }).to_string(), 413, "too_large", "3 MiB"),
+        (&exec, json!({ "command": ["echo", "x".repeat(200_000)] }).to_string(), 413, "too_large", "127 KiB"),
+        (&exec, json!({ "command": [] }).to_string(), 400, "bad_request", "empty"),
         (
             &exec,
             json!({ "command": "true", "timeout_s": 1e300 }).to_string(),
@@ -87,9 +90,11 @@ fn bad_requests_name_their_cause_and_change_nothing() {
 #[test]
 fn the_longest_command_runs() {
     let host = Host::plain();
-    let text = "x".repeat((127 << 10) - "echo  | wc -c".len());
-    let reply = host
-        .create()
-        .exec(json!({ "command": format!("echo {text} | wc -c"), "env": { "PATH": "/usr/bin:/bin" } }));
-    assert_eq!(reply["stdout"], format!("{}\n", text.len() + 1));
+    let sandbox = host.create();
+    for length in [127 << 10, (127 << 10) + 1, 1280 << 10] {
+        let text = "é".repeat((length - "echo $# '' | wc -c".len()) / 2);
+        let command = format!("echo $# '{text}' | wc -c") + &" ".repeat(length % 2);
+        let reply = sandbox.exec(json!({ "command": command, "env": { "PATH": "/usr/bin:/bin" } }));
+        assert_eq!((command.len(), &reply["stdout"]), (length, &json!(format!("{}\n", text.len() + 3))));
+    }
 }

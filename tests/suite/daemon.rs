@@ -112,8 +112,12 @@ fn every_line_of_the_sample_config_is_accepted() {
     let config = uncommented
         .join("\n")
         .replace("127.0.0.1:3000", "127.0.0.1:0")
+        .replace("127.0.0.1:3443", "127.0.0.1:0")
         .replace("127.0.0.1:9464", "127.0.0.1:0");
-    let mut host = stopped(&config);
+    let (mut host, made) = (stopped(""), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+    std::fs::write(host.path("e2b-cert.pem"), made.cert.pem()).unwrap();
+    std::fs::write(host.path("e2b-cert.key"), made.signing_key.serialize_pem()).unwrap();
+    host.configure(&config.replace("/etc/torpor/e2b-cert", host.path("e2b-cert").to_str().unwrap()));
     host.env.push(("TORPOR_E2B_API_KEY".into(), "key".into()));
     host.start();
     assert_eq!(host.create().run("echo up"), "up");

@@ -307,7 +307,7 @@ fn a_bad_command_is_refused_and_does_not_wake_the_sandbox() {
         (frame(1, &shell("true")), 501, "compressed"),
         (frame(0, &json!({})), 400, "process"),
         (frame(0, &shell("a\0b")), 400, "NUL"),
-        (frame(0, &shell(&"x".repeat(200 << 10))), 400, "127 KiB"),
+        (frame(0, &shell(&"x".repeat(1 << 20))), 400, "1 MiB"),
         (frame(0, &shell(&"x".repeat(2 << 20))), 400, "1 MiB"),
         (frame(0, &json!({ "process": { "cmd": "sh", "envs": { "A=B": "" } } })), 400, "A=B"),
         (frame(0, &json!({ "process": { "cmd": "sh" }, "other": true })), 501, "other"),

@@ -38,6 +38,8 @@ pub use self::{
 pub const VERSION: u32 = 1;
 /// The most data that a sender puts in one frame.
 pub const DATA_BYTES: usize = 64 << 10;
+/// Linux takes no single argument or variable of 128 KiB or more, and the agent adds a few words.
+pub const LONGEST_ARGUMENT: usize = 127 << 10;
 
 pub type Env = BTreeMap<String, String>;
 /// A file's extended attributes under `user.e2b.`, by the rest of their names.
@@ -101,8 +103,10 @@ pub enum Ability {
     Surveys,
     /// Answers [`Operation::Attach`], and heeds [`Hello::gateway`].
     Gateway,
-    /// Answers [`Operation::Settle`] and [`FileAction::Unpack`], and heeds [`Exec::program`].
+    /// Answers [`Operation::Settle`] and [`FileAction::Unpack`].
     Builds,
+    /// Heeds [`Exec::program`], runs a command that is longer than [`LONGEST_ARGUMENT`], and answers [`FileAction::Pack`].
+    Programs,
     /// Answers [`Operation::Mount`] and [`Operation::AnswerCalls`].
     Mounts,
     /// One that a later torpor has added.
@@ -135,6 +139,7 @@ impl Ability {
             }
             Self::Gateway => "the gateway (models, secrets and outbound rules)",
             Self::Builds => "use as the base of a Dockerfile",
+            Self::Programs => "argument lists, commands of over 127 KiB, and copying a directory in one call",
             Self::Mounts => "volumes and host directories",
             Self::Unknown => "something that this torpor does not know",
         }
@@ -155,7 +160,7 @@ impl Abilities {
         Self(
             [
                 Exec, Files, Forward, Containers, Processes, Flush, Rights, Tethering, Surveys, Gateway,
-                Builds, Mounts,
+                Builds, Programs, Mounts,
             ]
             .into(),
         )
@@ -213,10 +218,12 @@ pub struct Hello {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Exec {
     pub command: String,
-    /// If this is not empty, it is run in place of `command`, as a container runtime would: with no shell, and with no
-    /// variables but `env` and `HOME`.
+    /// If this is not empty, it is run in place of `command`, with no shell.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub program: Vec<String>,
+    /// Whether that program gets no variables but `env` and `HOME`, as under a container runtime.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_bare: bool,
     pub user: Option<String>,
     pub cwd: Option<String>,
     pub env: Env,
@@ -301,9 +308,11 @@ pub enum FileAction {
     Remove,
     /// Replaces a file's metadata.
     Annotate(Metadata),
+    /// Answered as a read is, with a tar archive of the files, directories and symlinks in a directory.
+    Pack,
     /// Unpacks the tar archive that follows into a directory, which is made if need be.
     Unpack {
-        /// `USER[:GROUP]`, in place of the archive's owners.
+        /// `USER[:GROUP]`, in place of the archive's owners. Empty text is the agent's own user.
         owner: Option<String>,
     },
 }

@@ -9,6 +9,7 @@ pub mod filesystem;
 pub mod id;
 pub mod jobs;
 pub mod output;
+pub mod pipe;
 pub mod process;
 pub mod ranges;
 pub mod size;

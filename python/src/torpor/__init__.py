@@ -1,5 +1,6 @@
-"""Clients for the torpor daemon. `torpor.bench`, `torpor.agentix` and `torpor.pool` build on them."""
+"""Clients for the torpor daemon. The pool and the harnesses' providers build on them."""
 
+from ._handles import AsyncSandboxHandle, Sandboxes, SandboxHandle
 from .aio import AsyncClient
 from .client import Client
 from .errors import (
@@ -32,11 +33,13 @@ from .models import (
     Secret,
     Session,
     Template,
+    Volume,
 )
 
 __all__ = [
     "ApiError",
     "AsyncClient",
+    "AsyncSandboxHandle",
     "BadRequestError",
     "BusyError",
     "Chunk",
@@ -59,9 +62,12 @@ __all__ = [
     "Process",
     "Sandbox",
     "SandboxFailedError",
+    "SandboxHandle",
+    "Sandboxes",
     "Secret",
     "Session",
     "SnapshotError",
     "Template",
     "TransportError",
+    "Volume",
 ]

@@ -35,6 +35,8 @@ class Call(Generic[T]):
     #: Makes the same call through `Client.request`, so that a subclass which wraps that method sees it.
     #: None unless the call is plain JSON with the default timeout.
     through: Callable[[Callable[[str, str, Mapping[str, object] | None], Any]], T] | None = None
+    #: Takes the reply's pieces in place of `read`, if it may be too large for memory.
+    sink: Callable[[bytes], object] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turns each declaration in `_calls.py` into a method of `Client` and a method of `AsyncClient`.
+"""Turns each declaration in `_calls` into a method of `Client` and a method of `AsyncClient`.
 
 `@call` and `@stream` mark a declaration, and `implement` replaces it in each client with an ordinary method.
 Type checkers cannot see that replacement, so the overloads of `__get__` tell them its type in each client.
@@ -9,9 +9,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import update_wrapper
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from ._exchange import Call, Stream, T
+from .models import Sandbox
+
+if TYPE_CHECKING:
+    from ._handles import AsyncSandboxHandle, Sandboxes, SandboxHandle
 
 P = ParamSpec("P")
 _Client = TypeVar("_Client", bound=type)
@@ -32,6 +36,20 @@ class call(Generic[P, T]):
     def __init__(self, declared: Callable[Concatenate[Any, P], Call[T]]) -> None:
         self.declared = declared
 
+    @overload
+    def __get__(self: call[P, Sandbox], client: Blocking, owner: type) -> Callable[P, SandboxHandle]: ...
+    @overload
+    def __get__(
+        self: call[P, Sandbox], client: Awaited, owner: type
+    ) -> Callable[P, Coroutine[Any, Any, AsyncSandboxHandle]]: ...
+    @overload
+    def __get__(
+        self: call[P, list[Sandbox]], client: Blocking, owner: type
+    ) -> Callable[P, Sandboxes[SandboxHandle]]: ...
+    @overload
+    def __get__(
+        self: call[P, list[Sandbox]], client: Awaited, owner: type
+    ) -> Callable[P, Coroutine[Any, Any, Sandboxes[AsyncSandboxHandle]]]: ...
     @overload
     def __get__(self, client: Blocking, owner: type) -> Callable[P, T]: ...
     @overload
@@ -66,6 +84,8 @@ class stream(Generic[P, T]):
     def __get__(
         self, client: None, owner: type[Awaited]
     ) -> Callable[Concatenate[Awaited, P], AsyncIterator[T]]: ...
+    @overload
+    def __get__(self, client: None, owner: type) -> stream[P, T]: ...
     def __get__(self, client: object, owner: type) -> Any:
         return self
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ._exchange import T
 from .errors import TransportError, refusal
-from .models import Chunk, Exit, Output, Process, Template
+from .models import Chunk, Exit, Output, Process, Sandbox, Template
 
 
 def one(kind: type[T]) -> Callable[[Any], T]:
@@ -22,6 +22,14 @@ def one(kind: type[T]) -> Callable[[Any], T]:
 
 def each(read: Callable[[Any], T]) -> Callable[[Any], list[T]]:
     return lambda replies: [read(reply) for reply in replies]
+
+
+class SandboxList(list[Sandbox]):
+    """Marks a list, even an empty one, as one whose items a client gives methods to."""
+
+
+def sandboxes(replies: Any) -> list[Sandbox]:
+    return SandboxList(map(one(Sandbox), replies))
 
 
 def process(reply: Any) -> Process:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
-from typing import Any
+from typing import Any, cast
 
 from ._calls import Calls
 from ._exchange import Call, Request, Stream, T
+from ._handles import AsyncSandboxHandle, bind
 from ._methods import Awaited, implement
-from .models import Sandbox
 
 
 def _call(declared: Callable[..., Call[T]]) -> Callable[..., Coroutine[Any, Any, T]]:
@@ -18,8 +18,12 @@ def _call(declared: Callable[..., Call[T]]) -> Callable[..., Coroutine[Any, Any,
         call = declared(self, *arguments, **options)
         for request in call.requests:
             async with self._exchange(request) as reply:
-                pieces = [piece async for piece in reply]
-        return call.read(b"".join(pieces))
+                pieces: list[bytes] = []
+                async for piece in reply:
+                    (call.sink or pieces.append)(piece)
+        # What went to a sink may take long to read.
+        result = await asyncio.to_thread(call.read, b"") if call.sink else call.read(b"".join(pieces))
+        return cast(T, bind(result, self))
 
     return method
 
@@ -43,13 +47,12 @@ class AsyncClient(Calls, Awaited):
     """
 
     @contextlib.asynccontextmanager
-    async def sandbox(self, template: str | None = None, **options: object) -> AsyncIterator[Sandbox]:
+    async def sandbox(
+        self, template: str | None = None, **options: object
+    ) -> AsyncIterator[AsyncSandboxHandle]:
         """Create a sandbox for an `async with` block, and kill it when the block ends or is cancelled."""
-        made = await self.create(template, **options)
-        try:
+        async with await self.create(template, **options) as made:
             yield made
-        finally:
-            await asyncio.shield(self.kill(made.id))
 
     def _exchange(self, request: Request) -> contextlib.aclosing[AsyncGenerator[bytes, None]]:
         # Imported here so that only this client needs h11.

@@ -10,11 +10,12 @@ import socket
 import struct
 import threading
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from typing import cast
 
 from ._calls import Calls
 from ._exchange import Call, Request, Stream, T, failure, lost, timed_out, unreachable
+from ._handles import SandboxHandle, bind
 from ._methods import Blocking, implement
-from .models import Sandbox
 
 
 class _Connection(http.client.HTTPConnection):
@@ -64,8 +65,12 @@ def _call(declared: Callable[..., Call[T]]) -> Callable[..., T]:
     def method(self: Client, /, *arguments: object, **options: object) -> T:
         call = declared(self, *arguments, **options)
         if call.through:
-            return call.through(self.request)
-        return call.read([b"".join(self._exchange(request)) for request in call.requests][-1])
+            return cast(T, bind(call.through(self.request), self))
+        for request in call.requests:
+            pieces: list[bytes] = []
+            for piece in self._exchange(request):
+                (call.sink or pieces.append)(piece)
+        return cast(T, bind(call.read(b"".join(pieces)), self))
 
     return method
 
@@ -92,13 +97,10 @@ class Client(Calls, Blocking):
     """
 
     @contextlib.contextmanager
-    def sandbox(self, template: str | None = None, **options: object) -> Iterator[Sandbox]:
+    def sandbox(self, template: str | None = None, **options: object) -> Iterator[SandboxHandle]:
         """Create a sandbox for a `with` block, and kill it when the block ends. See `create`."""
-        made = self.create(template, **options)
-        try:
+        with self.create(template, **options) as made:
             yield made
-        finally:
-            self.kill(made.id)
 
     def _exchange(self, request: Request) -> Iterator[bytes]:
         body = request.body

@@ -40,7 +40,7 @@ class BadRequestError(ApiError):
 
 
 class NotFoundError(ApiError):
-    """There is no such sandbox, template, file, process or session."""
+    """There is no such sandbox, template, volume, file, process or session."""
 
 
 class ConflictError(ApiError):
@@ -69,7 +69,13 @@ class NoRoomError(ApiError):
 
 _CLASSES: dict[type[ApiError], tuple[str, ...]] = {
     BadRequestError: ("bad_request", "too_large"),
-    NotFoundError: ("sandbox_not_found", "template_not_found", "file_not_found", "process_not_found"),
+    NotFoundError: (
+        "sandbox_not_found",
+        "template_not_found",
+        "volume_not_found",
+        "file_not_found",
+        "process_not_found",
+    ),
     ConflictError: ("conflict", "interrupted"),
     SandboxFailedError: ("sandbox_failed",),
     SnapshotError: ("snapshot_damaged", "snapshot_incompatible"),

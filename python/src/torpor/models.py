@@ -48,6 +48,8 @@ class Sandbox:
     pinned: bool = False
     #: Its models, secrets and outbound rules, if its connections go through the gateway.
     gateway: dict[str, Any] | None = field(default=None, compare=False)
+    #: Its volumes and host directories, as `create` takes them.
+    mounts: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,21 @@ class Template:
     vcpus: int
     memory_bytes: int
     size_bytes: int
+
+
+@dataclass(frozen=True)
+class Volume:
+    """Files that outlive sandboxes. They are in the directory `path` on the host."""
+
+    id: str
+    name: str
+    created_at: str
+    #: The most that it may hold.
+    size_bytes: int
+    used_bytes: int
+    path: str
+    #: The ids of those that mount it.
+    sandboxes: list[str]
 
 
 @dataclass(frozen=True)

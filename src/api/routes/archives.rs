@@ -9,13 +9,13 @@ use axum::{
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::TryStreamExt;
 use serde::Deserialize;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use tokio_util::io::{StreamReader, SyncIoBridge};
 use torpor_system::{
-    blocking,
     error::{Code, Coded},
+    pipe::written_by,
 };
 use utoipa::IntoParams;
 use utoipa_axum::routes;
@@ -30,7 +30,6 @@ use crate::{
     sandbox::{Imported, Subject},
 };
 
-const BUFFER: usize = 256 << 10;
 /// Each holds a thread for as long as its client takes.
 static TRANSFERS: Semaphore = Semaphore::const_new(16);
 
@@ -67,12 +66,7 @@ fn turn() -> Result<SemaphorePermit<'static>, Coded> {
 
 async fn export(State(service): Service, subject: Subject, query: ExportQuery) -> Reply<Response> {
     let (turn, export) = (turn()?, service.export(subject, query.thin == Some(true)).await?);
-    let (to, from) = tokio::io::duplex(BUFFER);
-    let to = SyncIoBridge::new(to);
-    let writer = tokio::spawn(blocking(move || (export.write(to), turn).0));
-    // A failure breaks the connection, so that half an archive does not pass for a whole one.
-    let end = stream::once(async { writer.await?.map(|()| Default::default()).map_err(io::Error::other) });
-    let body = Body::from_stream(ReaderStream::with_capacity(from, BUFFER).chain(end));
+    let body = Body::from_stream(written_by(move |to| (export.write(to), turn).0));
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response())
 }
 

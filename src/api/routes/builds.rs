@@ -6,16 +6,9 @@ use axum::{
     http::StatusCode,
     response::Response,
 };
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt};
-use tokio_util::{
-    io::{ReaderStream, StreamReader},
-    task::AbortOnDropHandle,
-};
-use torpor_system::{
-    blocking,
-    error::{Code, Coded},
-};
+use futures_util::{StreamExt, stream};
+use tokio_util::task::AbortOnDropHandle;
+use torpor_system::{blocking, error::Coded};
 use utoipa_axum::routes;
 
 use super::{Router, Service, json_lines};
@@ -23,7 +16,7 @@ use crate::{
     api::{
         Caller,
         error::Reply,
-        extract::{parse, promptly, too_large},
+        extract::{first_line, parse},
         wire::{BuildLine, BuildRequest, LARGEST_JSON},
     },
     build::{self, News, Scratch},
@@ -44,18 +37,11 @@ async fn build_dockerfile(
     ConnectInfo(caller): ConnectInfo<Caller>,
     body: Body,
 ) -> Reply<Response> {
-    let (mut from, mut line) =
-        (StreamReader::new(body.into_data_stream().map_err(std::io::Error::other)), Vec::new());
-    promptly((&mut from).take(LARGEST_JSON as u64 + 1).read_until(b'\n', &mut line))
-        .await?
-        .map_err(|cause| Code::BadRequest.with(format!("cannot read the request: {cause}")))?;
-    if line.len() > LARGEST_JSON {
-        return Err(too_large().into());
-    }
+    let (line, files) = first_line(body, LARGEST_JSON).await?;
     let mut order = blocking(move || parse::<BuildRequest>(&line)?.into_order(caller.is_operator())).await?;
     order.check(&service)?;
     let archive = Scratch::new(&service).map_err(anyhow::Error::from)?;
-    build::receive(&service, ReaderStream::with_capacity(from, 256 << 10), &archive.0).await?;
+    build::receive(&service, files, &archive.0).await?;
     order.contexts.insert(String::new(), archive.0.clone());
 
     let (sender, mut news) = tokio::sync::mpsc::channel(16);

@@ -1,13 +1,10 @@
 //! Running commands.
 
-use std::io;
+use std::sync::Arc;
 
-use axum::response::Response;
+use axum::{body::Body, response::Response};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{StreamExt, TryStreamExt};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt};
-use tokio_util::io::{ReaderStream, StreamReader};
-use torpor_protocol::DATA_BYTES;
 use torpor_system::error::{Code, Coded};
 use utoipa_axum::routes;
 
@@ -18,24 +15,41 @@ use super::{
 use crate::{
     api::{
         error::Reply,
-        extract::{self, Body, Sandbox},
-        wire::{ExecLine, ExecReply, ExecRequest, LARGEST_JSON},
+        extract::{Query, Sandbox, collect, first_line, parse},
+        wire::{ExecLine, ExecReply, ExecRequest, LARGEST_EXEC},
     },
     guest::Output,
+    sandbox::{Handle, Outputs},
 };
 
 pub fn routes() -> Router {
     Router::new().routes(routes!(exec)).routes(routes!(exec_stream))
 }
 
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+struct ExecQuery {
+    /// If true, the request's first line is the `ExecRequest`, and the rest is the command's standard input.
+    stdin: Option<bool>,
+}
+
+async fn start_with_input(sandbox: &Arc<Handle>, body: Body) -> anyhow::Result<Outputs> {
+    let (line, input) = first_line(body, LARGEST_EXEC).await?;
+    sandbox.exec(parse::<ExecRequest>(&line)?.try_into()?, Some(input.boxed())).await
+}
+
 /// Run a command, waking the sandbox if it is paused.
 ///
 /// It ends when its shell does; background processes run on. It is killed if the client disconnects. If
 /// the sandbox is paused meanwhile, the request waits, and the command goes on when the sandbox is resumed.
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path)), request_body = ExecRequest,
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path), ExecQuery), request_body = ExecRequest,
     responses((status = 200, description = "It ended, with any exit code", body = ExecReply)))]
-async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Reply<Response> {
-    let mut outputs = sandbox.exec(request.try_into()?, None).await?;
+async fn exec(Sandbox(sandbox): Sandbox, Query(query): Query<ExecQuery>, body: Body) -> Reply<Response> {
+    let mut outputs = if query.stdin == Some(true) {
+        start_with_input(&sandbox, body).await?
+    } else {
+        sandbox.exec(parse::<ExecRequest>(&collect(body, LARGEST_EXEC).await?)?.try_into()?, None).await?
+    };
     let mut kept = Kept::default();
     while let Some(output) = outputs.try_next().await? {
         match output {
@@ -55,16 +69,8 @@ async fn exec(Sandbox(sandbox): Sandbox, Body(request): Body<ExecRequest>) -> Re
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec/stream", params(("id" = String, Path)),
     request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 200, description = "It started", body = ExecLine, content_type = "application/x-ndjson")))]
-async fn exec_stream(Sandbox(sandbox): Sandbox, body: axum::body::Body) -> Reply<Response> {
-    let (mut body, mut line) =
-        (StreamReader::new(body.into_data_stream().map_err(io::Error::other)), Vec::new());
-    let mut start = (&mut body).take(LARGEST_JSON as u64 + 1);
-    if extract::promptly(start.read_until(b'\n', &mut line)).await?? > LARGEST_JSON {
-        return Err(extract::too_large().into());
-    }
-    let start = extract::parse::<ExecRequest>(&line)?.try_into()?;
-    let input = ReaderStream::with_capacity(body, DATA_BYTES).boxed();
-    let outputs = sandbox.exec(start, Some(input)).await?;
+async fn exec_stream(Sandbox(sandbox): Sandbox, body: Body) -> Reply<Response> {
+    let outputs = start_with_input(&sandbox, body).await?;
     Ok(json_lines(outputs.map(|output| match output {
         Ok(Output::Started { pid }) => ExecLine::Started { pid },
         Ok(Output::Stdout(bytes)) => ExecLine::Stdout(BASE64_STANDARD.encode(bytes)),

@@ -27,6 +27,7 @@ use crate::{
 pub fn routes() -> Router {
     Router::new()
         .routes(routes!(read_file, write_file, remove_file))
+        .routes(routes!(read_tree, write_tree))
         .routes(routes!(stat_file))
         .routes(routes!(list_files))
         .routes(routes!(make_dir))
@@ -96,8 +97,30 @@ fn destination(query: &Place) -> Result<Name, Coded> {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/files", params(("id" = String, Path), FileQuery),
     responses((status = 200, description = "Its contents", body = String, content_type = "application/octet-stream")))]
 async fn read_file(Sandbox(sandbox): Sandbox, query: Place) -> Reply<impl IntoResponse> {
-    let (_, contents) = sandbox.client().await?.read(query.path, query.user).await?;
+    let (_, contents) = sandbox.client().await?.read(FileAction::Read, query.path, query.user).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(contents)))
+}
+
+/// Read a directory's files, directories and symlinks, as a tar archive.
+///
+/// The directory has the name `.` there, and so has a single file. The guest makes the archive, so unpack it as a stranger's.
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/tar", params(("id" = String, Path), FileQuery),
+    responses((status = 200, description = "Its paths are from the directory", body = String, content_type = "application/x-tar")))]
+async fn read_tree(Sandbox(sandbox): Sandbox, query: Place) -> Reply<impl IntoResponse> {
+    let (_, archive) = sandbox.client().await?.read(FileAction::Pack, query.path, query.user).await?;
+    Ok(([(header::CONTENT_TYPE, "application/x-tar")], Body::from_stream(archive)))
+}
+
+/// Unpack a tar archive into a directory, which is made if need be.
+///
+/// Directories are merged with those that are there, and other files are replaced. The call's user owns them all.
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/files/tar", params(("id" = String, Path), FileQuery),
+    request_body(content = String, content_type = "application/x-tar"),
+    responses((status = 200, description = "The directory", body = FileEntry)))]
+async fn write_tree(sandbox: Sandbox, query: Place, body: Body) -> Reply<Json<FileEntry>> {
+    let owner = Some(query.user.clone().or(sandbox.0.profile().defaults.user).unwrap_or_default());
+    let archive = body.into_data_stream().map_err(io::Error::other).boxed();
+    only(act(sandbox, FileAction::Unpack { owner }, query, Some(archive)).await?)
 }
 
 /// Write a file, making its directories.

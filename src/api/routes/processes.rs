@@ -16,7 +16,10 @@ use crate::{
     api::{
         error::Reply,
         extract::{self, Body, Query, Sandbox, Segment},
-        wire::{self, InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
+        wire::{
+            self, InputQuery, LARGEST_EXEC, LARGEST_JSON, OutputLine, OutputQuery, SignalRequest,
+            StartRequest, WaitRequest,
+        },
     },
     guest::Output,
     sandbox::Reading,
@@ -42,7 +45,7 @@ pub fn routes() -> Router {
     responses((status = 201, description = "It started", body = ProcessInfo)))]
 async fn start_process(
     Sandbox(sandbox): Sandbox,
-    Body(request): Body<StartRequest>,
+    Body(request): Body<StartRequest, LARGEST_EXEC>,
 ) -> Reply<(StatusCode, Json<ProcessInfo>)> {
     Ok((StatusCode::CREATED, Json(sandbox.start(request.try_into()?).await?)))
 }
@@ -117,7 +120,7 @@ async fn process_input(
             .with(format!("token is longer than the limit of {LONGEST_TOKEN} bytes"))
             .into());
     }
-    let bytes = extract::collect(body, 0).await.map_err(|error| match error.code {
+    let bytes = extract::collect(body, LARGEST_JSON).await.map_err(|error| match error.code {
         Code::TooLarge => {
             Code::TooLarge.with("the input is larger than the limit of 1 MiB; send it in pieces")
         }

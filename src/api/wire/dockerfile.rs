@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-use torpor_dockerfile::Dockerfile;
+use torpor_dockerfile::{Dockerfile, Ignore};
 use torpor_gateway::Pattern;
 use torpor_system::{
     error::{Code, Coded},
@@ -26,6 +26,8 @@ pub struct BuildRequest {
     pub name: String,
     /// The Dockerfile's text.
     pub dockerfile: String,
+    /// The text of a `.dockerignore`, for a client that has not applied that to the files itself.
+    pub ignore: String,
     /// Values for its `ARG`s.
     pub build_args: BTreeMap<String, String>,
     /// The stage to build. The default is the last.
@@ -73,6 +75,9 @@ impl BuildRequest {
         order.arguments = super::guest::check_env(Some(self.build_args))?;
         order.allow = self.allow.unwrap_or(order.allow);
         Ok(Order {
+            ignore: Ignore::parse(&self.ignore)
+                .context(Code::BadRequest.with("cannot use the .dockerignore"))?
+                .into(),
             target: self.target,
             sizing: Sizing { vcpus, memory, disk },
             deny: self.deny,

@@ -1,21 +1,43 @@
 //! Requests for a guest's commands and files.
 
 use serde::{Deserialize, Serialize};
-use torpor_protocol::{Env, Exec, Exit, InSession, Start};
+use torpor_protocol::{Env, Exec, Exit, InSession, LONGEST_ARGUMENT, Start};
 use torpor_system::error::{Code, Coded};
 use utoipa::{IntoParams, ToSchema};
 
 use super::seconds;
 
-/// Linux takes no single argument or variable of 128 KiB or more, and the agent adds a few words.
-const LONGEST_ARGUMENT: usize = 127 << 10;
+/// All of a program's arguments and variables must fit in 2 MiB.
+const LONGEST_COMMAND: usize = 1280 << 10;
+/// For a request that has a command. JSON's escapes may double that, and it must still fit in one message to the guest.
+pub const LARGEST_EXEC: usize = 3 << 20;
 const LARGEST_ENV: usize = 256 << 10;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected text, or a list of arguments")]
+pub enum CommandLine {
+    /// For a login shell.
+    Text(String),
+    /// A program and its arguments, which run with no shell. If the program cannot start, the error has an `errno`.
+    Arguments(Vec<String>),
+}
+
+impl Default for CommandLine {
+    fn default() -> Self {
+        Self::Text(String::new())
+    }
+}
+
+impl From<String> for CommandLine {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExecRequest {
-    /// Text for a login shell.
-    pub command: String,
+    pub command: CommandLine,
     /// After this many seconds the command is killed, with all that it started. 0 is never, as is the default.
     pub timeout_s: Option<f64>,
     /// If relative, from the user's home. The default is the image's working directory, or else that home.
@@ -94,12 +116,13 @@ impl TryFrom<ExecRequest> for Start {
 
     fn try_from(request: ExecRequest) -> Result<Self, Coded> {
         let ExecRequest { command, timeout_s, cwd, env, user, session } = request;
-        for (field, text) in [("command", Some(&command)), ("cwd", cwd.as_ref()), ("user", user.as_ref())] {
+        let (command, program) = command.into_parts(session.is_some())?;
+        for (field, text) in [("cwd", cwd.as_ref()), ("user", user.as_ref())] {
             text.map_or(Ok(()), |text| check_argument(field, text))?;
         }
         let timeout = timeout_s.map(|timeout| seconds("timeout_s", timeout)).transpose()?;
         let timeout = timeout.filter(|timeout| !timeout.is_zero());
-        let exec = Exec { command, user, cwd, env: check_env(env)?, timeout, ..Exec::default() };
+        let exec = Exec { command, program, user, cwd, env: check_env(env)?, timeout, ..Exec::default() };
         session.as_deref().map_or(Ok(()), check_session)?;
         let session = session.map(|name| InSession {
             name,
@@ -108,6 +131,32 @@ impl TryFrom<ExecRequest> for Start {
             env: exec.env.clone(),
         });
         Ok(Self { exec, session, ..Self::default() })
+    }
+}
+
+impl CommandLine {
+    /// Gives [`Exec::command`] and [`Exec::program`]. A session's shell takes only text.
+    fn into_parts(self, is_for_session: bool) -> Result<(String, Vec<String>), Coded> {
+        let (text, program) = match self {
+            Self::Text(text) => (text, Vec::new()),
+            Self::Arguments(words) if words.is_empty() => {
+                return Err(Code::BadRequest.with("command may not be an empty list"));
+            }
+            Self::Arguments(words) => {
+                words.iter().try_for_each(|word| check_argument("an argument", word))?;
+                (shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default(), words)
+            }
+        };
+        if text.len() > LONGEST_COMMAND {
+            return Err(Code::TooLarge
+                .with("command is longer than the limit of 1.25 MiB; copy it in as a file instead"));
+        }
+        check_no_nul("command", &text)?;
+        if program.is_empty() || is_for_session {
+            return Ok((text, Vec::new()));
+        }
+        // The text is then only for listings.
+        Ok((text[..text.floor_char_boundary(4096)].into(), program))
     }
 }
 
@@ -125,7 +174,13 @@ fn check_argument(field: &str, text: &str) -> Result<(), Coded> {
     if text.len() > LONGEST_ARGUMENT {
         Err(Code::TooLarge
             .with(format!("{field} is longer than the limit of 127 KiB; copy it in as a file instead")))
-    } else if text.contains('\0') {
+    } else {
+        check_no_nul(field, text)
+    }
+}
+
+fn check_no_nul(field: &str, text: &str) -> Result<(), Coded> {
+    if text.contains('\0') {
         Err(Code::BadRequest.with(format!("{field} holds a NUL character, which no program can be given")))
     } else {
         Ok(())

@@ -27,7 +27,7 @@ pub use self::{
     build::TemplateRequest,
     dockerfile::{BuildLine, BuildRequest},
     gateway::{CallsQuery, ModelInfo, SecretInfo},
-    guest::{ExecLine, ExecReply, ExecRequest, FileQuery, check_session},
+    guest::{CommandLine, ExecLine, ExecReply, ExecRequest, FileQuery, LARGEST_EXEC, check_session},
     process::{InputQuery, OutputLine, OutputQuery, SignalRequest, StartRequest, WaitRequest},
     volume::{VolumeInfo, VolumeRequest},
 };

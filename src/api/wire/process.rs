@@ -6,14 +6,14 @@ use torpor_protocol::{Env, Exit, ProcessInfo, Start, TerminalSize};
 use torpor_system::error::{Code, Coded};
 use utoipa::{IntoParams, ToSchema};
 
-use super::ExecRequest;
+use super::{CommandLine, ExecRequest};
 
 /// `command`, `timeout_s`, `cwd`, `env`, `user` and `session` are as in an `ExecRequest`. A timeout counts only the
 /// time that the sandbox runs.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StartRequest {
-    pub command: String,
+    pub command: CommandLine,
     pub timeout_s: Option<f64>,
     pub cwd: Option<String>,
     #[schema(value_type = Option<BTreeMap<String, String>>)]

@@ -32,7 +32,8 @@ pub fn introduce(view: &SandboxInfo, env: &mut Env) {
 
 pub async fn serve(sandbox: Arc<Handle>, request: Request) -> Reply<Response> {
     let (head, body) = request.into_parts();
-    let (body, contexts) = (extract::collect(body, 0).await?, Contexts(&sandbox));
+    let (body, contexts) =
+        (extract::collect(body, crate::api::wire::LARGEST_JSON).await?, Contexts(&sandbox));
     let _in_use = sandbox.hold();
     Ok(match (head.method.as_str(), &Vec::from_iter(head.uri.path().split('/').skip(1))[..]) {
         ("GET", ["health"]) => Json("OK").into_response(),

@@ -26,7 +26,7 @@ impl Owner {
         let has_call = snapshot.as_ref().is_some_and(|snapshot| snapshot.record.call.is_some());
         let is_wanted =
             self.machine.status().sleep.is_some_and(|sleep| sleep.has_work || is_awaited || has_call);
-        let will_run = self.handle.state() != State::Paused || is_wanted;
+        let will_run = self.handle.state() != State::Paused || is_wanted || self.info().is_napping;
         if will_run && let Some(needs_room) = self.keep_or_settle_in(room).await {
             return Ok(needs_room);
         }

@@ -68,6 +68,10 @@ pub async fn carry_out(
             }
             return Ok(());
         }
+        FileAction::Pack => {
+            outgoing.feed(report(&path, fs::metadata(&path)?)).await?;
+            return super::pack::run(fs::canonicalize(path)?, outgoing).await;
+        }
         FileAction::List => {
             for child in fs::read_dir(&path)? {
                 let child = child?;
@@ -83,7 +87,10 @@ pub async fn carry_out(
         FileAction::Stat => {}
         FileAction::Write { mode } => write(&path, *mode, &account, incoming, outgoing).await?,
         FileAction::Unpack { owner } => {
-            let owner = owner.as_deref().map(|owner| accounts.find(server, Some(owner))).transpose()?;
+            let owner = owner
+                .as_deref()
+                .map(|owner| accounts.find(server, Some(owner).filter(|owner| !owner.is_empty())))
+                .transpose()?;
             super::unpack::run(path.clone(), owner.map(|owner| (owner.uid, owner.gid)), incoming, outgoing)
                 .await?
         }

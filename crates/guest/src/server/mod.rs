@@ -11,6 +11,7 @@ mod gateway;
 mod load;
 mod log;
 mod mounts;
+mod pack;
 mod process;
 mod relay;
 mod shell;

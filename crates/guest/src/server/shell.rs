@@ -1,11 +1,13 @@
 //! The login shell that runs a command: its user, directory, variables and streams.
 
 use std::{
+    ffi::OsStr,
     fs::File,
     io,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::{
+            ffi::OsStrExt,
             fs::{OpenOptionsExt, fchown},
             process::CommandExt,
         },
@@ -22,11 +24,12 @@ use nix::{
 };
 use tokio::sync::oneshot;
 use torpor_common::lock;
-use torpor_protocol::{Env, Exec, TerminalSize};
+use torpor_protocol::{Env, Exec, LONGEST_ARGUMENT, TerminalSize};
 
 use super::{
     Server,
     accounts::{Account, Accounts},
+    failure,
     family::{Cgroup, Family},
     invalid,
 };
@@ -99,7 +102,11 @@ impl Shell {
         }
         let input = stdin.as_ref().map(nix::sys::stat::fstat).transpose()?.map(|found| found.st_ino);
         let (child, exited) = server.children.spawn(&mut command).map_err(|error| {
-            invalid(format!("cannot start {} in the sandbox: {error}", command.get_program().display()))
+            let what = format!("cannot start {} in the sandbox", command.get_program().display());
+            match error.raw_os_error().filter(|_| !exec.program.is_empty()) {
+                Some(errno) => failure(Errno::from_raw(errno), what),
+                None => invalid(format!("{what}: {error}")),
+            }
         })?;
         let family = Family { leader: Pid::from_raw(child.id().cast_signed()), cgroup, input, elders: None };
         Ok(Self { family, account, stdin, outputs, exited })
@@ -118,28 +125,46 @@ pub fn directory(account: &Account, cwd: Option<&str>) -> io::Result<PathBuf> {
 
 fn describe(server: &Server, exec: &Exec, account: &Account, streams: Streams) -> io::Result<Command> {
     let (cwd, has_bash) = (directory(account, exec.cwd.as_deref())?, has_bash());
-    if let [program, arguments @ ..] = &exec.program[..] {
+    let program = exec.program.split_first().map(|(program, arguments)| {
         let mut command = Command::new(program);
-        command.args(arguments).env_clear().env("HOME", &account.home).envs(&exec.env).current_dir(cwd);
-        return Ok(command);
-    }
+        command.args(arguments);
+        command
+    });
     let shell = if has_bash { "/bin/bash" } else { "/bin/sh" };
     let mut inherited = server.platform.before_command()?;
     inherited.extend(lock(&server.image_env).clone());
     inherited.extend(server.gateway.get().into_iter().flat_map(|gateway| gateway.env()));
 
-    let mut command = Command::new(shell);
+    let mut command = program.unwrap_or_else(|| Command::new(shell));
+    if exec.is_bare {
+        command.env_clear().env("HOME", &account.home).envs(&exec.env).current_dir(cwd);
+        return Ok(command);
+    }
     command.env_clear().envs([("PATH", DEFAULT_PATH), ("SHELL", shell), ("LANG", "C.UTF-8")]);
     command.env("HOME", &account.home).envs([("USER", &account.name), ("LOGNAME", &account.name)]);
     command.envs(matches!(streams, Streams::Terminal(_)).then_some(("TERM", "xterm-256color")));
     command.env("HOSTNAME", gethostname()?).envs(&inherited).envs(&exec.env);
+    if !exec.program.is_empty() {
+        command.env("PWD", &cwd).current_dir(cwd);
+        return Ok(command);
+    }
     let mut kept = to_keep(&exec.env, inherited.remove("PATH"));
     kept.extend(exec.cwd.as_ref().map(|_| ("TORPOR_CWD".into(), cwd.to_string_lossy().into())));
     let preamble = if kept.is_empty() { "" } else { PREAMBLE };
     command.envs((!kept.is_empty()).then_some(("TORPOR_SETUP", AFTER_PROFILE))).envs(kept).current_dir(cwd);
     match streams {
         Streams::Session => command.args(has_bash.then_some("--noediting")).args(["-l", "-i", "+m"]),
-        _ => command.args(["-l", "-c", "--", &format!("{preamble}{}", exec.command)]),
+        _ if exec.command.len() <= LONGEST_ARGUMENT => {
+            command.args(["-l", "-c", "--", &format!("{preamble}{}", exec.command)])
+        }
+        // The shell puts the pieces together, and forgets them before the command begins.
+        _ => {
+            let pieces = exec.command.as_bytes().chunks(LONGEST_ARGUMENT).map(OsStr::from_bytes);
+            let whole = String::from_iter((1..=pieces.len()).map(|number| format!("${{{number}}}")));
+            command
+                .args(["-l", "-c", "--", &format!("{preamble}eval \"set --; {whole}\""), shell])
+                .args(pieces)
+        }
     };
     Ok(command)
 }

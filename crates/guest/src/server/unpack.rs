@@ -1,4 +1,4 @@
-//! Unpacking the archive of a build's `COPY`. A root file system need have no `tar`.
+//! Unpacking a tar archive, as for a build's `COPY`. A root file system need have no `tar`.
 
 use std::{
     fs::Permissions,

@@ -207,7 +207,7 @@ class Agent(Transfers):
         # Of two copies the newer is the live one. A label that the last actor asked for may still be landing.
         for copy in filter(self._is_own, reversed(copies)):
             self._admit(copy, may_be_moving=True)
-        return copies
+        return [*copies]
 
     async def _copy_for(self, move: Move) -> Sandbox | None:
         copies = await self._client.list()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, cast
 
 from .._calls import Calls
+from .._calls.requests import Ref
 from .._exchange import T
 from .._methods import P, call
 from ..errors import NotFoundError
@@ -16,7 +17,7 @@ from ._cluster import HostDownError
 
 
 def _remote(
-    local: call[Concatenate[str, P], T], *, repeats: bool = False
+    local: call[Concatenate[Ref, P], T], *, repeats: bool = False
 ) -> Callable[Concatenate[Handle, P], T]:
     """Make a method that runs on the sandbox's host. With `repeats`, it is retried if the actor dies."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from .._handles import plain
 from ..models import Sandbox
 
 #: Marks a sandbox as the pool's. It is empty until a move, and then has its pool id and its local id.
@@ -40,4 +41,4 @@ def marked(copy: Sandbox, move: Move | None) -> dict[str, str]:
 def public(copy: Sandbox) -> Sandbox:
     """Give it as the pool's users see it."""
     labels = {name: value for name, value in copy.metadata.items() if name not in (KEY, MOVE)}
-    return replace(copy, id=key_of(copy), metadata=labels)
+    return replace(plain(copy), id=key_of(copy), metadata=labels)

@@ -52,7 +52,7 @@ class Transfers:
             while piece := await self._cluster.call_async(source, "read", ticket):
                 yield piece
 
-        await self._client.import_archive(pieces(), keep_keys=True)
+        await self._client.import_archive(pieces(), keep_keys=True, keep_mounts=True)
 
     async def send_template(self, name: str, target: str) -> None:
         await self._send(target, lambda thin: self._client.export_template(name, thin=thin))

@@ -1,0 +1,139 @@
+"""Jobs under Harbor's own command."""
+
+import json
+from pathlib import Path
+
+import manual
+import pytest
+
+SMALL = "cpus = 1\nmemory_mb = 256\nstorage_mb = 1024\n"
+FETCH = "curl -s -o /dev/null -w %{http_code}"
+
+
+def task(name, solution, check, dockerfile="", environment=SMALL, more="", files=None):
+    """`check` is a shell condition. With no `dockerfile`, the environment must name an image."""
+    files = {
+        "task.toml": f'version = "1.0"\n{more}\n[environment]\n{environment}',
+        "instruction.md": "Write the answer to /tmp/answer",
+        "solution/solve.sh": f"#!/bin/bash\n{solution}\n",
+        "tests/test.sh": f"#!/bin/bash\nset -x\n{check}\necho $((! $?)) >/logs/verifier/reward.txt\n",
+        **({} if dockerfile is None else {"environment/Dockerfile": f"FROM default\n{dockerfile}\n"}),
+        **{f"environment/{name}": text for name, text in (files or {}).items()},
+    }
+    for path, text in files.items():
+        path = Path("tasks", name, path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def trials():
+    """Each trial's directory and its reward, or else its error, by its task's name."""
+    found = {}
+    for path in Path("jobs").glob("*/*/result.json"):
+        result = json.loads(path.read_text())
+        error = result["exception_info"] and result["exception_info"]["exception_message"]
+        found[result["task_name"]] = path.parent, error or result["verifier_result"]["rewards"]["reward"]
+    return found
+
+
+def rewards():
+    return {name: reward for name, (_, reward) in trials().items()}
+
+
+def test_a_trial_gets_its_dockerfile_and_leaves_its_logs(daemon):
+    solution = "tr a-z A-Z <input >output; echo solved; cd /logs/agent"
+    solution += "; mkdir d; echo kept >d/f; ln -s d/f in; ln -s /etc/passwd out"
+    task("upper", solution, "grep TEXT /app/output", "WORKDIR /app\nCOPY input .", files={"input": "text"})
+    manual.shell("Harbor")
+    dir, reward = trials()["upper"]
+    assert reward == 1
+    assert [(dir / name).read_text() for name in ["agent/oracle.txt", "agent/in"]] == ["solved\n", "kept\n"]
+    assert not (dir / "agent/out").is_symlink() and "TEXT" in (dir / "verifier/test-stdout.txt").read_text()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("heading", ["Harbor", "Harbor on e2b"], ids=["own", "e2b"])
+def test_a_job_of_different_tasks_gets_the_right_rewards(daemon, heading):
+    serve = "setsid python3 -m http.server 8000 &>/dev/null & until curl -s localhost:8000; do sleep 1; done"
+    task("right", "echo 42 >/tmp/answer", "grep 42 /tmp/answer")
+    task("wrong", "echo 41 >/tmp/answer", "grep 42 /tmp/answer")
+    task("crashes", "exit 3; echo 42 >/tmp/answer", "grep 42 /tmp/answer")
+    task("server", serve, "curl -f localhost:8000")
+    task(
+        "git",
+        "git init -q /r; git -C /r -c user.name=a -c user.email=a@b commit --allow-empty -m one",
+        "git -C /r log | grep one",
+    )
+    task(
+        "built",
+        "greet >/tmp/answer",
+        "grep 'hello there' /tmp/answer",
+        "ENV WHO=there\nCOPY greet /usr/local/bin/\nRUN chmod +x /usr/local/bin/greet",
+        files={"greet": "echo hello $WHO"},
+    )
+    task("user", "id -un >/tmp/answer", "grep -x user /tmp/answer", more='[agent]\nuser = "user"')
+    task(
+        "image",
+        "cp given /tmp/answer",
+        "grep uploaded /tmp/answer",
+        None,
+        SMALL + 'docker_image = "default"\nworkdir = "/srv"',
+        files={"given": "uploaded"},
+    )
+    task(
+        "size",
+        "true",
+        "test $(nproc) = 2 && grep -E 'MemTotal: +3[0-9]{5} ' /proc/meminfo",
+        environment="cpus = 2\nmemory_mb = 384",
+    )
+    task(
+        "offline",
+        "true",
+        f"! {FETCH} --fail -m 20 http://example.org",
+        environment=SMALL + 'network_mode = "no-network"',
+    )
+    # Nothing can be reached from this namespace, so a host that is allowed gives 502.
+    allowed = f"test $({FETCH} http://example.org) = 502 && test $({FETCH} http://example.com) = 403"
+    task(
+        "allowlist",
+        "true",
+        allowed,
+        environment=SMALL + 'network_mode = "allowlist"\nallowed_hosts = ["example.org"]',
+    )
+    task(
+        "phases",
+        f"{FETCH} http://example.org >/tmp/answer",
+        f"grep 403 /tmp/answer && {allowed}",
+        environment=SMALL + 'network_mode = "allowlist"\nallowed_hosts = ["example.org"]',
+        more='[agent]\nnetwork_mode = "no-network"',
+    )
+    manual.shell(heading)
+    assert rewards() == {
+        path.name: int(path.name not in ("wrong", "crashes")) for path in Path("tasks").iterdir()
+    }
+
+
+@pytest.mark.long
+def test_an_agent_inside_sleeps_and_never_has_the_key(model):
+    task("answer", "", "grep 42 /tmp/answer")
+    Path("key").write_text("the-real-key")
+    manual.shell(
+        "Harbor",
+        1,
+        AGENT="example_agent:Agent",
+        MODEL="openai/scripted",
+        PYTHONPATH=str(Path(__file__).parent),
+    )
+    dir, reward = trials()["answer"]
+    assert (reward, model.keys) == (1, {"Bearer the-real-key"})
+    assert "OPENAI_API_KEY=unused" in (dir / "agent/env").read_text()
+
+
+@pytest.mark.long
+def test_what_cannot_run_is_refused_by_name(daemon):
+    task("broken", "", "true", "RUN exit 7")
+    manual.shell("Harbor")
+    assert "exited with status 7" in rewards()["broken"]
+    task("several", "", "true", files={"docker-compose.yaml": "services: {db: {image: redis}}"})
+    with pytest.raises(AssertionError, match=r"does\s+not\s+support\s+the\s+compose\s+file"):
+        manual.shell("Harbor")
