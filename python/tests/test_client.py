@@ -229,7 +229,10 @@ def test_a_body_that_raises_is_not_taken_for_a_whole_one(stand_in):
         client.stat(id, "note")
 
 
-def test_every_route_has_a_method():
+def test_every_route_has_a_method(tmp_path, monkeypatch):
+    # Each argument is "1", and one is a local path.
+    (tmp_path / "1").mkdir()
+    monkeypatch.chdir(tmp_path)
     spec = json.loads((Path(__file__).parents[2] / "docs/openapi.json").read_text())
     routes = {
         (verb.upper(), re.sub("{.*?}", "1", path)) for path in spec["paths"] for verb in spec["paths"][path]

@@ -42,7 +42,7 @@ def test_the_reference_has_every_result_field_and_error():
     reference = sections()
     for name in torpor.__all__:
         kind = getattr(torpor, name)
-        if dataclasses.is_dataclass(kind):
+        if "__dataclass_fields__" in vars(kind):
             for field in dataclasses.fields(kind):
                 assert f"`{field.name}`" in reference[f"class {name}"], (name, field.name)
         else:

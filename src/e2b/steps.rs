@@ -74,7 +74,10 @@ impl Plan {
             (None, None | Some(BASE_IMAGE)) if store.get(&template_name(service, "base".into())).is_ok() => {
                 template_name(service, "base".into())
             }
-            // A template may have the same name.
+            (None, Some(image)) if store.get(image).is_ok_and(|found| found.record.is_operators()) => {
+                image.into()
+            }
+            // A client's template may have the same name.
             (None, image) => format!("docker://{}", image.unwrap_or(BASE_IMAGE)),
         };
         let defaults =

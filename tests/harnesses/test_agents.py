@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import manual
@@ -27,6 +28,20 @@ def test_deepagents(model):
 
 
 class TestLangChainsSuite(SandboxIntegrationTests):
+    #: These expect what the base class of every backend did before deepagents 0.7: relative paths and
+    #: directories from `glob`, and a `write` that replaces no file.
+    OUTDATED = frozenset(
+        ["glob", "glob_basic_pattern", "glob_with_directories", "glob_hidden_files_explicitly", "glob_with_character_class", "glob_with_question_mark", "write_existing_file_fails"]
+    )
+
+    @pytest.fixture(autouse=True)
+    def expect_outdated(self, request):
+        if (
+            request.node.originalname.removeprefix("test_") in self.OUTDATED
+            and version("deepagents") >= "0.7"
+        ):
+            request.applymarker(pytest.mark.xfail(strict=True, raises=AssertionError))
+
     @pytest.fixture(scope="class")
     def sandbox(self, running):
         with Sandbox(user="user") as sandbox:

@@ -7,8 +7,6 @@ from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from torpor.inspect import Options, TorporSandbox
 
-pytestmark = pytest.mark.asyncio
-
 
 @pytest.fixture(scope="module")
 def sandbox_env(running):
