@@ -142,7 +142,7 @@ impl Order {
     fn policy(&self) -> PolicyChanges {
         let (allow, deny) = (Some(self.allow.clone()), Some(self.deny.clone()));
         let (models, secrets, rules) = (Some(Vec::new()), Some(Vec::new()), Some(Vec::new()));
-        PolicyChanges { models, secrets, allow, deny, rules, keep_calls: Some(0) }
+        PolicyChanges { models, secrets, allow, deny, rules, keep_calls: Some(0), fails_early: Some(false) }
     }
 
     fn last_stage(&self) -> anyhow::Result<usize> {

@@ -64,7 +64,11 @@ pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -
         }
     }
     let ([has_key, has_access, has_traffic], path) = (held, request.uri().path());
-    let is_allowed = match caller::guest_port(request.headers()) {
+    // A sandbox's health is as public as its ports, to a request that has no key of any other kind.
+    let is_probe = path == "/health"
+        && id.is_some()
+        && !CREDENTIALS[..3].iter().any(|name| request.headers().contains_key(*name));
+    let is_allowed = match caller::guest_port(request.headers()).or(is_probe.then_some("")) {
         _ if has_key => true,
         // The SDKs send the access token with a cell, but not with their calls about contexts.
         Some(port) if port.parse() == Ok(code::PORT) && path.split('/').nth(1) != Some("contexts") => {

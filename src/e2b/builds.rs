@@ -198,11 +198,8 @@ async fn offer_upload(
 ) -> Reply<(StatusCode, Json<Value>)> {
     let is_present = torpor_common::files::touch(&path_of_upload(&service, &hash)?).is_ok();
     let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or(&site.domain);
-    let scheme = if headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https") {
-        "https"
-    } else {
-        "http"
-    };
+    let is_proxied = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    let scheme = if is_proxied { "https" } else { site.scheme };
     let url = format!("{scheme}://{host}{UPLOADS}{hash}/{}", site.key.token(Scope::Upload, &hash));
     Ok((StatusCode::CREATED, Json(json!({ "present": is_present, "url": url }))))
 }

@@ -67,6 +67,7 @@ struct Site {
     key: Key,
     /// A sandbox's ports are at `PORT-ID.DOMAIN`.
     domain: Arc<str>,
+    scheme: &'static str,
     service: Arc<Services>,
     builds: Arc<builds::Builds>,
 }
@@ -96,7 +97,7 @@ impl Adapter {
 
     /// Serves until the daemon stops, and the requests in flight have their replies.
     pub async fn serve(self, service: Arc<Services>) -> anyhow::Result<()> {
-        let site = Site { key: self.key, domain: "".into(), service, builds: Arc::default() };
+        let site = Site { key: self.key, domain: "".into(), scheme: "", service, builds: Arc::default() };
         try_join_all(self.listeners.into_iter().map(|(listener, tls)| site.clone().serve(listener, tls)))
             .await
             .map(drop)
@@ -126,7 +127,7 @@ impl Site {
         let (scheme, host) = if tls.is_some() { ("https", "e2b.localhost") } else { ("http", "localhost") };
         let address = listener.local_addr()?;
         let domain = service.config.e2b.domain.clone().unwrap_or(format!("{host}:{}", address.port()));
-        let site = Site { domain: domain.into(), ..self };
+        let site = Site { domain: domain.into(), scheme, ..self };
         let guard = |routes: Routes| {
             routes
                 .layer(from_fn_with_state(site.clone(), access::admit))

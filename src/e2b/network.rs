@@ -2,12 +2,12 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use ipnet::Ipv4Net;
 use serde::Deserialize;
 use serde_json::Value;
-use torpor_gateway::{Hidden, Pattern, PolicyChanges, Rule, Scheme, Secret};
+use torpor_gateway::{Hidden, Pattern, PolicyChanges, Rule, Scheme, Secret, without};
 use torpor_system::error::{Code, Coded};
 
+use super::caller::Sdk;
 use super::not_supported;
 
 #[derive(Default, Deserialize)]
@@ -85,7 +85,7 @@ impl Outbound {
     }
 
     /// It replaces both lists, all rules, and the secrets. `is_open` says whether what it does not mention can be reached.
-    pub fn into_changes(self, is_open: bool) -> Result<PolicyChanges, Coded> {
+    pub fn into_changes(self, is_open: bool, sdk: Sdk) -> Result<PolicyChanges, Coded> {
         let (mut allow, deny) = (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
         let mut secrets = Vec::new();
         let rules = match self.rules {
@@ -98,8 +98,11 @@ impl Outbound {
         // To the SDKs an allowed address wins over a denied one, and to torpor a denied one wins.
         let allowed = Vec::from_iter(allow.iter().filter_map(Pattern::range));
         let (allow, deny) = if is_open && !deny.contains(&Pattern::ALL) {
-            let rest =
-                |denied: Pattern| denied.range().map_or(vec![denied], |range| without(range, &allowed));
+            let rest = |denied: Pattern| {
+                denied.range().map_or(vec![denied], |range| {
+                    without(range, &allowed).into_iter().map(Into::into).collect()
+                })
+            };
             (vec![Pattern::ALL], deny.into_iter().flat_map(rest).collect())
         } else {
             let nothing = allow.is_empty().then_some(Pattern::ALL);
@@ -110,20 +113,10 @@ impl Outbound {
             deny: Some(deny),
             rules: Some(rules),
             secrets: Some(secrets),
+            // On Cube no connection is made to such an address, and on E2B one is made and then broken.
+            fails_early: Some(sdk == Sdk::Cube),
             ..PolicyChanges::default()
         })
-    }
-}
-
-/// The parts of a range that are in none of `holes`.
-fn without(range: Ipv4Net, holes: &[Ipv4Net]) -> Vec<Pattern> {
-    if holes.iter().any(|hole| hole.contains(&range)) {
-        return Vec::new();
-    }
-    let inside = Vec::from_iter(holes.iter().copied().filter(|hole| range.contains(hole)));
-    match range.subnets(range.prefix_len() + 1) {
-        Ok(halves) if !inside.is_empty() => halves.flat_map(|half| without(half, &inside)).collect(),
-        _ => vec![range.into()],
     }
 }
 

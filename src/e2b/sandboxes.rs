@@ -165,7 +165,9 @@ async fn create(
     drop(source);
     let spec = Spec::try_from(CreateRequest {
         template,
-        gateway: (overrides || !outbound.is_empty()).then(|| outbound.into_changes(is_open)).transpose()?,
+        gateway: (overrides || !outbound.is_empty())
+            .then(|| outbound.into_changes(is_open, Sdk::of(&headers)))
+            .transpose()?,
         mounts: Some(volumes::mounts(request.volume_mounts.unwrap_or_default(), request.metadata.as_ref())?),
         metadata: request.metadata,
         env: request.env_vars,
@@ -252,10 +254,14 @@ async fn set_timeout(Sandbox(sandbox): Sandbox, Body(request): Body<Timed>) -> R
 }
 
 /// What the request leaves out is cleared.
-async fn update_network(Sandbox(sandbox): Sandbox, Body(request): Body<NetworkUpdate>) -> Reply<StatusCode> {
+async fn update_network(
+    Sandbox(sandbox): Sandbox,
+    sdk: Sdk,
+    Body(request): Body<NetworkUpdate>,
+) -> Reply<StatusCode> {
     request.others.refuse()?;
     let is_open = request.internet.unwrap_or(sandbox.profile().network == Network::Outbound);
-    sandbox.set_policy(request.outbound.into_changes(is_open)?).await?;
+    sandbox.set_policy(request.outbound.into_changes(is_open, sdk)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

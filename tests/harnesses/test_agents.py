@@ -31,7 +31,15 @@ class TestLangChainsSuite(SandboxIntegrationTests):
     #: These expect what the base class of every backend did before deepagents 0.7: relative paths and
     #: directories from `glob`, and a `write` that replaces no file.
     OUTDATED = frozenset(
-        ["glob", "glob_basic_pattern", "glob_with_directories", "glob_hidden_files_explicitly", "glob_with_character_class", "glob_with_question_mark", "write_existing_file_fails"]
+        [
+            "glob",
+            "glob_basic_pattern",
+            "glob_with_directories",
+            "glob_hidden_files_explicitly",
+            "glob_with_character_class",
+            "glob_with_question_mark",
+            "write_existing_file_fails",
+        ]
     )
 
     @pytest.fixture(autouse=True)

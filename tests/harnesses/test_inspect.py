@@ -99,7 +99,8 @@ def test_an_eval_that_is_cut_short_leaves_nothing(daemon, how):
         "",
         "solver=runs('touch /begun; sleep 1000'), sandbox=spec(lease_s=15)",
     )
-    with subprocess.Popen(EVAL, stdin=subprocess.DEVNULL) as harness:
+    # A shell ignores SIGINT in its background jobs, and these tests may be one.
+    with subprocess.Popen(["env", "--default-signal", *EVAL], stdin=subprocess.DEVNULL) as harness:
         (id,) = daemon.until(daemon.sandboxes)
         daemon.cli("exec", id, "until test -e /begun; do sleep 0.1; done")
         first = daemon.sandboxes()[id]["kill_at"]

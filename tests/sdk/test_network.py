@@ -60,3 +60,20 @@ def test_cubes_rules_grant_their_hosts_and_deny_what_they_do_not_match(daemon):
     assert "denies GET" in sandbox.commands.run(REFUSED.format("api.example.com/v2/x")).stdout
     sandbox.update_network({"allow_internet_access": False, "allow_out": ["*.example.org"]})
     assert (policy(daemon, sandbox)["allow"], policy(daemon, sandbox)["rules"]) == (["*.example.org"], [])
+
+
+def test_cubes_connect_to_a_forbidden_address_fails(daemon):
+    def connects():
+        # No packet leaves the guest for a datagram socket's connect, which only looks for a route.
+        connect = "socket.socket(type=2).connect_ex((to, 9)) == 0"
+        program = f"import socket, sys; print(*({connect} for to in sys.argv[1:]))"
+        return sandbox.commands.run(
+            f"python3 -c '{program}' 203.0.113.1 203.0.113.2 10.0.0.1 198.18.1.0"
+        ).stdout
+
+    sandbox = cubesandbox.Sandbox.create(allow_internet_access=False, network={"allow_out": ["203.0.113.1"]})
+    assert policy(daemon, sandbox)["fails_early"]
+    if daemon.is_real:
+        assert connects() == "True False False True\n"
+        sandbox.update_network({"allow_internet_access": True, "deny_out": ["203.0.113.1"]})
+        assert connects() == "False True True True\n"

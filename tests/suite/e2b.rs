@@ -190,7 +190,13 @@ fn both_planes_need_the_key() {
         for name in ["x-api-key", "x-access-token", "x-other"] {
             for wrong in ["", &KEY[..KEY.len() - 1], &longer] {
                 let headers = [(name, wrong), ("e2b-sandbox-id", &sandbox.id)];
-                fails(port.send(route, &headers, frame(0, &shell("touch made"))), 401, "key");
+                let reply = port.send(route, &headers, frame(0, &shell("touch made")));
+                // With no key at all, a sandbox's health is as private as its ports.
+                if (route, name) == ("GET /health", "x-other") {
+                    assert_eq!(reply.status, 403);
+                } else {
+                    fails(reply, 401, "key");
+                }
             }
         }
     }

@@ -37,7 +37,7 @@ use torpor_vmm::net;
 pub use self::{
     calls::Call,
     gate::{Gate, Hooks},
-    pattern::Pattern,
+    pattern::{Pattern, without},
     policy::{Hidden, MOST_KEPT_CALLS, Policy, PolicyChanges, Rule, Scheme},
     vault::{Api, Model, Secret, Vault, VaultFile},
 };

@@ -67,16 +67,32 @@ impl Pattern {
 
     /// Its addresses, unless it is about names or about only some ports.
     pub fn range(&self) -> Option<Ipv4Net> {
-        let range = match self.hosts {
+        self.addresses().filter(|_| self.ports.is_none())
+    }
+
+    /// The same, whatever its ports.
+    pub(crate) fn addresses(&self) -> Option<Ipv4Net> {
+        match self.hosts {
             Hosts::All => Some(Ipv4Net::default()),
             Hosts::Range(range) => Some(range),
             _ => None,
-        };
-        range.filter(|_| self.ports.is_none())
+        }
     }
 
     pub fn is_every_host(&self) -> bool {
         self.hosts == Hosts::All
+    }
+}
+
+/// The parts of a range that are in none of `holes`.
+pub fn without(range: Ipv4Net, holes: &[Ipv4Net]) -> Vec<Ipv4Net> {
+    if holes.iter().any(|hole| hole.contains(&range)) {
+        return Vec::new();
+    }
+    let inside = Vec::from_iter(holes.iter().copied().filter(|hole| range.contains(hole)));
+    match range.subnets(range.prefix_len() + 1) {
+        Ok(halves) if !inside.is_empty() => halves.flat_map(|half| without(half, &inside)).collect(),
+        _ => vec![range],
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Policy {
     pub deny: Vec<Pattern>,
     pub rules: Vec<Rule>,
     pub keep_calls: u64,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fails_early: bool,
 }
 
 /// New settings for the gateway. A field that is left out is unchanged, and a list replaces the whole list.
@@ -44,6 +46,9 @@ pub struct PolicyChanges {
     pub rules: Option<Vec<Rule>>,
     /// For how many of its latest model calls a checkpoint, the request and the reply are kept. At most 1000.
     pub keep_calls: Option<u64>,
+    /// Makes a `connect` to an IPv4 address that the lists forbid fail in the guest. The host then reports no refusal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fails_early: Option<bool>,
 }
 
 /// Refuses some HTTP requests, or sets headers on them. It grants no access to its host.
@@ -99,6 +104,7 @@ impl PolicyChanges {
             deny: self.deny.unwrap_or(policy.deny),
             rules: self.rules.unwrap_or(policy.rules),
             keep_calls: self.keep_calls.unwrap_or(policy.keep_calls),
+            fails_early: self.fails_early.unwrap_or(policy.fails_early),
         }
     }
 }

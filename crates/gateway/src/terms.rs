@@ -3,15 +3,19 @@
 use std::{io, net::Ipv4Addr, sync::Arc};
 
 use http::{HeaderMap, header::HOST, uri::Authority};
+use ipnet::Ipv4Net;
 use percent_encoding::percent_decode_str;
-use torpor_protocol::gateway::{Destination, MODEL_DOMAIN, RequestHead, Setup};
+use torpor_protocol::gateway::{Destination, MODEL_DOMAIN, NAMES, RequestHead, Setup};
 
 use crate::{
-    Model, Policy, Rule, Scheme, Secret, Vault,
-    pattern::is_name,
+    Model, Pattern, Policy, Rule, Scheme, Secret, Vault,
+    pattern::{is_name, without},
     refusal,
     vault::{Base, model_placeholder},
 };
+
+/// Each range is a route in the guest, and a part of each handshake.
+const MOST_CLOSED: usize = 256;
 
 /// All that decides about one sandbox's traffic, as it is at one time.
 #[derive(Clone)]
@@ -44,7 +48,29 @@ pub struct Route<'a> {
 impl Terms {
     pub fn setup(&self) -> Setup {
         let is_secure = self.models().any(|(_, _, base)| base.scheme == Scheme::Https);
-        Setup { opens_tls: is_secure || !self.policy.secrets.is_empty() || !self.policy.rules.is_empty() }
+        Setup {
+            opens_tls: is_secure || !self.policy.secrets.is_empty() || !self.policy.rules.is_empty(),
+            closed: self.closed(),
+        }
+    }
+
+    /// The addresses that the guest is to refuse by itself. The host refuses any that are left out.
+    fn closed(&self) -> Vec<(Ipv4Addr, u8)> {
+        let Policy { allow, deny, fails_early, .. } = &*self.policy;
+        if !fails_early || allow.len() + deny.len() > MOST_CLOSED {
+            return Vec::new();
+        }
+        let mut closed = Vec::from_iter(deny.iter().filter_map(Pattern::range));
+        if !(allow.is_empty() && self.is_outbound) {
+            closed.extend(without(
+                Ipv4Net::default(),
+                &Vec::from_iter(allow.iter().filter_map(Pattern::addresses)),
+            ));
+        }
+        let models = self.models().filter_map(|(_, _, base)| base.destination.host.parse::<Ipv4Addr>().ok());
+        let open = Vec::from_iter(models.map(Ipv4Net::from).chain([Ipv4Net::new_assert(NAMES, 16)]));
+        let ranges = closed.into_iter().flat_map(|range| without(range, &open));
+        ranges.take(MOST_CLOSED).map(|range| (range.network(), range.prefix_len())).collect()
     }
 
     fn models(&self) -> impl Iterator<Item = (&str, &Model, Base)> {

@@ -100,28 +100,35 @@ impl Volumes {
         Ok(Tree::new(self.clone(), Some(volume), top))
     }
 
-    /// No link below the prefix is followed, even one that stays there. A guest may have made it, to lead to another's files.
-    fn open_host_dir(&self, path: &str) -> anyhow::Result<Dir> {
+    /// Gives the allowed prefix that a host path is under, and the rest of it.
+    fn split(&self, path: &str) -> anyhow::Result<(&Path, PathBuf)> {
         let tidy = tidy(path);
         let inside = self
             .settings
             .host_prefixes
             .iter()
-            .filter_map(|prefix| Some((prefix, tidy.strip_prefix(prefix).ok()?)));
-        // A longer prefix may itself be among the files that a guest can change.
-        let Some((prefix, rest)) = inside.min_by_key(|(prefix, _)| prefix.components().count()) else {
-            let why = format!(
+            .filter_map(|prefix| Some((&**prefix, tidy.strip_prefix(prefix).ok()?.into())));
+        let why = || {
+            format!(
                 "{path:?} is not within an allowed mount prefix; the operator lists those in volumes.host_prefixes"
-            );
-            return Err(Code::BadRequest.error(why));
+            )
         };
+        // A longer prefix may itself be among the files that a guest can change.
+        inside
+            .min_by_key(|(prefix, _)| prefix.components().count())
+            .ok_or_else(|| Code::BadRequest.error(why()))
+    }
+
+    /// No link below the prefix is followed, even one that stays there. A guest may have made it, to lead to another's files.
+    fn open_host_dir(&self, path: &str) -> anyhow::Result<Dir> {
+        let (prefix, rest) = self.split(path)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let step = |dir: Dir, name| Ok(Dir::from_std_file(openat(dir, name, flags, Mode::empty())?.into()));
         let opened = Dir::open_ambient_dir(prefix, ambient_authority())
             .and_then(|top| rest.iter().try_fold(top, step));
         opened.with_context(|| {
             Code::BadRequest
-                .with(format!("cannot resolve host path {path:?} to a directory without following symlinks"))
+                .with(format!("cannot resolve host path {path:?} to a directory for a bind mount, without following symlinks"))
         })
     }
 }
@@ -129,6 +136,11 @@ impl Volumes {
 /// Its methods block.
 impl Mounted {
     pub fn check(&self) -> anyhow::Result<()> {
+        // One that is forbidden matters more than one that is missing.
+        self.mounts
+            .iter()
+            .filter_map(|mount| mount.host_path.as_deref())
+            .try_for_each(|path| self.volumes.split(path).map(drop))?;
         self.mounts.iter().try_for_each(|mount| self.volumes.reach(mount).map(drop))
     }
 

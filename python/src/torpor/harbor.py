@@ -51,10 +51,6 @@ class Environment(BaseEnvironment):
         require_agent_environment_definition(
             self.environment_dir, docker_image=self.task_env_config.docker_image
         )
-        if (compose := self.environment_dir / "docker-compose.yaml").exists():
-            raise ValueError(
-                f"torpor runs a task of one container, and does not support the compose file {compose}"
-            )
 
     def _allowed(self, policy: NetworkPolicy) -> list[str]:
         if isinstance(self.options, Options) and self.options.allow is not None:
@@ -93,6 +89,9 @@ class Environment(BaseEnvironment):
         return Options(**asked | given)
 
     async def start(self, force_build: bool) -> None:
+        # An error here fails one trial. In `_validate_definition` it would end the whole job.
+        if (compose := self.environment_dir / "docker-compose.yaml").exists():
+            raise ValueError(f"torpor runs a task of one container, and does not support {compose}")
         options = self._options(force_build)
         try:
             await template_for(options, afresh=force_build)

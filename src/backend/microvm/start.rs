@@ -163,11 +163,12 @@ impl MicroVm {
         let Some(run) = self.run.as_mut().filter(|_| self.agent) else { return Ok(()) };
         let nonce = run.record.nonces.last().cloned().unwrap_or_default();
         let guest = Endpoint::new(run.vmm.clone(), self.host.guest_patience);
+        let setup = self.gate.as_ref().map(|gate| gate.setup());
         let introduction = Introduction {
             nonce: &nonce,
             network: self.network == Network::Outbound,
             sandbox: Some(&self.id),
-            gateway: self.gate.as_ref().map(|gate| gate.setup()),
+            gateway: setup.as_ref(),
             ends_tethers: !self.has_greeted,
             spares_callers: self.is_rewound,
             slept: self.sleep.as_ref().map(Sleep::time_idle).unwrap_or_default(),

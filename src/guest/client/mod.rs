@@ -49,7 +49,7 @@ pub struct Introduction<'a> {
     pub ends_tethers: bool,
     pub spares_callers: bool,
     pub slept: Duration,
-    pub gateway: Option<Setup>,
+    pub gateway: Option<&'a Setup>,
 }
 
 /// The way to one guest agent.
@@ -123,7 +123,7 @@ impl Endpoint {
             ends_tethers,
             spares_callers,
             slept,
-            gateway,
+            gateway: gateway.cloned(),
         };
         send(&mut requests, request(Operation::Hello(hello)), self.patience).await?;
         match replies.next().await? {

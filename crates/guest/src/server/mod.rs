@@ -170,7 +170,7 @@ impl Server {
         // Connections that it made over a network device end when it goes over to the gateway.
         let may_have_peers = hello.network || hello.gateway.is_some() && gateway.is_none();
         let has_calls = gateway.is_some_and(|gateway| gateway.has_calls());
-        let setup = hello.gateway.filter(|setup| gateway.is_none_or(|open| !open.is_prepared(*setup)));
+        let setup = hello.gateway.clone().filter(|setup| gateway.is_none_or(|open| !open.is_prepared(setup)));
         // This reseeds the generator, which must come before any key is made.
         let nonce = self.platform.greet(hello.clone())?;
         match hello.ends_tethers {

@@ -10,7 +10,7 @@ mod stream;
 mod tests;
 mod tunnel;
 
-use std::{fmt, io};
+use std::{fmt, io, net::Ipv4Addr};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -24,12 +24,17 @@ pub use self::{
 
 /// A model named `gpt` answers at `gpt.torpor.internal`.
 pub const MODEL_DOMAIN: &str = ".torpor.internal";
+/// The /16 whose addresses stand for names in a guest.
+pub const NAMES: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 
 /// What a handshake tells a guest whose traffic goes through the gateway.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Setup {
     /// Whether the guest's programs must trust certificates that its agent makes.
     pub opens_tls: bool,
+    /// Ranges, with the lengths of their prefixes, to which a `connect` is to fail at once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub closed: Vec<(Ipv4Addr, u8)>,
 }
 
 /// Asks the agent to carry the tunnel over this connection.

@@ -44,6 +44,8 @@ pub struct Gateway {
     authority: OnceCell<(Authority, Env)>,
     /// The clients that have a stream open.
     clients: Mutex<Vec<Weak<Client>>>,
+    /// As in the last [`Setup`].
+    closed: Mutex<Vec<(Ipv4Addr, u8)>>,
     owns_machine: bool,
 }
 
@@ -65,11 +67,18 @@ impl Gateway {
             };
             gateway.authority.get_or_try_init(install).await?;
         }
+        let old = std::mem::replace(&mut *lock(&gateway.closed), setup.closed.clone());
+        // The host refuses them in any case.
+        if gateway.names.is_some()
+            && let Err(error) = steering::close(&old, &setup.closed).await
+        {
+            eprintln!("connections to forbidden addresses fail only after they are made: {error:#}");
+        }
         Ok(())
     }
 
-    pub fn is_prepared(&self, setup: Setup) -> bool {
-        !setup.opens_tls || self.authority.initialized()
+    pub fn is_prepared(&self, setup: &Setup) -> bool {
+        (!setup.opens_tls || self.authority.initialized()) && *lock(&self.closed) == setup.closed
     }
 
     async fn open(owns_machine: bool) -> io::Result<Arc<Self>> {
@@ -92,6 +101,7 @@ impl Gateway {
             names,
             authority: OnceCell::new(),
             clients: Mutex::default(),
+            closed: Mutex::default(),
             owns_machine,
         });
         let shared = gateway.clone();

@@ -15,7 +15,7 @@ use tokio::net::UdpSocket;
 use torpor_common::{files, lock};
 
 /// RFC 2544 reserves these addresses, so no real host has one.
-pub const NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
+pub const NETWORK: Ipv4Addr = torpor_protocol::gateway::NAMES;
 pub const MASK: Ipv4Addr = Ipv4Addr::new(255, 255, 0, 0);
 /// It is not a loopback address, so containers in the guest can use it too.
 const SERVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 53);

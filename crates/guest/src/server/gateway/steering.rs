@@ -44,8 +44,30 @@ pub async fn steer(listener: &TcpListener) -> anyhow::Result<()> {
             .kind(RouteType::Local)
             .scope(RouteScope::Host)
             .output_interface(if_nametoindex("lo")?)
-            .pref_source(SOURCE);
+            .pref_source(SOURCE)
+            .priority(1);
         kernel.route().add(route.build()).replace().execute().await.context("cannot add a route")?;
+    }
+    Ok(())
+}
+
+/// Makes a `connect` to the `new` ranges fail, in place of the `old` ones. Each route is at least as narrow as a half,
+/// and comes before it.
+pub async fn close(old: &[(Ipv4Addr, u8)], new: &[(Ipv4Addr, u8)]) -> anyhow::Result<()> {
+    let route = |&(address, length): &(Ipv4Addr, u8)| {
+        RouteMessageBuilder::<Ipv4Addr>::new()
+            .destination_prefix(address, length)
+            .kind(RouteType::Prohibit)
+            .build()
+    };
+    let (connection, kernel, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    for range in old.iter().filter(|range| !new.contains(range)) {
+        // The guest's user may have removed it.
+        let _ = kernel.route().del(route(range)).execute().await;
+    }
+    for range in new.iter().filter(|range| !old.contains(range)) {
+        kernel.route().add(route(range)).replace().execute().await?;
     }
     Ok(())
 }
