@@ -129,12 +129,17 @@ fn make_a_fixture() {
     host.crash_and_restart();
     paused.run("true");
     paused.pause_and_settle();
+    fs::write(host.create_volume("data", "1G").join("file"), "shared").unwrap();
+    fs::write(host.path("key"), "not-a-real-key").unwrap();
+    stdout(host.cli(&["model", "add", "gpt", "--url", "https://example.com/v1", "--key-file", "key"]));
+    stdout(host.cli(&["secret", "add", "TOKEN", "--host", "example.org", "--key-file", "key"]));
     host.stop(SIGTERM);
     let archive = std::path::absolute(std::env::var("TORPOR_NEW_FIXTURE").unwrap()).unwrap();
     let mut tar = Command::new("tar");
     tar.args(["--sparse", "--owner=0", "--group=0", "--numeric-owner", "--exclude=*.sock", "-czf"])
         .arg(archive);
-    stdout(tar.args(["sandboxes", "templates"]).current_dir(&host.state).output().unwrap());
+    tar.args(["sandboxes", "templates", "volumes", "gateway/secrets.json"]);
+    stdout(tar.current_dir(&host.state).output().unwrap());
 }
 
 fn read(path: &Path) -> Value {
@@ -275,6 +280,11 @@ fn opens_whole_and_resumes(format: u32) {
     assert_eq!(leased.get("")["cape"]["request_id"], "req-000001");
     assert_eq!(host.get("/v1/templates/warm")["sandbox"], failed.id);
     assert_eq!(host.create().run("ls"), "");
+    if format >= 3 {
+        assert_eq!(fs::read_to_string(host.files_of_volume("data").join("file")).unwrap(), "shared");
+        assert!(stdout(host.cli(&["model", "ls"])).contains("https://example.com/v1   yes"));
+        assert!(stdout(host.cli(&["secret", "ls"])).contains("TOKEN   example.org"));
+    }
     assert_eq!(host.fsck(&[]), (0, vec![]));
 }
 

@@ -11,8 +11,12 @@ use crate::fixture::{Host, Sandbox, names, refused, stdout};
 
 impl Host {
     /// Gives the directory that has its files.
-    fn create_volume(&self, name: &str, size: &str) -> PathBuf {
+    pub fn create_volume(&self, name: &str, size: &str) -> PathBuf {
         assert_eq!(stdout(self.cli(&["volume", "create", name, "--size", size])).trim(), name);
+        self.files_of_volume(name)
+    }
+
+    pub fn files_of_volume(&self, name: &str) -> PathBuf {
         self.get(&format!("/v1/volumes/{name}"))["path"].as_str().unwrap().into()
     }
 
