@@ -11,7 +11,7 @@ from inspect import getmembers, signature
 import pytest
 
 from torpor import AsyncClient, Client, ConflictError, Sandbox, SandboxHandle
-from torpor._trees import Spool
+from torpor._trees import Spool, pack
 
 
 def test_a_sandbox_has_each_call_that_takes_its_id():
@@ -121,6 +121,15 @@ def test_a_guests_archive_reaches_nothing_outside(tmp_path):
     assert (tmp_path / "secret").read_text() == "as it was"
     assert all(path.resolve().is_relative_to(tmp_path / "in") for path in (tmp_path / "in").rglob("*"))
     assert (tmp_path / "in/file").stat().st_mode & 0o7777 == 0o755
+
+
+def test_a_context_is_packed_without_what_is_surely_ignored(tmp_path):
+    for name in ["logs/a", "d/b.log", "d/logs", "c.log", "back/kept", "#d"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    packed = b"".join(pack(tmp_path, "back\n!back/kept\r\n#d\n\n /logs/ \r\n*.log"))
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        assert archive.getnames() == ["#d", "back", "back/kept", "d", "d/b.log", "d/logs"]
 
 
 def test_volumes(daemon):

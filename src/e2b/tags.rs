@@ -84,6 +84,7 @@ pub fn check(service: &Services, name: &str, tags: &[String]) -> anyhow::Result<
     );
     tags.iter().try_for_each(|tag| {
         check_name(tag)?;
+        anyhow::ensure!(!tag.contains(':'), Code::BadRequest.with(format!("the tag {tag:?} has a colon")));
         check_name(&name_with(name, tag))?;
         service.templates.store.check_replaceable(&name_with(name, tag))
     })

@@ -10,6 +10,7 @@ import pytest
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
 from torpor.deepagents import Sandbox
+from torpor.minisweagent import Environment
 
 pytestmark = pytest.mark.long
 
@@ -21,6 +22,18 @@ def test_mini_swe_agent(model):
     (saved,) = Path(os.environ["HOME"]).glob("**/last_mini_run.traj.json")
     info = json.loads(saved.read_text())["info"]
     assert (info["exit_status"], info["submission"][:13]) == ("Submitted", "kernel-Linux-")
+
+
+def test_mini_swe_agent_is_told_what_went_wrong_and_gets_an_edited_dockerfile(daemon):
+    Path("Dockerfile").write_text("FROM default\nCOPY given /\n")
+    for text in ["first", "second"]:
+        Path("given").write_text(text)
+        environment = Environment(dockerfile="Dockerfile", memory="256M", cwd="/new")
+        assert environment.execute({"command": "pwd; cat /given"})["output"] == f"/new\n{text}"
+    long = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; head -c 9M /dev/zero; rmdir /new"
+    assert environment.execute({"command": long})["output"].endswith("cut at 8 MiB.")
+    assert "/new" in environment.execute({"command": "true"})["exception_info"]
+    environment.cleanup()
 
 
 def test_deepagents(model):

@@ -1,5 +1,6 @@
 """Jobs under Harbor's own command."""
 
+import json
 import re
 from pathlib import Path
 
@@ -97,6 +98,20 @@ def test_an_agent_inside_sleeps_and_never_has_the_key(model):
     dir, reward = trials()["answer"]
     assert (reward, model.keys) == (1, {"Bearer the-real-key"})
     assert "OPENAI_API_KEY=unused" in (dir / "agent/env").read_text()
+
+
+@pytest.mark.long
+def test_a_mount_keeps_its_mode_and_an_option_overrides_the_task(daemon):
+    daemon.cli("volume", "create", "data")
+    files = Path(json.loads(daemon.cli("volume", "inspect", "data"))["path"])
+    files.chmod(0o750)
+    Path("Dockerfile").write_text("FROM default\nENV WORD=given\n")
+    task("mounts", "echo $WORD >/data/word", "true", None, SMALL + 'docker_image = "default"')
+    command = (
+        "harbor run --path tasks --agent oracle --env torpor.harbor:Environment --ek dockerfile=Dockerfile"
+    )
+    manual.run(*command.split(), "--mounts", '[{"type": "volume", "source": "data", "target": "/data"}]')
+    assert (files.stat().st_mode & 0o7777, (files / "word").read_text()) == (0o750, "given\n")
 
 
 @pytest.mark.long

@@ -39,6 +39,8 @@ def test_a_template_is_built_tagged_and_removed(real, tmp_path):
     assert said.stdout.splitlines() == ["hello", 'a "b" user', "user 750", "/tmp/ready", "1"]
 
     assert Template.assign_tags("task:v1", ["stable"]).build_id == built.build_id
+    with pytest.raises(Exception, match="has a colon"):
+        Template.assign_tags("task:v1", "task:")
     Template.remove_tags("task", ["v1"])
     assert [tag.tag for tag in Template.get_tags("task")] == ["default", "stable"]
     logs.clear()

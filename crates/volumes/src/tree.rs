@@ -123,6 +123,8 @@ impl Tree {
             // It may begin and end in the middle of blocks.
             Action::Write { .. } => (data.len() as u64).next_multiple_of(BLOCK) + BLOCK,
             Action::Make { .. } | Action::Link { .. } => BLOCK,
+            // A directory keeps the space of entries that have left it, so moving files about can fill a disk.
+            Action::Rename { to, .. } if self.find(to)?.attributes.id != file.attributes.id => BLOCK,
             _ => 0,
         };
         if growth > 0

@@ -2,12 +2,12 @@
 
 use std::{
     io,
-    os::unix::fs::MetadataExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
+use cap_std::fs::{Dir, Metadata, MetadataExt};
 use serde::{Deserialize, Serialize};
 use torpor_common::lock;
 use torpor_system::{
@@ -20,8 +20,6 @@ use torpor_system::{
 
 /// The least that a file or a write is counted as. This limits the number of files too.
 pub(crate) const BLOCK: u64 = 4096;
-/// No path of more levels can be looked at.
-const DEEPEST: usize = 2048;
 /// An operator may change a volume's files too, so a count is trusted for no longer than this.
 const FRESH: Duration = Duration::from_secs(1);
 
@@ -106,22 +104,40 @@ impl Volume {
         if used.as_ref().and_then(|used| used.counted).is_some_and(|at| at.elapsed() < FRESH) {
             return known;
         }
-        let (mut bytes, mut least) = (0, 0);
-        for found in walkdir::WalkDir::new(self.files())
-            .max_depth(DEEPEST)
-            .into_iter()
-            .map(|entry| entry?.path().symlink_metadata())
-        {
-            match found {
-                Ok(file) => {
-                    bytes +=
-                        BLOCK.max(file.blocks() * 512 / if file.is_dir() { 1 } else { file.nlink().max(1) })
-                }
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                // A guest can move files to paths that are too long to look at.
-                Err(_) => least = known,
-            }
+        let bytes = match measure(&self.files()) {
+            Ok(bytes) => bytes,
+            // A guest can move files to paths that are too long to look at, and there may be any number there.
+            Err(error) if error.kind() == io::ErrorKind::InvalidFilename => self.record.size.0,
+            Err(_) => known,
+        };
+        used.insert(Used { bytes, counted: Some(Instant::now()) }).bytes
+    }
+}
+
+/// Paths are taken from `top`, as a guest's are, so this can look at whatever a guest can.
+fn measure(top: &Path) -> io::Result<u64> {
+    let top = Dir::open_ambient_dir(top, cap_std::ambient_authority())?;
+    let space = |file: &Metadata| {
+        BLOCK.max(file.blocks() * 512 / if file.is_dir() { 1 } else { file.nlink().max(1) })
+    };
+    let (mut bytes, mut waiting) = (space(&top.dir_metadata()?), vec![PathBuf::new()]);
+    while let Some(dir) = waiting.pop() {
+        let name = if dir.as_os_str().is_empty() { ".".as_ref() } else { &*dir };
+        for entry in unless_gone(top.read_dir(name))?.into_iter().flatten() {
+            let Some(entry) = unless_gone(entry)? else { break };
+            let Some(file) = unless_gone(entry.metadata())? else { continue };
+            bytes += space(&file);
+            waiting.extend(file.is_dir().then(|| dir.join(entry.file_name())));
         }
-        used.insert(Used { bytes: bytes.max(least), counted: Some(Instant::now()) }).bytes
+    }
+    Ok(bytes)
+}
+
+fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
     }
 }

@@ -26,12 +26,13 @@ from .models import ExecResult
 
 #: The label that has the harness's name.
 LABEL = "torpor.harness"
+CUT = "\nThe command's output was cut at 8 MiB."
 #: A list, which a command line may give as text with commas.
 Names = Annotated[
     list[str], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)
 ]
-#: The sockets and the templates that this process has built there, so that each is looked at once in a job.
-_built: set[tuple[str, str]] = set()
+#: The templates that this process has made from images, so that a job asks a registry about each only once.
+_pulled: set[str] = set()
 
 
 class Options(BaseModel):
@@ -61,10 +62,10 @@ class Options(BaseModel):
         return hash(self.model_dump_json())
 
 
-async def template_for(options: Options, *, afresh: bool = False) -> str | None:
-    """Return the template that the options ask for, after building it if need be."""
+async def built(options: Options, *, afresh: bool = False) -> Options:
+    """Build the image or the Dockerfile that the options name, and return options that name its template."""
     if options.template or not (options.image or options.dockerfile):
-        return options.template
+        return options
     client, source = AsyncClient(), options.image or str(Path(options.dockerfile or "").resolve())
     # A container has all of its host's memory, and a sandbox is charged only for what it uses.
     size = {
@@ -75,14 +76,15 @@ async def template_for(options: Options, *, afresh: bool = False) -> str | None:
     words = re.findall("[A-Za-z0-9]+", options.image or " ".join(Path(source).parts[-3:-1]))
     digest = hashlib.sha256(repr((source, options.context, size)).encode()).hexdigest()
     name = f"harness-{'-'.join(words)[-60:]}-{digest[:10]}"
-    if (client.socket, name) not in _built:
+    if afresh or name not in _pulled or name not in {each.name for each in await client.templates()}:
         text = f"FROM {source}\n" if options.image else Path(source).read_text("utf-8")
         files = b"" if options.image else Path(options.context or Path(source).parent)
         await patiently(
             lambda: client.build_dockerfile(name, text, files, replace=True, no_cache=afresh, **size)
         )
-        _built.add((client.socket, name))
-    return name
+    if options.image:
+        _pulled.add(name)
+    return options.model_copy(update={"template": name, "cpu": None, "memory": None, "disk": None})
 
 
 async def patiently(call: Callable[[], Awaitable[T]]) -> T:
@@ -121,11 +123,11 @@ class Leased:
 
     @classmethod
     async def create(cls, options: Options, labels: Mapping[str, str]) -> Leased:
-        request = options.model_dump(include={"env", "mounts", "idle_ttl_s", "pinned"})
-        if options.template or not (options.image or options.dockerfile):
-            request |= options.model_dump(include={"cpu", "memory", "disk"})
+        options = await built(options)
+        request = options.model_dump(
+            include={"template", "cpu", "memory", "disk", "env", "mounts", "idle_ttl_s", "pinned"}
+        )
         request |= {
-            "template": await template_for(options),
             "metadata": labels,
             "idle_action": "pause",
             # A deadline would count the wait for room, so the sandbox gets that once it exists.
@@ -137,6 +139,8 @@ class Leased:
         sandbox = await patiently(lambda: AsyncClient().create(**request))
         leased = cls(sandbox, options)
         await sandbox.set_kill(after=options.lease_s, unused=0)
+        if options.cwd:
+            await (await leased.awake()).make_dir(options.cwd)
         return leased
 
     async def awake(self) -> AsyncSandboxHandle:
@@ -161,10 +165,10 @@ class Leased:
     async def run_as_one_stream(
         self, command: str, *, timeout: float | None, cwd: str | None = None
     ) -> tuple[str, ExecResult]:
-        """Return its output as a terminal would have had it, with why it was ended if it was."""
+        """Return its output as a terminal would have had it, with a line to say if it was ended or cut."""
         result = await self.run(f"exec 2>&1; {command}", timeout=timeout, cwd=cwd)
         ending = "\nThe command timed out, and was killed." if result.timed_out else ""
-        return result.stdout + result.stderr + ending, result
+        return result.stdout + result.stderr + ending + (CUT if result.truncated else ""), result
 
     def end(self) -> None:
         """Kill the sandbox. This blocks."""
@@ -179,13 +183,15 @@ class Leased:
 
 
 def _renew(client: Client, id: str, seconds: float, ended: threading.Event) -> None:
-    while not ended.wait(seconds / 3):
+    wait = seconds / 3
+    while not ended.wait(wait):
         try:
             client.set_kill(id, after=seconds)
+            wait = seconds / 3
         except NotFoundError:
             return
         except Error:
-            continue  # The daemon may be restarting.
+            wait = 1  # The daemon may be restarting.
 
 
 def _end(client: Client, id: str, ended: threading.Event) -> None:

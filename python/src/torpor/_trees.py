@@ -6,10 +6,12 @@ import contextlib
 import io
 import itertools
 import os
+import re
 import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 LocalPath = str | os.PathLike[str]
@@ -24,13 +26,29 @@ def pieces(path: LocalPath, length: int | None = None) -> Iterator[bytes]:
             raise ValueError(f"{os.fspath(path)} changed while it was being copied")
 
 
-def pack(top: LocalPath) -> Iterator[bytes]:
-    """Yield an archive of a directory's contents, without sockets and devices. No link is followed."""
+def _surely_ignored(dockerignore: str) -> list[tuple[str, ...]]:
+    """Return the parts of each plain pattern that no later line makes an exception to."""
+    lines = itertools.takewhile(lambda line: "!" not in line, reversed(dockerignore.splitlines()))
+    plain = (line for line in lines if not re.search(r"[#[\\]|\.\.", line))
+    return [Path(line.strip().lstrip("/")).parts for line in plain]
+
+
+def pack(top: LocalPath, dockerignore: str = "") -> Iterator[bytes]:
+    """Yield an archive of a directory's contents, without sockets and devices. No link is followed.
+
+    Most of what `dockerignore` lists is not read. The daemon leaves out the rest of that.
+    """
+    ignored = _surely_ignored(dockerignore)
     with tarfile.open(fileobj=io.BytesIO(), mode="w") as describer:
         waiting = sorted(Path(top).iterdir(), reverse=True)
         while waiting:
             path = waiting.pop()
-            member = describer.gettarinfo(path, str(path.relative_to(top)))
+            name = path.relative_to(top)
+            if any(
+                len(each) == len(name.parts) and all(map(fnmatchcase, name.parts, each)) for each in ignored
+            ):
+                continue
+            member = describer.gettarinfo(path, str(name))
             if member is None or member.ischr() or member.isblk():
                 continue
             member.mtime, member.uid, member.gid = int(member.mtime), 0, 0

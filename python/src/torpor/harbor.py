@@ -15,7 +15,7 @@ from harbor.environments.definition import (
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 
-from ._harness import LABEL, Leased, Options, template_for
+from ._harness import CUT, LABEL, Leased, Options, built
 from .errors import ApiError
 
 
@@ -86,21 +86,24 @@ class Environment(BaseEnvironment):
             if self.options
             else {}
         )
+        if "dockerfile" in given:
+            asked.pop("image", None)
         return Options(**asked | given)
 
     async def start(self, force_build: bool) -> None:
         # An error here fails one trial. In `_validate_definition` it would end the whole job.
         if (compose := self.environment_dir / "docker-compose.yaml").exists():
             raise ValueError(f"torpor runs a task of one container, and does not support {compose}")
-        options = self._options(force_build)
         try:
-            await template_for(options, afresh=force_build)
+            options = await built(self._options(force_build), afresh=force_build)
         except ApiError as error:
             raise SandboxBuildFailedError(str(error)) from error
         self._leased = await Leased.create(options, {LABEL: "harbor", "harbor.session": self.session_id})
-        if options.cwd:
-            await (await self._leased.awake()).make_dir(options.cwd)
-        await self.ensure_dirs(self._mount_targets(writable_only=True))
+        # This lets everyone write to them, which is not for us to do to a volume or a host's directory.
+        mounted = {each["path"] for each in options.mounts}
+        await self.ensure_dirs(
+            [path for path in self._mount_targets(writable_only=True) if path not in mounted]
+        )
         await self._upload_environment_dir_after_start()
 
     async def stop(self, delete: bool) -> None:
@@ -134,7 +137,8 @@ class Environment(BaseEnvironment):
         )
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
-        return ExecResult(stdout=result.stdout, stderr=result.stderr, return_code=result.exit_code)
+        stderr = result.stderr + (CUT if result.truncated else "")
+        return ExecResult(stdout=result.stdout, stderr=stderr, return_code=result.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         await (await self._started.awake()).copy_in(source_path, target_path, user="root")

@@ -24,7 +24,7 @@ from inspect_ai.util import (
 )
 
 from ._compose import options_of_service
-from ._harness import LABEL, Leased, Options, template_for
+from ._harness import LABEL, Leased, Options, built
 from .aio import AsyncClient
 from .errors import ApiError, BadRequestError, NotFoundError
 
@@ -32,6 +32,8 @@ __all__ = ["Options", "TorporSandbox"]
 
 #: The sandboxes of each configuration whose samples have not been cleaned up.
 _open: dict[SandboxEnvironmentConfigType | None, set[Leased]] = {}
+#: What each task's options were built into when it began.
+_built: dict[Options, Options] = {}
 
 
 async def _read(config: SandboxEnvironmentConfigType | None) -> tuple[Options, list[str]]:
@@ -68,17 +70,18 @@ class TorporSandbox(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        await template_for((await _read(config))[0])
+        options, _ = await _read(config)
+        _built[options] = await built(options)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         options, command = await _read(config)
-        leased = await Leased.create(options, {LABEL: "inspect", "inspect.task": task_name})
+        leased = await Leased.create(
+            _built.get(options, options), {LABEL: "inspect", "inspect.task": task_name}
+        )
         _open.setdefault(config, set()).add(leased)
-        if options.cwd:
-            await (await leased.awake()).make_dir(options.cwd)
         if command:
             await (await leased.awake()).start(command, cwd=options.cwd, user=options.user)
         # A file call that names no user would have root's rights.

@@ -7,6 +7,7 @@ from typing import Any
 from minisweagent.exceptions import Submitted
 
 from ._harness import LABEL, Leased, Options, blocking
+from .errors import BadRequestError
 
 _SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
@@ -34,11 +35,15 @@ class Environment:
         self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
     ) -> dict[str, Any]:
         timeout = timeout or self.config.timeout
-        output, result = blocking(
-            self.leased.run_as_one_stream(action.get("command", ""), timeout=timeout, cwd=cwd)
-        )
+        try:
+            output, result = blocking(
+                self.leased.run_as_one_stream(action.get("command", ""), timeout=timeout, cwd=cwd)
+            )
+        except BadRequestError as error:
+            # The model is told if its command cannot start, as when it has removed its own directory.
+            return {"output": "", "returncode": -1, "exception_info": str(error)}
         first, _, rest = output.lstrip().partition("\n")
-        if first.strip() == _SUBMIT and result.exit_code == 0:
+        if first.strip() == _SUBMIT and result.exit_code == 0 and not result.truncated:
             raise Submitted(
                 {"role": "exit", "content": rest, "extra": {"exit_status": "Submitted", "submission": rest}}
             )

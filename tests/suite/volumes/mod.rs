@@ -3,7 +3,7 @@
 mod lasting;
 mod sharing;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, process::Command};
 
 use serde_json::json;
 
@@ -60,14 +60,23 @@ fn a_volume_is_listed_measured_kept_and_removed() {
         host.post("/v1/sandboxes", json!({ "mounts": mounts })).refused(status, code, words);
     }
 
-    // Each rename of a guest's can make a tree deeper, without limit.
+    // The longest path that a guest can use is too long for the host, once the state directory is before it.
+    let script = "mkdir -p $0 && head -c 1M /dev/urandom >${0}file";
+    let longest = format!("{}/", "n".repeat(99)).repeat(40) + &"n".repeat(90) + "/";
+    let used = || host.get("/v1/usage")["volumes"]["bytes"].as_u64().unwrap();
+    stdout(Command::new("sh").args(["-c", script, &longest]).current_dir(&files).output().unwrap());
+    host.crash_and_restart();
+    assert_eq!(used(), (4 << 20) + 42 * 4096);
+
+    // Each rename of a guest's can make a tree deeper, without limit. What cannot be counted leaves no room.
     for _ in 0..20 {
         let below = files.join("new").join("d/".repeat(1000));
         std::fs::create_dir_all(&below).unwrap();
         let _ = std::fs::rename(files.join("deep"), below.join("d"));
         std::fs::rename(files.join("new"), files.join("deep")).unwrap();
     }
-    host.get("/v1/usage");
+    host.crash_and_restart();
+    assert_eq!(used(), 2 << 30);
     stdout(host.cli(&["volume", "rm", "data"]));
     assert_eq!(names(&host.state.join("volumes")), [""; 0]);
     refused(&host.cli(&["volume", "inspect", "data"]), 1, "no volume");

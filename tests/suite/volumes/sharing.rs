@@ -65,6 +65,8 @@ fn sandboxes_share_a_volume_and_a_host_directory(tier: Tier) {
 
     assert!(first.run("head -c 9M /dev/zero 2>&1 >/data/big; df -k /data").contains("No space left"));
     assert!(fs::metadata(files.join("big")).unwrap().len() > 7 << 20);
+    // A move may make a directory grow, and a new name in the same one may not.
+    first.run("cd /data/e; while true >fill$((++n)); do :; done; mv up down && ! mv down .. && rm -f fill*");
     second.run("rm /mnt/v/big; head -c 6M /dev/zero >/mnt/v/fits; df -k /mnt/v | grep ' 8192 '");
     refused(&host.cli(&["volume", "rm", "data"]), 1, "is mounted");
     assert_eq!(host.get("/v1/volumes/data")["sandboxes"], json!([first.id, second.id]));

@@ -68,7 +68,7 @@ class StoredCalls:
         if isinstance(files, os.PathLike):
             ignored = Path(files, ".dockerignore")
             options = {"ignore": ignored.read_text("utf-8") if ignored.exists() else None, **options}
-            files = trees.pack(files)
+            files = trees.pack(files, str(options["ignore"] or ""))
         body = with_head({"name": name, "dockerfile": dockerfile, **options}, files)
         return Call(
             [Request("POST", "/v1/builds", body, wait=None)],
