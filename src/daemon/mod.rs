@@ -49,6 +49,7 @@ impl Daemon {
     /// Changes nothing if another daemon has the socket or the state directory.
     pub async fn start(mut config: Config, program: Program) -> anyhow::Result<Self> {
         torpor_system::allow_many_files()?;
+        torpor_system::return_free_memory();
         let inherited = inherited_listener()?;
         let owns_socket = inherited.is_none();
         // Where both are taken, the state directory says more.

@@ -32,8 +32,10 @@ def most_at_once():
 
 def job(name, trials, *arguments):
     os.chdir(tempfile.mkdtemp(dir=os.environ["HOME"]))
+    # The tasks have one image, so that its template is built before anything is timed.
+    environment = f'cpus = 1\nmemory_mb = {RAM_MIB}\ndocker_image = "default"'
     for number in range(trials):
-        task(f"task-{number}", "", "grep 42 /tmp/answer", environment=f"cpus = 1\nmemory_mb = {RAM_MIB}")
+        task(f"task-{number}", "", "grep 42 /tmp/answer", None, environment, files={"given": ""})
     began = time.monotonic()
     command = "harbor run --path tasks --agent example_agent:Agent --model openai/scripted"
     manual.run(*f"{command} --env torpor.harbor:Environment --ek models=gpt".split(), *arguments)

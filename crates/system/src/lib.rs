@@ -36,6 +36,17 @@ pub fn allow_many_files() -> nix::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)
 }
 
+/// Makes glibc give large free blocks back to the kernel. Left alone, it may keep 64 MiB for each thread that was once busy.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    if std::env::var_os("MALLOC_MMAP_THRESHOLD_").is_none() {
+        for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+            // SAFETY: no memory is passed, and the call takes the allocator's own lock.
+            unsafe { libc::mallopt(threshold, 4 << 20) };
+        }
+    }
+}
+
 /// How many files this process may have open.
 pub fn file_limit() -> u64 {
     use nix::sys::resource::{Resource, getrlimit};
