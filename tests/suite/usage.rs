@@ -85,7 +85,10 @@ fn the_command_line_shows_sizes_of_everything() {
             stdout(host.cli(arguments)).lines().map(|row| row.split_whitespace().nth(at).unwrap().to_owned()),
         )
     };
-    assert_eq!(column(&["df"], 0), ["KIND", "sandboxes", "snapshots", "templates", "shared", "total"]);
+    assert_eq!(
+        column(&["df"], 0),
+        ["KIND", "sandboxes", "snapshots", "templates", "volumes", "shared", "total"]
+    );
     assert_eq!(column(&["df", "-v"], 1), ["NAME", &sandbox.id, "warm", "default", "-", "-"]);
     assert_eq!(column(&["sizes", "warm"], 0), ["ID", "warm"]);
     assert!(stdout(host.cli(&["template", "ls"])).lines().next().unwrap().ends_with("SIZE"));

@@ -25,7 +25,7 @@ fn files_as_people_save_them_read_as_clean_ones_do() {
 fn every_broken_file_is_named_before_anything_is_created() {
     let host = Host::plain();
     record(&host, "good", &["true"]);
-    record(&host, "long", &[&"x".repeat(200_000)]);
+    record(&host, "long", &[&"x".repeat(2 << 20)]);
     write(&host, "cut.json", "{\"trajectory\": [\n{\"action\": ");
     write(&host, "late.json", r#"{"trajectory": [{"action": "ls"}, {"action": "ls", "delay_time": 1e9}]}"#);
     write(&host, "comma.json", r#"{"trajectory": [{"action": "ls", "delay_time": "1,5"}]}"#);
