@@ -1,7 +1,10 @@
 //! Two clients act on one sandbox at once, and the outcome must be that of some order of their requests.
 //! `TORPOR_MODEL_PAIRS` and `TORPOR_MODEL_SEED` vary the run.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -131,6 +134,22 @@ impl Call {
     }
 }
 
+/// Makes one client's calls. `writes` counts the writes that either client is waiting for.
+fn run_script(sandbox: &Sandbox, script: &[Operation], archive: &Bytes, writes: &AtomicUsize) -> Vec<Call> {
+    let mut calls = Vec::from_iter(script.iter().map(|operation| {
+        let count = usize::from(matches!(operation, Write(_)));
+        writes.fetch_add(count, SeqCst);
+        let call = Call::make(sandbox, *operation, archive);
+        writes.fetch_sub(count, SeqCst);
+        call
+    }));
+    // A command that a pause has caught waits for a resume. One that begins later must wake the sandbox itself.
+    if script.last() == Some(&Pause) && writes.load(SeqCst) > 0 {
+        calls.push(Call::make(sandbox, Resume, archive));
+    }
+    calls
+}
+
 /// Whether the calls can be put in an order that keeps to their times, and that leads from `state` to `end`.
 fn has_an_order(state: &Option<State>, calls: &[&Call], end: &Option<State>) -> bool {
     if calls.is_empty() {
@@ -146,7 +165,7 @@ fn has_an_order(state: &Option<State>, calls: &[&Call], end: &Option<State>) -> 
 
 fn each_outcome_is_that_of_some_order(tier: Tier) {
     let rounds = setting("TORPOR_MODEL_PAIRS", if tier.is_real { 3 } else { 100 });
-    let host = Host::on(tier, "");
+    let host = Host::on(tier.clone(), "");
     let mut random = Rng::with_seed(setting("TORPOR_MODEL_SEED", 1));
     let mut archive = Bytes::new();
     for (name, file) in [("other", '+'), ("own", '-')] {
@@ -170,11 +189,12 @@ fn each_outcome_is_that_of_some_order(tier: Tier) {
             (Vec::from_iter([first].into_iter().chain(random.bool().then_some(Write(letter)))), delay)
         });
         eprintln!("round {round}: {scripts:?}, paused: {is_paused}");
+        let writes = AtomicUsize::new(0);
         let mut calls: Vec<_> = std::thread::scope(|scope| {
             let clients = scripts.each_ref().map(|(script, delay)| {
                 scope.spawn(|| {
                     std::thread::sleep(Duration::from_millis(*delay));
-                    Vec::from_iter(script.iter().map(|operation| Call::make(&sandbox, *operation, &archive)))
+                    run_script(&sandbox, script, &archive, &writes)
                 })
             });
             clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
@@ -183,9 +203,10 @@ fn each_outcome_is_that_of_some_order(tier: Tier) {
             Write(letter) if !call.succeeded() => Some(letter),
             _ => None,
         }));
-        assert!(
-            doubtful.is_empty() || pair.iter().any(|cause| [Pause, Rollback, Reboot, Kill].contains(cause))
-        );
+        // The stand-in's processes do not live through a pause.
+        let ends_commands =
+            |cause| matches!(cause, Rollback | Reboot | Kill) || cause == Pause && !tier.is_real;
+        assert!(doubtful.is_empty() || pair.iter().copied().any(ends_commands));
         calls.iter_mut().for_each(|call| call.look_at_copy(&host, &doubtful));
         let end = (host.send("GET", &sandbox.route(""), "").status == 200)
             .then(|| State { is_paused: sandbox.state() == "paused", sight: Sight::of(&sandbox, &doubtful) });
