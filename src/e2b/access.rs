@@ -16,8 +16,9 @@ use torpor_system::error::{Code, Coded};
 use super::{Site, caller, code, errors, key::Scope};
 use crate::api::error::Reply;
 
-const CREDENTIALS: [&str; 5] =
-    ["x-api-key", "x-access-token", "authorization", "e2b-traffic-access-token", "cube-traffic-access-token"];
+/// The headers that may carry the key or an access token.
+const KEY_HEADERS: [&str; 3] = ["x-api-key", "x-access-token", "authorization"];
+const TRAFFIC_HEADERS: [&str; 2] = ["e2b-traffic-access-token", "cube-traffic-access-token"];
 
 /// Marks a request that may touch only the path in its URL.
 #[derive(Clone)]
@@ -37,7 +38,8 @@ struct Signature {
 pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -> Reply<Response> {
     let id = caller::destination(request.headers()).map(|(_, id)| id.to_owned());
     let tokens = id.as_ref().map(|id| [Scope::Access, Scope::Traffic].map(|scope| site.key.token(scope, id)));
-    let is_anonymous = !CREDENTIALS.iter().any(|name| request.headers().contains_key(*name));
+    let [offers_key, offers_traffic] = [&KEY_HEADERS[..], &TRAFFIC_HEADERS]
+        .map(|names| names.iter().any(|name| request.headers().contains_key(*name)));
     let volume = request
         .uri()
         .path()
@@ -48,7 +50,7 @@ pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -
         .zip(request.headers().get(header::AUTHORIZATION))
         .is_some_and(|(wanted, offered)| wanted.as_bytes().ct_eq(offered.as_bytes()).into());
     let mut held = [false; 3];
-    for name in CREDENTIALS {
+    for name in KEY_HEADERS.into_iter().chain(TRAFFIC_HEADERS) {
         let header::Entry::Occupied(entry) = request.headers_mut().entry(name) else { continue };
         let mut is_ours = false;
         for offered in entry.iter().map(HeaderValue::as_bytes) {
@@ -64,37 +66,37 @@ pub async fn admit(State(site): State<Site>, mut request: Request, next: Next) -
         }
     }
     let ([has_key, has_access, has_traffic], path) = (held, request.uri().path());
-    // A sandbox's health is as public as its ports, to a request that has no key of any other kind.
-    let is_probe = path == "/health"
-        && id.is_some()
-        && !CREDENTIALS[..3].iter().any(|name| request.headers().contains_key(*name));
-    let is_allowed = match caller::guest_port(request.headers()).or(is_probe.then_some("")) {
+    let is_public = |id| site.service.sandboxes.get(id).ok().is_none_or(|sandbox| sandbox.ports().are_public);
+    let reaches_ports = || has_access || has_traffic || id.as_deref().is_none_or(is_public);
+    let asks_health = path == "/health" && id.is_some() && !offers_key;
+    let is_allowed = match caller::guest_port(request.headers()) {
         _ if has_key => true,
         // The SDKs send the access token with a cell, but not with their calls about contexts.
         Some(port) if port.parse() == Ok(code::PORT) && path.split('/').nth(1) != Some("contexts") => {
             has_access
         }
-        Some(_) => {
-            let sandbox = site.service.sandboxes.get(id.as_deref().unwrap_or_default());
-            if !(has_access || has_traffic || sandbox.ok().is_none_or(|sandbox| sandbox.ports().are_public)) {
-                let message =
-                    "this sandbox's ports are not public; send its token as E2B-Traffic-Access-Token";
-                return Ok(errors::plain(StatusCode::FORBIDDEN, message));
-            }
-            true
-        }
+        Some(_) if reaches_ports() => true,
+        Some(_) => return Ok(refuse_port()),
+        // To a request that offers no key, a sandbox's health is as public as its ports.
+        None if asks_health && reaches_ports() => true,
+        None if asks_health => return Ok(refuse_port()),
         None if has_volume => true,
         None if has_access => ["/files", "/health"].contains(&path) || errors::is_connect(path),
         // Its handler checks the token in its path.
         None if path.starts_with(super::builds::UPLOADS) => request.method() == Method::PUT,
         None if path == "/files" => accept_signature(&site, id, &mut request)?,
-        None => path == "/health" && id.is_none() && is_anonymous,
+        None => path == "/health" && id.is_none() && !offers_key && !offers_traffic,
     };
     if !is_allowed {
         let message = "the key is missing or wrong; set E2B_API_KEY or CUBE_API_KEY to the daemon's";
         return Err(Code::Forbidden.with(message).into());
     }
     Ok(next.run(request).await)
+}
+
+fn refuse_port() -> Response {
+    let message = "this sandbox's ports are not public; send its token as E2B-Traffic-Access-Token";
+    errors::plain(StatusCode::FORBIDDEN, message)
 }
 
 /// A URL under `E2B_SANDBOX_URL` does not name its sandbox, so that is found by its signature.

@@ -81,26 +81,34 @@ impl Adapter {
     /// Takes the ports and the key, if the settings turn the adapter on. It writes nothing.
     pub async fn bind(settings: &E2b) -> anyhow::Result<Option<Self>> {
         let secure = settings.https.as_ref().map(|https| (https.listen, Some(https)));
-        let mut adapter = None;
+        let mut listeners = Vec::new();
         for (address, https) in settings.listen.map(|address| (address, None)).into_iter().chain(secure) {
             let bound = async {
                 check_loopback(address)?;
-                let (key, tls) = (Key::find(settings)?, https.map(tls::acceptor).transpose()?);
-                anyhow::Ok((key, (TcpListener::bind(address).await?, tls)))
+                anyhow::Ok((TcpListener::bind(address).await?, https.map(tls::acceptor).transpose()?))
             };
-            let (key, listener) =
-                bound.await.with_context(|| format!("cannot serve the E2B API on {address}"))?;
-            adapter.get_or_insert(Self { listeners: Vec::new(), key }).listeners.push(listener);
+            listeners.push(bound.await.with_context(|| format!("cannot serve the E2B API on {address}"))?);
         }
-        Ok(adapter)
+        if listeners.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self { listeners, key: Key::find(settings).context("cannot serve the E2B API")? }))
     }
 
     /// Serves until the daemon stops, and the requests in flight have their replies.
     pub async fn serve(self, service: Arc<Services>) -> anyhow::Result<()> {
-        let site = Site { key: self.key, domain: "".into(), scheme: "", service, builds: Arc::default() };
-        try_join_all(self.listeners.into_iter().map(|(listener, tls)| site.clone().serve(listener, tls)))
-            .await
-            .map(drop)
+        let (key, builds, service) = (&self.key, &Arc::<builds::Builds>::default(), &service);
+        let sites = self.listeners.into_iter().map(|(listener, tls)| async move {
+            // A wildcard in a certificate must have two labels after it.
+            let (scheme, host) =
+                if tls.is_some() { ("https", "e2b.localhost") } else { ("http", "localhost") };
+            let port = listener.local_addr()?.port();
+            let domain = service.config.e2b.domain.clone().unwrap_or(format!("{host}:{port}")).into();
+            let site =
+                Site { key: key.clone(), domain, scheme, service: service.clone(), builds: builds.clone() };
+            site.serve(listener, tls).await
+        });
+        try_join_all(sites).await.map(drop)
     }
 }
 
@@ -123,15 +131,10 @@ impl Site {
             .merge(watch::routes())
             .fallback(refuse)
             .method_not_allowed_fallback(refuse);
-        // A wildcard in a certificate must have two labels after it.
-        let (scheme, host) = if tls.is_some() { ("https", "e2b.localhost") } else { ("http", "localhost") };
-        let address = listener.local_addr()?;
-        let domain = service.config.e2b.domain.clone().unwrap_or(format!("{host}:{}", address.port()));
-        let site = Site { domain: domain.into(), scheme, ..self };
         let guard = |routes: Routes| {
             routes
-                .layer(from_fn_with_state(site.clone(), access::admit))
-                .layer(Extension(site.clone()))
+                .layer(from_fn_with_state(self.clone(), access::admit))
+                .layer(Extension(self.clone()))
                 .layer(from_fn(listen::screen))
                 .layer(from_fn(errors::translate))
                 .with_state(service.clone())
@@ -143,7 +146,7 @@ impl Site {
             let plane = &planes[usize::from(caller::guest_port(request.headers()).is_some())];
             crate::scheduler::LONGEST_QUEUE.scope(WAIT_FOR_ROOM, plane.call(request)).await
         });
-        tracing::info!("serving the E2B API on {scheme}://{address}");
+        tracing::info!("serving the E2B API on {}://{}", self.scheme, listener.local_addr()?);
         tokio::select! {
             () = listen::serve(listener, app, listen::MOST_CONNECTIONS, tls, stopping.clone()) => Ok(()),
             () = async { stopping.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
