@@ -17,7 +17,7 @@ debian_release() (
 make_host() {
     need_packages qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs
     local packages=linux-image-amd64,systemd-sysv,dbus,kmod,e2fsprogs,xfsprogs,procps,iproute2,nftables,curl,jq
-    packages+=,python3,man-db,rsync,runc,umoci,tmux,mmdebstrap,skopeo,qemu-system-x86,qemu-utils
+    packages+=,python3,man-db,rsync,runc,umoci,tmux,mmdebstrap,skopeo,docker-registry,qemu-system-x86,qemu-utils
     [[ -f $lab/host/packages && $(<"$lab/host/packages") == "$packages" ]] && return
     say "installing the emulated host"
     local new=$lab/host.new
