@@ -106,6 +106,7 @@ pub async fn boot(
     if let Some(used) = payload.used.filter(|_| binaries.caveat().is_none()) {
         repair(&cell, &vm_dir, used, patience).await?;
     }
+    let is_template = payload.setup.is_some();
     let Setup { indexes_modules, commands, starts_kernels } = payload.setup.unwrap_or_default();
     let network = payload.network == Network::Outbound;
     if network {
@@ -139,7 +140,8 @@ pub async fn boot(
             guest.set_image_env(std::mem::take(&mut defaults.env)).await?;
         }
         // Only a real guest's agent reports savings. The stand-in's commands run on the host.
-        if indexes_modules && greeting.savings.is_some() {
+        let is_real = greeting.savings.is_some();
+        if indexes_modules && is_real {
             progress("indexing the kernel's modules");
             let index = "[ ! -x /sbin/depmod ] || /sbin/depmod || :".into();
             setup::run(&guest, index, &Defaults::default(), patience).await?;
@@ -152,8 +154,10 @@ pub async fn boot(
             progress("starting the kernels for code cells");
             setup::start_kernels(&guest, &defaults, patience).await?;
         }
-        let has_e2b_user =
-            greeting.savings.is_some() && defaults.user.is_none() && setup::has_e2b_user(&guest).await;
+        if is_real && is_template {
+            setup::warm_caches(&guest, patience).await;
+        }
+        let has_e2b_user = is_real && defaults.user.is_none() && setup::has_e2b_user(&guest).await;
         progress("saving the snapshot");
         let flushed = if payload.agent { Some(guest.flush(&greeting.abilities).await?) } else { None };
         let facts = Facts { nonces, is_flushed: flushed.is_some(), ..Facts::default() };

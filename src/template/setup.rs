@@ -25,32 +25,44 @@ pub async fn run(
     let failed = Code::BadRequest.with(format!("the set-up command {command:.200?} failed"));
     let Defaults { env, user, cwd } = defaults.clone();
     let exec = Exec { command, env, user, cwd, timeout: Some(limit), ..Exec::default() };
-    let ran = async {
-        let id = Id::random().to_string();
-        let start = Start { id: id.clone(), exec, is_awaited: true, is_tethered: true, ..Start::default() };
-        guest.ask(Operation::Process(ProcessRequest::Start(start.into())), Duration::ZERO).await?;
-        let from = Position { offset: 0, follow: true, is_owner: true };
-        let (mut outputs, mut kept) = (pin!(guest.output(id, from, Some(limit)).await?.1), VecDeque::new());
-        while let Some(output) = outputs.try_next().await? {
-            match output {
-                Output::Stdout(bytes) | Output::Stderr(bytes) => {
-                    kept.extend(bytes);
-                    kept.drain(..kept.len().saturating_sub(LAST_WORDS));
-                }
-                Output::Exited(exit) if exit.timed_out => {
-                    anyhow::bail!("it ran past timeouts.boot; put a server in the background with &")
-                }
-                Output::Exited(exit) if exit.exit_code != 0 => {
-                    let output = String::from_utf8_lossy(kept.make_contiguous());
-                    let why = exit.explanation().map(|why| format!(" ({why})")).unwrap_or_default();
-                    anyhow::bail!("it exited with status {}{why}: {}", exit.exit_code, output.trim_end())
-                }
-                Output::Started { .. } | Output::Dropped(_) | Output::Exited(_) => {}
+    finish(guest, exec, limit).await.context(failed)
+}
+
+/// A guest's first command fills about 2 MiB of the kernel's caches. If the template has run one, its clones share those pages.
+/// The profile is not run, since what it starts or writes would be in every clone. A root need not have this shell.
+pub async fn warm_caches(guest: &Endpoint, limit: Duration) {
+    // This touches what Debian's login shell does.
+    let script = "cat /etc/profile /etc/profile.d/* ~/.profile ~/.bashrc >/dev/null; id -u; mesg n";
+    let (program, env) =
+        (["/bin/bash", "-c", script].map(Into::into).into(), [("LANG".into(), "C.UTF-8".into())].into());
+    let exec = Exec { program, env, is_bare: true, timeout: Some(limit), ..Exec::default() };
+    let _ = finish(guest, exec, limit).await;
+}
+
+async fn finish(guest: &Endpoint, exec: Exec, limit: Duration) -> anyhow::Result<()> {
+    let id = Id::random().to_string();
+    let start = Start { id: id.clone(), exec, is_awaited: true, is_tethered: true, ..Start::default() };
+    guest.ask(Operation::Process(ProcessRequest::Start(start.into())), Duration::ZERO).await?;
+    let from = Position { offset: 0, follow: true, is_owner: true };
+    let (mut outputs, mut kept) = (pin!(guest.output(id, from, Some(limit)).await?.1), VecDeque::new());
+    while let Some(output) = outputs.try_next().await? {
+        match output {
+            Output::Stdout(bytes) | Output::Stderr(bytes) => {
+                kept.extend(bytes);
+                kept.drain(..kept.len().saturating_sub(LAST_WORDS));
             }
+            Output::Exited(exit) if exit.timed_out => {
+                anyhow::bail!("it ran past timeouts.boot; put a server in the background with &")
+            }
+            Output::Exited(exit) if exit.exit_code != 0 => {
+                let output = String::from_utf8_lossy(kept.make_contiguous());
+                let why = exit.explanation().map(|why| format!(" ({why})")).unwrap_or_default();
+                anyhow::bail!("it exited with status {}{why}: {}", exit.exit_code, output.trim_end())
+            }
+            Output::Started { .. } | Output::Dropped(_) | Output::Exited(_) => {}
         }
-        Ok(())
-    };
-    ran.await.context(failed)
+    }
+    Ok(())
 }
 
 /// Starts the default contexts that E2B has, so that no sandbox waits for them. Only Python's must be there.
