@@ -23,9 +23,10 @@ use super::{
 pub fn enter() -> anyhow::Result<(Disk, bool)> {
     ensure!(appears(disk::DEVICE), "no disks appeared; the kernel needs virtio_pci and virtio_blk");
     // The image is offered both ways. Mapped, its pages are the host's, and one copy serves all guests.
+    // Inodes are still copied into this guest's RAM, and reading ahead in memory saves no time.
     let is_mapped = has_persistent_memory()?
         && appears("/dev/pmem0")
-        && mount("/dev/pmem0", "/image", "ext4", MsFlags::MS_RDONLY, "dax").is_ok();
+        && mount("/dev/pmem0", "/image", "ext4", MsFlags::MS_RDONLY, "dax,inode_readahead_blks=0").is_ok();
     if !is_mapped {
         mount("/dev/vda", "/image", "ext4", MsFlags::MS_RDONLY, "")?;
     }
