@@ -1,6 +1,6 @@
 """Types commands into an interactive bash on a terminal, and prints what each did, as JSON.
 
-The argument is a JSON list of `[command, is_interrupted]`. Once they have run, it closes the terminal.
+The argument is a JSON list of `[command, is_interrupted]`. Once they have run, it hangs up.
 """
 
 import contextlib
@@ -60,7 +60,13 @@ bash, results = Bash(), []
 for step in json.loads(sys.argv[1]):
     if not bash.has_ended:
         results.append(bash.run(*step))
-os.close(bash.terminal)
 if not bash.has_ended:
+    # Closing the terminal sends this signal too, but only after it has woken the reader. A bash that sees
+    # the end of its input first leaves its jobs running.
+    os.kill(bash.pid, signal.SIGHUP)
+    # If the signal came just before bash began to read, it acts on it when that read returns.
+    with contextlib.suppress(OSError):
+        os.write(bash.terminal, b"\n")
     os.waitpid(bash.pid, 0)
+os.close(bash.terminal)
 print(json.dumps(results))
